@@ -1,0 +1,3 @@
+"""The gateway: everything that runs in production."""
+
+__version__ = "0.1.0"

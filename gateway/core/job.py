@@ -1,0 +1,77 @@
+"""A request as the dispatcher sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gateway.core.slo import Slo
+
+if TYPE_CHECKING:
+    from gateway.core.replica import Replica
+
+_NO_LIMITS = Slo()
+
+
+class Usage(NamedTuple):
+    """The replica's own token counts for a whole response."""
+
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int | None = None
+
+
+class Refusal(NamedTuple):
+    reason: str  # from a fixed vocabulary, so it can label a metric
+    message: str
+    retry_after: int = 1
+    status: int = 503
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job:
+    # Set by the driver before `Dispatcher.arrive`.
+    arrived: float
+    model: str
+    prompt_tokens: int  # an estimate unless the prompt is token ids
+    text_bytes: int = 0  # if the prompt is all text; teaches the size estimate
+    body_bytes: int = 0
+    blocks: Sequence[int] = ()  # the prompt's chain of prefix hashes
+    block_tokens: float = 128.0
+    max_tokens: int | None = None  # a cap, never the answer's length
+    choices: int = 1
+    stream: bool = True
+    generates: bool = True  # False where the work is all prefill: embeddings, rerank, score
+    weightless: bool = False  # no engine work, as for tokenize: placed at once, past caps and policy
+    tenant: str | None = None
+    share: float = 1.0  # the tenant's weight in the queue
+    service_class: str | None = None
+    pinned: str | None = None  # the only replica that can serve it
+    owner: Any = None  # the driver's own handle
+
+    # The progress cell: the meter writes it and the dispatcher only reads it. `retry` zeroes it.
+    events: int = 0  # outputs seen, over all choices
+    last_event: float = 0.0
+
+    # The dispatcher's answer: one of `replica` and `refusal`.
+    replica: Replica | None = None
+    refusal: Refusal | None = None
+    slo: Slo = _NO_LIMITS
+    policy: str | None = None  # the one that decided
+    attempts: int = 0
+    sent: float = 0.0
+    queued: float = 0.0  # seconds waited, over all attempts
+    new_tokens: int = 0  # the part of the prompt not thought to be cached on `replica`
+    predicted_ttft: float | None = None  # seconds from arrival
+
+    # The dispatcher's own.
+    priority: int = 0
+    tried: tuple[str, ...] = ()
+    entered: float = 0.0
+    deadline: float = 0.0
+    turn: tuple[int, float, int] | None = None  # its place in the queue, while it waits
+    first: float | None = None
+    prefill: float = 0.0  # predicted seconds
+    counted: float = 0.0  # tokens already charged to a learning window
+    memo: Any = None  # the policy's, while it waits

@@ -1,0 +1,56 @@
+"""One request's row: a line of the request log, of a load test's output and of the twin's, and also of a trace."""
+
+from typing import Literal
+
+import msgspec
+
+RECORD_VERSION = 1
+
+Outcome = Literal["ok", "refused", "failed", "cancelled", "invalid"]
+
+
+class Record(msgspec.Struct, kw_only=True, gc=False, rename={"service_class": "class"}):
+    """What is unknown is None. Times count from the request's start. Never holds prompt text."""
+
+    arrival_s: float
+    input_tokens: int | None = None
+    output_tokens: int | None = None  # of all choices together
+    v: int = RECORD_VERSION
+    time: float | None = None
+    hash_ids: list[int] | None = None
+    block_tokens: int = 512
+    cached_tokens: int | None = None
+    estimated: bool = False  # the token counts are not the server's own
+    stream: bool = True
+    choices: int = 1
+    queue_ms: float | None = None
+    ttft_ms: float | None = None
+    e2e_ms: float | None = None  # to the last output
+    max_gap_ms: float | None = None
+    total_ms: float | None = None  # to the end, whatever the outcome
+    lag_ms: float | None = None  # how late a load tester sent it
+    outcome: Outcome = "ok"
+    reason: str | None = None  # why it was not ok, from a fixed vocabulary
+    status: int | None = None
+    attempts: int | None = None
+    request_id: str | None = None
+    route: str | None = None
+    replica: str | None = None
+    policy: str | None = None
+    arm: str | None = None
+    model: str | None = None
+    tenant: str | None = None
+    service_class: str | None = None
+    simulated: bool = False
+
+    @property
+    def tokens_per_choice(self) -> float:
+        return (self.output_tokens or 0) / self.choices
+
+    @property
+    def tpot_ms(self) -> float | None:
+        """None for a one-token answer and for a response that was not streamed."""
+        tokens = self.tokens_per_choice
+        if self.ttft_ms is None or self.e2e_ms is None or tokens <= 1:
+            return None
+        return (self.e2e_ms - self.ttft_ms) / (tokens - 1)

@@ -1,0 +1,1 @@
+"""Which replicas exist, whether they are healthy, and how loaded they are."""

@@ -1,0 +1,1 @@
+"""The load tester, the twin, and the studies built on them."""

@@ -1,0 +1,1 @@
+"""The load tester's subcommands: options in, a study's answer out."""

@@ -1,0 +1,1 @@
+"""A model of vLLM, served over HTTP or run in virtual time."""

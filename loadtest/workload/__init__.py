@@ -1,0 +1,1 @@
+"""What to send and when: traces, named workloads, arrivals and prompts."""
