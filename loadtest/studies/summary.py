@@ -1,0 +1,172 @@
+"""What a run's records add up to. Plain Python, so that a load test loads no numeric library."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from math import inf
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from gateway.core.record import Record
+from gateway.core.settings import Settings
+from gateway.core.slo import Slo
+
+PROMPT_EDGES = (256, 1024, 2048, 4096, 16384, 65536)  # fixed, so that any two runs line up
+
+
+class Latency(Struct):
+    """Milliseconds, over whole responses."""
+
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+
+
+class Share(Struct):
+    """How one part of the requests fared."""
+
+    name: str
+    offered: int
+    attainment: float
+
+
+class Summary(Struct, kw_only=True):
+    requests: int = 0
+    offered: int = 0  # the requests that count toward attainment
+    good: int = 0
+    window_s: float = 0.0
+    attainment: float = 0.0
+    token_attainment: float = 0.0
+    goodput_rps: float = 0.0
+    offered_rps: float = 0.0
+    refused_share: float = 0.0
+    ttft_ms: Latency = field(default_factory=Latency)
+    tpot_ms: Latency = field(default_factory=Latency)
+    e2e_ms: Latency = field(default_factory=Latency)
+    max_gap_ms: Latency = field(default_factory=Latency)
+    good_input_tokens_per_s: float = 0.0
+    good_output_tokens_per_s: float = 0.0
+    output_tokens_per_s: float = 0.0  # of whole responses, good or not, until the last one ends
+    cache_hit_rate: float | None = None
+    outcomes: dict[str, int] = {}
+    misses: dict[str, int] = {}  # by outcome, or by the first limit broken
+    reasons: dict[str, int] = {}  # of the requests that were not served
+    by_prompt_size: list[Share] = []
+    by_class: list[Share] = []
+
+
+class Judged(NamedTuple):
+    record: Record
+    miss: str | None
+
+
+def judge(records: Iterable[Record], slo: Slo | Settings) -> list[Judged]:
+    """The records that count as offered, each with the reason it is not good. Settings give each class its SLO."""
+    settings = slo if isinstance(slo, Settings) else Settings(slo=slo)
+    held = ((record, settings.slo_for(record.model, record.service_class)) for record in records)
+    return [Judged(record, limits.miss(record)) for record, limits in held if limits.counts(record)]
+
+
+def summarize(records: Sequence[Record], slo: Slo | Settings, window_s: float, runs: int = 1) -> Summary:
+    """`window_s` is the arrival window; for records pooled from several `runs`, the sum of their windows."""
+    offered = judge(records, slo)
+    good = [record for record, miss in offered if miss is None]
+    whole = [record for record in records if record.outcome == "ok"]
+    outcomes = Counter[str](record.outcome for record in records)
+    return Summary(
+        requests=len(records),
+        offered=len(offered),
+        good=len(good),
+        window_s=window_s,
+        attainment=ratio(len(good), len(offered)),
+        token_attainment=ratio(sum(map(_tokens, good)), sum(_tokens(record) for record, _ in offered)),
+        goodput_rps=ratio(len(good), window_s),
+        offered_rps=ratio(len(offered), window_s),
+        refused_share=ratio(outcomes["refused"], len(offered)),
+        ttft_ms=_latency(record.ttft_ms for record in whole),
+        tpot_ms=_latency(record.tpot_ms for record in whole),
+        e2e_ms=_latency(record.e2e_ms for record in whole),
+        max_gap_ms=_latency(record.max_gap_ms for record in whole),
+        good_input_tokens_per_s=ratio(sum(record.input_tokens or 0 for record in good), window_s),
+        good_output_tokens_per_s=ratio(sum(record.output_tokens or 0 for record in good), window_s),
+        output_tokens_per_s=_throughput(whole, window_s, runs),
+        cache_hit_rate=cache_hit_rate(whole),
+        outcomes=dict(outcomes),
+        misses=dict(Counter(miss for _, miss in offered if miss)),
+        reasons=dict(Counter(_reason(record) for record in records if record.outcome != "ok").most_common()),
+        by_prompt_size=_by_prompt_size(offered),
+        by_class=_by_class(offered),
+    )
+
+
+def ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def percentile(ordered: Sequence[float], percent: float) -> float:
+    """Linear between neighbours, like numpy's and `vllm bench serve`'s. `ordered` is sorted and not empty."""
+    low, fraction = divmod((len(ordered) - 1) * percent / 100, 1)
+    below = ordered[int(low)]
+    if not fraction or below == inf:
+        return below
+    return below + (ordered[int(low) + 1] - below) * fraction
+
+
+def end_s(record: Record) -> float:
+    return record.arrival_s + (record.total_ms or record.e2e_ms or 0.0) / 1000
+
+
+def cache_hit_rate(records: Iterable[Record]) -> float | None:
+    """The share of prompt tokens found in a prefix cache. None if the server did not say."""
+    known = [record for record in records if record.cached_tokens is not None]
+    prompts = sum(record.input_tokens or 0 for record in known)
+    return sum(record.cached_tokens or 0 for record in known) / prompts if prompts else None
+
+
+def _tokens(record: Record) -> int:
+    return (record.input_tokens or 0) + (record.output_tokens or 0)
+
+
+def _latency(values: Iterable[float | None]) -> Latency:
+    ordered = sorted(value for value in values if value is not None)
+    return Latency(*(round(percentile(ordered, percent), 3) for percent in (50, 95, 99))) if ordered else Latency()
+
+
+def _throughput(whole: Sequence[Record], window_s: float, runs: int) -> float:
+    """An overloaded server finishes its backlog after the window. That time counts, or it would seem to keep up."""
+    if not whole:
+        return 0.0
+    ends = [end_s(record) for record in whole]
+    busy_s = max(window_s, (max(ends) - min(ends)) * runs)
+    return ratio(sum(record.output_tokens or 0 for record in whole), busy_s)
+
+
+def _reason(record: Record) -> str:
+    detail = record.reason or (f"HTTP {record.status}" if record.status else None)
+    return f"{record.outcome}: {detail}" if detail else record.outcome
+
+
+def _share(name: str, part: Sequence[Judged]) -> Share:
+    return Share(name, len(part), sum(miss is None for _, miss in part) / len(part))
+
+
+def _short(tokens: int) -> str:
+    return f"{tokens // 1024}k" if tokens >= 1024 else str(tokens)
+
+
+PROMPT_SIZES = (*(f"≤{_short(edge)}" for edge in PROMPT_EDGES), f">{_short(PROMPT_EDGES[-1])}")
+
+
+def _by_prompt_size(offered: Sequence[Judged]) -> list[Share]:
+    parts: dict[int, list[Judged]] = defaultdict(list)
+    for judged in offered:
+        parts[bisect_left(PROMPT_EDGES, judged.record.input_tokens or 0)].append(judged)
+    return [_share(PROMPT_SIZES[index], parts[index]) for index in sorted(parts)]
+
+
+def _by_class(offered: Sequence[Judged]) -> list[Share]:
+    parts: dict[str, list[Judged]] = defaultdict(list)
+    for judged in offered:
+        parts[judged.record.service_class or "default"].append(judged)
+    return [] if set(parts) == {"default"} else [_share(name, parts[name]) for name in sorted(parts)]
