@@ -1,0 +1,1 @@
+"""Who may send what, and how much: keys, tenants and rate limits."""

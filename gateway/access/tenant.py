@@ -1,0 +1,30 @@
+"""A caller, and what it is allowed."""
+
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    name: str | None = None
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    models: frozenset[str] | None = None  # None allows all
+    service_class: str | None = None
+    share: float = 1.0
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+    cache_salt: str | None = field(default=None, repr=False)
+
+    def allows(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
+    def salt(self, client_salt: str | None) -> str | None:
+        """The salt to send upstream. A client's own divides its tenant's cache further, and cannot reach another's."""
+        if self.cache_salt is None:
+            return client_salt
+        return hex_salt(self.cache_salt + client_salt) if client_salt else self.cache_salt
+
+
+def hex_salt(secret: str) -> str:
+    """vLLM limits a salt's length and characters."""
+    return blake2b(secret.encode(errors="replace"), digest_size=16).hexdigest()

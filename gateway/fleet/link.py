@@ -1,0 +1,104 @@
+"""The connection to Redis: messages between gateways, sent and received in the background.
+
+Messages describe the present, so one that cannot be delivered is dropped and never sent late.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from redis import RedisError
+from redis.asyncio import Redis
+from redis.asyncio.client import PubSub
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+log = logging.getLogger(__name__)
+
+TIMEOUT = 1.0
+RECONNECT_PAUSE = 0.5
+DEAF_AFTER = 3.0  # a gateway hears its own reports, so silence means a broken connection
+MAX_UNSENT = 4096
+
+
+class RedisLink:
+    ERRORS = (RedisError, OSError)
+
+    def __init__(self, url: str, prefix: str = "weir") -> None:
+        self.client = Redis.from_url(
+            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
+        )
+        self.up = False
+        self._prefix = prefix
+        # Channels ignore the database number, which people use to keep fleets apart.
+        self._channel = self.key(f"gateways:{self.client.get_connection_kwargs().get('db') or 0}")
+        self._sender = secrets.token_hex(8).encode()
+        self._listeners: dict[bytes, Callable[[bytes], None]] = {}
+        self._unsent: deque[bytes] = deque(maxlen=MAX_UNSENT)
+        self._more = asyncio.Event()
+        self._complained = False
+
+    def key(self, name: str) -> str:
+        return f"{self._prefix}:{name}"
+
+    def on(self, topic: str, listener: Callable[[bytes], None]) -> None:
+        """Call `listener` with what other gateways send. It raises ValueError for a payload it cannot read."""
+        self._listeners[topic.encode()] = listener
+
+    def send(self, topic: str, payload: bytes) -> None:
+        if self.up:
+            self._unsent.append(b"%b %b %b" % (self._sender, topic.encode(), payload))
+            self._more.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._converse()
+                except* self.ERRORS as errors:
+                    self._lost(errors.exceptions[0])
+                await asyncio.sleep(RECONNECT_PAUSE)
+        finally:
+            with suppress(*self.ERRORS):
+                await self.client.aclose()
+
+    async def _converse(self) -> None:
+        await self.client.connection_pool.disconnect(inuse_connections=False)
+        async with self.client.pubsub() as subscription, asyncio.TaskGroup() as tasks:
+            await subscription.subscribe(self._channel)
+            tasks.create_task(self._publish())
+            await self._listen(subscription)
+
+    async def _publish(self) -> None:
+        while True:
+            await self._more.wait()
+            self._more.clear()
+            while self._unsent:
+                await self.client.publish(self._channel, self._unsent.popleft())
+
+    async def _listen(self, subscription: PubSub) -> None:
+        while message := await subscription.get_message(timeout=DEAF_AFTER):
+            if message["type"] == "subscribe":
+                self.up, self._complained = True, False
+                log.info("sharing state through Redis")
+            elif message["type"] == "message":
+                self._deliver(message["data"])
+        raise TimeoutError(f"nothing heard for {DEAF_AFTER:g} s")
+
+    def _deliver(self, message: bytes) -> None:
+        try:
+            sender, topic, payload = message.split(b" ", 2)
+            if sender != self._sender and topic in self._listeners:
+                self._listeners[topic](payload)
+        except ValueError as error:
+            log.debug("ignored a message from Redis: %s", error)
+
+    def _lost(self, error: BaseException) -> None:
+        self.up = False
+        self._unsent.clear()
+        if not self._complained:
+            self._complained = True
+            log.warning("Redis is unavailable (%s); going on from scraped load and this gateway's own counts", error)
