@@ -68,10 +68,15 @@ class Job:
     # The dispatcher's own.
     priority: int = 0
     tried: tuple[str, ...] = ()
-    entered: float = 0.0
+    entered: float = 0.0  # when it last joined the queue
     deadline: float = 0.0
-    turn: tuple[int, float, int] | None = None  # its place in the queue, while it waits
-    first: float | None = None
-    prefill: float = 0.0  # predicted seconds
-    counted: float = 0.0  # tokens already charged to a learning window
+    late: bool = False  # it can no longer meet its SLO, so nothing waits behind it
     memo: Any = None  # the policy's, while it waits
+    remote: bool = False  # another gateway's
+    shared: int | None = None  # the hash at which its cached prefix ends
+
+    # The timeline's own.
+    first: float | None = None  # when its first token came
+    origin: float = 0.0  # the replica's chunk clock one chunk before that
+    launches: bool = False  # its prefill does not share a step with the one before
+    mark: Any = None  # the replica's totals when it was sent, if it is not streamed

@@ -1,0 +1,71 @@
+"""What work costs on one replica, learned from its traffic by a Kalman filter.
+
+Busy time = weights · (steps, context tokens read, tokens decoded, tokens prefilled, attention pairs, prefill steps).
+"""
+
+from collections.abc import Sequence
+from operator import mul
+
+STEPS, CONTEXT, DECODED, PREFILLED, PAIRS, LAUNCHES = range(6)
+
+# The middle of the range from a 1B to a 70B model, in seconds. Only the proportions matter for long.
+PRIOR = (8e-3, 4e-8, 2e-5, 3e-5, 1e-9, 0.0)
+SETTLED = 8  # observations after which predictions are trusted
+
+
+class Cost:
+    def __init__(self) -> None:
+        self.weights = list(PRIOR)
+        self.observations = 0
+        self._covariance = [[0.0] * 6 for _ in range(6)]
+        self._lean = 0.0  # recent surprises in standard deviations: far from zero when the replica has changed
+        self._doubt(together=2.0, apart=0.8)
+
+    def prefill(self, prompt: float, new: float) -> float:
+        """Seconds to compute the last `new` tokens of a prompt."""
+        return new * (self.weights[PREFILLED] + self.weights[PAIRS] * (prompt - new / 2))
+
+    @property
+    def launch(self) -> float:
+        """Seconds that a step takes longer for having any prefill in it."""
+        return max(self.weights[LAUNCHES], 0.0)
+
+    def step(self, context: float, sequences: float) -> float:
+        """Seconds between tokens when nothing prefills."""
+        return self.weights[STEPS] + self.weights[CONTEXT] * context + self.weights[DECODED] * sequences
+
+    def predict(self, work: Sequence[float]) -> float:
+        return _dot(self.weights, work)
+
+    def learn(self, work: Sequence[float], seconds: float) -> None:
+        self.observations += 1
+        if abs(self._lean) > 1.3:
+            self._lean /= 2
+            self._doubt(together=0.5, apart=0.15)
+        else:
+            self._doubt(together=0.005, apart=0.005)
+        gain = [_dot(row, work) for row in self._covariance]
+        variance = _dot(gain, work) + (0.01 + 0.05 * seconds) ** 2
+        surprise = seconds - self.predict(work)
+        self._lean += 0.3 * (max(-3.0, min(3.0, surprise / variance**0.5)) - self._lean)
+        for i, row in enumerate(self._covariance):
+            share = gain[i] / variance
+            self.weights[i] += share * surprise
+            row[:] = [value - share * other for value, other in zip(row, gain, strict=True)]
+        for i in range(LAUNCHES):
+            self.weights[i] = max(self.weights[i], PRIOR[i] / 100)
+
+    def _doubt(self, together: float, apart: float) -> None:
+        """Widen the uncertainty, by shares of each weight: of all moving as one, and of each by itself."""
+        weights = self.weights
+        speed = (weights[STEPS] / PRIOR[STEPS] + weights[PREFILLED] / PRIOR[PREFILLED]) / 2
+        for i, row in enumerate(self._covariance):
+            pull = together**2 * weights[i]
+            row[:] = [value + pull * weight for value, weight in zip(row, weights, strict=True)]
+            usual = speed * (PRIOR[i] or 2 * PRIOR[STEPS])  # so that a weight near zero can still grow
+            row[i] += (apart * max(weights[i], usual)) ** 2
+
+
+def _dot(a: Sequence[float], b: Sequence[float]) -> float:
+    total: float = sum(map(mul, a, b))
+    return total

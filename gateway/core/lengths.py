@@ -1,0 +1,31 @@
+"""How long a model's answers run, from the most recent ones."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
+
+KEPT = 1000
+PRIOR_WEIGHT = 10  # answers' worth of a long-tailed guess, so that no length is ever impossible
+
+
+class Lengths:
+    def __init__(self) -> None:
+        self._recent: deque[int] = deque()
+        self._sorted: list[int] = []
+        self._total = 0
+
+    def add(self, tokens: int) -> None:
+        if len(self._recent) == KEPT:
+            oldest = self._recent.popleft()
+            del self._sorted[bisect_left(self._sorted, oldest)]
+            self._total -= oldest
+        self._recent.append(tokens)
+        insort(self._sorted, tokens)
+        self._total += tokens
+
+    def longer(self, tokens: float) -> float:
+        """Proportional to the chance that an answer has more than `tokens`. Use it in ratios."""
+        return len(self._sorted) - bisect_right(self._sorted, tokens) + PRIOR_WEIGHT / (1 + tokens / 64)
+
+    @property
+    def mean(self) -> float:
+        return (self._total + 128) / (len(self._recent) + 1)

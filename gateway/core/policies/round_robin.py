@@ -1,0 +1,21 @@
+"""Take turns, as a Kubernetes Service does."""
+
+from weakref import WeakKeyDictionary
+
+from gateway.core.job import Job
+from gateway.core.policies.base import Context, Policy
+from gateway.core.replica import Replica
+
+
+class RoundRobin(Policy):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._turn = 0
+        self._used: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
+
+    def place(self, job: Job, replicas: list[Replica], ahead: Job | None, now: float) -> Replica:
+        # The longest unused goes next, which keeps the turns even for each model as replicas fill, come and go.
+        chosen = min(replicas, key=lambda replica: self._used.get(replica, 0))
+        self._turn += 1
+        self._used[chosen] = self._turn
+        return chosen

@@ -1,0 +1,241 @@
+"""What one replica's engine is doing, inferred from when requests were sent and what came back.
+
+Every decoding request gains a token in the same engine step, so one clock serves them all: `chunks` counts the
+outputs of any stream that has been there throughout. The progress cells of two streams drive it, and the cost model
+does when nothing is streamed. That makes each update O(1), and lets requests that show no progress (not streamed,
+or another gateway's) be followed like the rest.
+"""
+
+from gateway.core.cost import CONTEXT, DECODED, LAUNCHES, PAIRS, PREFILLED, SETTLED, STEPS, Cost
+from gateway.core.job import Job
+
+WINDOW = 0.3  # busy seconds that make an observation
+LONG_WINDOW = 3.0  # after which one is taken even with a prefill under way
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.cost = Cost()
+        self.starting: dict[Job, None] = {}  # sent, without a first token; in the order sent
+        self.decoding: dict[Job, None] = {}
+        self.chunks = 0.0
+        self.tokens_per_chunk = 1.0
+        self.sequences = 0  # choices of all requests
+        self.pending = 0  # uncached tokens of the starting requests
+        self.strangers = 0  # requests on the replica that no gateway has told of
+        self.stretch = 1.0  # how much slower they make everything
+        self.idle_since = -float("inf")
+        self.changes = 0  # grows when anything but the time does
+
+        self._streams: dict[Job, None] = {}  # the decoding requests that have a live progress cell
+        self._prompts = 0
+        self._decoding_prompts = self._decoding_sequences = 0
+        self._origins = self._pending_pairs = 0.0
+        self._pending_launches = 0
+        self._chunk_sums = (1.0, 1.0)  # decayed tokens and chunks of finished streams
+        self._now = self._prefill_began = self._last_first = self._last_whole = -float("inf")
+        self._totals = [0.0] * 6  # all work so far, in the cost model's terms
+        self._window_totals = self._totals.copy()
+        self._window_busy = 0.0
+        self._window_blind = False
+
+    def __len__(self) -> int:
+        return len(self.starting) + len(self.decoding)
+
+    @property
+    def context(self) -> float:
+        """Prompt and output tokens of all requests."""
+        return self._prompts + self._generated()
+
+    @property
+    def step(self) -> float:
+        """Seconds between tokens once everything sent is decoding."""
+        return self.cost.step(self.context, self.sequences) * self.stretch
+
+    def made(self, job: Job) -> float:
+        """Tokens a choice that a decoding request has."""
+        return 1 + (self.chunks - job.origin - 1) * self.tokens_per_chunk
+
+    def backlog(self, now: float) -> float:
+        """Seconds of prefill still to do. An overdue prefill is expected to take the longer, the later it is."""
+        if not self.starting:
+            return 0.0
+        weights = self.cost.weights
+        work = weights[PREFILLED] * self.pending + weights[PAIRS] * self._pending_pairs
+        work = (work + self.cost.launch * self._pending_launches) * self.stretch
+        left = work - (now - self._prefill_began)
+        return max(left, 0.1 * work, -0.5 * left)
+
+    def until_first_token(self, now: float) -> float:
+        """Seconds that the request sent last has to wait."""
+        return self.backlog(now) + (self.step if self.decoding else 0.0)
+
+    def launches(self, now: float, step: float) -> bool:
+        """Whether a prompt sent now needs a step of its own, rather than sharing the last one's."""
+        return not self.starting or now - next(reversed(self.starting)).sent >= step / 2
+
+    def prefill(self, job: Job) -> float:
+        """Seconds that a starting request's prefill takes."""
+        return (self.cost.prefill(job.prompt_tokens, job.new_tokens) + self.cost.launch * job.launches) * self.stretch
+
+    def send(self, job: Job, now: float) -> None:
+        self.advance(now)
+        step = self.step
+        if not self.starting:
+            self._prefill_began = now + (step if self.decoding else 0.0)
+        job.first, job.launches = None, self.launches(now, step)
+        job.mark = None if job.stream or job.remote else self._totals.copy()
+        self.starting[job] = None
+        self._count(job, 1)
+        self._count_pending(job, 1)
+
+    def first_token(self, job: Job, now: float) -> None:
+        self.advance(now)
+        if job in self.starting:
+            self._finish_prefill(job, now)
+            self._close_window(at_first=True)
+
+    def end(self, job: Job, now: float, output_tokens: int | None) -> None:
+        """`output_tokens` is None unless the response was whole."""
+        self.advance(now)
+        if job in self.starting and output_tokens is not None:
+            self._finish_prefill(job, now)
+        if job in self.starting:
+            del self.starting[job]
+            self._count_pending(job, -1)
+            self._window_blind = True  # some unknown part of it was computed
+        else:
+            if output_tokens is not None:
+                self._learn_from_answer(job, now, output_tokens / job.choices)
+            del self.decoding[job]
+            self._streams.pop(job, None)
+            self._count_decoding(job, -1)
+        self._count(job, -1)
+        if not self.starting and not self.decoding:
+            self.idle_since, self._origins, self._pending_pairs = now, 0.0, 0.0
+        self._close_window()
+
+    def advance(self, now: float) -> None:
+        """Account for the time since the last call."""
+        elapsed = now - self._now
+        if elapsed <= 0:
+            return
+        if not self.starting and not self.decoding:
+            self._now = now
+            return
+        chunks = self._chunks_in(elapsed)
+        self._now = now
+        self._window_busy += elapsed
+        if chunks > 0:
+            steps, totals = chunks * self.tokens_per_chunk, self._totals
+            decoded = steps * self._decoding_sequences
+            totals[STEPS] += steps
+            totals[CONTEXT] += steps * (self._decoding_prompts + self._generated() + decoded / 2)
+            totals[DECODED] += decoded
+            self.chunks += chunks
+            self.changes += 1
+        if self.starting:
+            self._assume_prefills(now)
+        else:
+            self._close_window()
+
+    def _chunks_in(self, elapsed: float) -> float:
+        if self._streams:
+            # Two witnesses, since one may be preempted or held back by its client.
+            old, new = next(iter(self._streams)), next(reversed(self._streams))
+            return max(old.origin + old.events / old.choices, new.origin + new.events / new.choices) - self.chunks
+        if not self.decoding:
+            return 0.0
+        self._window_blind = True
+        return max(elapsed - self.backlog(self._now), 0.0) / (self.step * self.tokens_per_chunk)
+
+    def _assume_prefills(self, now: float) -> None:
+        """A response that is not streamed shows no first token, so it is taken to have come when predicted."""
+        while self.starting:
+            job = next(iter(self.starting))
+            if job.stream or not job.generates or (done := self._prefill_began + self.prefill(job)) > now:
+                return
+            self._start_decoding(job, done)
+
+    def _finish_prefill(self, job: Job, now: float) -> None:
+        """The engine prefills in order, so unstreamed requests sent before this one are done too."""
+        while (ahead := next(iter(self.starting))) is not job and not ahead.stream and ahead.generates:
+            self._start_decoding(ahead, now)
+        self._start_decoding(job, now)
+
+    def _start_decoding(self, job: Job, now: float) -> None:
+        del self.starting[job]
+        self._count_pending(job, -1)
+        totals = self._totals
+        totals[PREFILLED] += job.new_tokens
+        totals[PAIRS] += job.new_tokens * (job.prompt_tokens - job.new_tokens / 2)
+        if now - self._last_first > self.cost.weights[STEPS] / 2:
+            totals[LAUNCHES] += 1
+        self._last_first = self._prefill_began = job.first = now
+        job.origin = self.chunks - max(job.events / job.choices, 1)
+        self.decoding[job] = None
+        self._count_decoding(job, 1)
+        if job.stream and not job.remote:
+            self._streams[job] = None
+
+    def _learn_from_answer(self, job: Job, now: float, tokens: float) -> None:
+        if job in self._streams:
+            if (chunks := self.chunks - job.origin - 1) >= 1:
+                seen_tokens, seen_chunks = self._chunk_sums
+                self._chunk_sums = (0.9 * seen_tokens + tokens - 1, 0.9 * seen_chunks + chunks)
+                self.tokens_per_chunk = max(1.0, self._chunk_sums[0] / self._chunk_sums[1])
+        elif job.mark and job.generates and not self._streams and self._wants(now - self._last_whole):
+            # With no stream to watch, a whole response's life is the observation: its length says how many steps.
+            self._last_whole, self._window_blind = now, True
+            work = [total - before for total, before in zip(self._totals, job.mark, strict=True)]
+            guessed, steps = work[STEPS], max(tokens - 1, 0.0)
+            context = work[CONTEXT] / guessed if guessed else self.context
+            sequences = work[DECODED] / guessed if guessed else self.sequences
+            work[:PREFILLED] = steps, steps * context, steps * sequences
+            self._learn(work, now - job.sent)
+
+    def _wants(self, seconds: float) -> bool:
+        return seconds > WINDOW or self.cost.observations < SETTLED
+
+    def _close_window(self, at_first: bool = False) -> None:
+        """Windows end where no prefill is partly done, as nothing shows how far one has come."""
+        busy = self._window_busy
+        if self.starting:
+            if not at_first or busy < (LONG_WINDOW if self.cost.observations else WINDOW):
+                return
+        elif busy < WINDOW and not (at_first and self._wants(busy)):
+            return
+        work = [total - before for total, before in zip(self._totals, self._window_totals, strict=True)]
+        if any(work) and not self._window_blind:
+            self._learn(work, busy)
+        if any(work) or self._window_blind:
+            self._window_totals, self._window_busy, self._window_blind = self._totals.copy(), 0.0, False
+
+    def _learn(self, work: list[float], seconds: float) -> None:
+        self.changes += 1
+        if not self.strangers:
+            self.stretch = 1.0
+            self.cost.learn(work, seconds)
+        elif (expected := self.cost.predict(work)) > 0:
+            # Strangers' work is not ours to learn costs from; only how much it slows us.
+            floor = 1.0 if self.cost.observations >= SETTLED else 0.1
+            self.stretch += 0.2 * (min(max(seconds / expected, floor), 20.0) - self.stretch)
+
+    def _generated(self) -> float:
+        return (self._decoding_sequences * self.chunks - self._origins) * self.tokens_per_chunk
+
+    def _count(self, job: Job, sign: int) -> None:
+        self._prompts += sign * job.prompt_tokens
+        self.sequences += sign * job.choices
+        self.changes += 1
+
+    def _count_pending(self, job: Job, sign: int) -> None:
+        self.pending += sign * job.new_tokens
+        self._pending_pairs += sign * job.new_tokens * (job.prompt_tokens - job.new_tokens / 2)
+        self._pending_launches += sign * job.launches
+
+    def _count_decoding(self, job: Job, sign: int) -> None:
+        self._decoding_prompts += sign * job.prompt_tokens
+        self._decoding_sequences += sign * job.choices
+        self._origins += sign * job.choices * job.origin
+        self.changes += 1

@@ -1,0 +1,69 @@
+"""Command-line options that `weir serve` and the studies share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from gateway.core.durations import parse_duration
+from gateway.core.errors import InputError
+from gateway.core.policies import POLICIES
+from gateway.core.settings import Settings
+from gateway.core.slo import Slo
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Parsed(click.ParamType):
+    """An option's type from a function that reads text or raises InputError."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+DURATION = Parsed("duration", parse_duration)
+SLO = Parsed("slo", Slo.parse)
+POLICY = click.Choice(list(POLICIES))
+
+_DEFAULT = Settings()
+
+# None of these has a click default, so that a caller can tell a flag that was given from one that was not.
+policy_option = click.option("--policy", type=POLICY, help=f"Routing policy.  [default: {_DEFAULT.policy}]")
+slo_option = click.option("--slo", type=SLO, help="Latency limits, any of ttft=1s,tpot=50ms,e2e=15s.")
+_ADMISSION = (
+    click.option(
+        "--max-inflight",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help=f"Requests in flight on each replica.  [default: {_DEFAULT.max_inflight}]",
+    ),
+    click.option(
+        "--max-queue",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help=f"Requests waiting at the gateway.  [default: {_DEFAULT.max_queue}]",
+    ),
+    click.option(
+        "--queue-timeout",
+        type=DURATION,
+        help="Longest wait at the gateway.  [default: the TTFT or E2E limit, else 30s]",
+    ),
+    click.option(
+        "--shedding",
+        type=click.Choice(["goodput", "size-blind"]),
+        help="Whom slack refuses in overload: whoever costs most, or the latest to arrive.  [default: goodput]",
+    ),
+)
+
+
+def admission_options(command: F) -> F:
+    """Adds max_inflight, max_queue, queue_timeout and shedding, named as in Settings."""
+    for option in reversed(_ADMISSION):
+        command = option(command)
+    return command
