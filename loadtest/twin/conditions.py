@@ -1,0 +1,21 @@
+"""The circumstances of a simulated run, beyond its workload, fleet and settings."""
+
+from dataclasses import dataclass
+
+from loadtest.workload.model import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    gateways: int = 1  # each request goes to one at random
+    message_delay: float | None = 0.002  # from one gateway to another; None if they share nothing
+    scrape_s: float | None = 0.25  # None if the replicas have no metrics
+    max_tokens: int = 4096  # the cap that every request carries, whatever its true length
+    chunk_tokens: int = 1  # in each event of a stream after the first
+    size_noise: float = 0.03  # spread of a prompt's bytes per token
+    speed_noise: float = 0.0  # spread of a replica's speed from run to run
+    bypass: Workload | None = None  # sent straight to the replicas in turn, and left out of the records
+    sample_s: float | None = None
+    # The run stops once more than this share of all requests, and of all their tokens, has missed.
+    give_up: float | None = None
+    give_up_tokens: float | None = None

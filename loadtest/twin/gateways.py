@@ -1,0 +1,124 @@
+"""The gateways of a simulated fleet: real dispatchers, told only what a real gateway could know."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import count, islice
+from math import ceil
+from random import Random
+
+from gateway.core.dispatcher import TICK, Dispatcher
+from gateway.core.job import Job, Usage
+from gateway.core.settings import Settings
+from loadtest.twin.call import Call
+from loadtest.twin.clock import Clock
+from loadtest.twin.conditions import Conditions
+from loadtest.twin.replica import SimReplica
+from loadtest.twin.sequence import Sequence, chain_blocks
+from loadtest.workload.model import Request
+
+BYTES_PER_TOKEN = 4.0
+
+
+class Gateways:
+    """Calls `decided(call)` for each request that a dispatcher has placed or refused."""
+
+    def __init__(
+        self,
+        model: str,
+        settings: Settings,
+        conditions: Conditions,
+        clock: Clock,
+        seed: int,
+        decided: Callable[[Call], None],
+    ) -> None:
+        self._random = Random(f"gateways {seed}")
+        self.dispatchers = [Dispatcher(settings, seed=self._random.getrandbits(32)) for _ in range(conditions.gateways)]
+        self.replicas: dict[str, SimReplica] = {}
+        self._model = model
+        self._conditions = conditions
+        self._clock = clock
+        self._decided = decided
+        self._ticking: set[Dispatcher] = set()
+        self._unshared = count()
+
+    def add(self, replica: SimReplica) -> None:
+        self.replicas[replica.name] = replica
+        profile = replica.engine.profile
+        for dispatcher in self.dispatchers:
+            view = dispatcher.add_replica(replica.name, [self._model])
+            view.update(view.models, profile.kv_tokens, profile.context_limit, profile.prefix_caching)
+
+    def remove(self, replica: SimReplica) -> None:
+        del self.replicas[replica.name]
+        for dispatcher in self.dispatchers:
+            dispatcher.remove_replica(replica.name)
+
+    def call(self, index: int, request: Request, *, bypass: bool = False) -> Call:
+        """A request with a job that shows its size only as bytes, and its length only as a cap."""
+        dispatcher = self._random.choice(self.dispatchers)
+        spread = self._random.lognormvariate(0.0, self._conditions.size_noise)
+        text_bytes = max(1, round(request.input_tokens * BYTES_PER_TOKEN * spread))
+        estimate = dispatcher.sizes.estimate(self._model, text_bytes)
+        prompt, output = max(1, request.input_tokens), max(1, request.output_tokens)
+        sequence = Sequence(prompt, output, chain_blocks(request.hash_ids, request.block_tokens, prompt))
+        blocks = [key for key, _ in sequence.blocks]
+        if blocks:  # the rest of the prompt takes room in the gateway's index too
+            blocks += islice(self._unshared, ceil(prompt / request.block_tokens) - len(blocks))
+        job = Job(
+            arrived=self._clock.now,
+            model=self._model,
+            prompt_tokens=estimate,
+            text_bytes=text_bytes,
+            body_bytes=text_bytes,
+            blocks=blocks,
+            block_tokens=request.block_tokens * estimate / prompt,
+            max_tokens=max(self._conditions.max_tokens, output),
+            stream=request.stream,
+            tenant=request.tenant,
+            service_class=request.service_class,
+        )
+        job.owner = sequence.owner = call = Call(index, request, job, sequence, None if bypass else dispatcher)
+        return call
+
+    def arrive(self, call: Call, now: float) -> None:
+        if call.dispatcher:
+            self._act(call.dispatcher, call.dispatcher.arrive(call.job, now))
+
+    def first_token(self, call: Call, now: float) -> None:
+        if call.dispatcher:
+            self._act(call.dispatcher, call.dispatcher.first_token(call.job, now))
+
+    def end(self, call: Call, now: float, *, whole: bool) -> None:
+        if call.dispatcher:
+            sequence = call.sequence
+            usage = Usage(sequence.prompt, sequence.output, sequence.cached) if whole else None
+            self._act(call.dispatcher, call.dispatcher.end(call.job, now, usage))
+
+    def catch_up(self, now: float) -> None:
+        for replica in self.replicas.values():
+            replica.catch_up(now)
+
+    def scrape(self, now: float) -> None:
+        for name, replica in self.replicas.items():
+            load = replica.load
+            for dispatcher in self.dispatchers:
+                dispatcher.scraped(dispatcher.replicas[name], load, now)
+
+    def exchange_reports(self, now: float) -> None:
+        for sender in self.dispatchers:
+            report = sender.report(now)
+            for listener in self.dispatchers:
+                if report and listener is not sender:
+                    self._clock.at(now + (self._conditions.message_delay or 0.0), partial(listener.hear, report))
+
+    def _act(self, dispatcher: Dispatcher, decided: Iterable[Job]) -> None:
+        for job in decided:
+            self._decided(job.owner)
+        if len(dispatcher.queue) and dispatcher not in self._ticking:
+            self._ticking.add(dispatcher)
+            self._clock.at(self._clock.now + TICK, partial(self._tick, dispatcher))
+
+    def _tick(self, dispatcher: Dispatcher, now: float) -> None:
+        self._ticking.remove(dispatcher)
+        self.catch_up(now)
+        self._act(dispatcher, dispatcher.tick(now))

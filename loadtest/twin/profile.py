@@ -1,0 +1,94 @@
+"""What one replica costs and holds: the parameters of the engine model, and their file format."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from gateway.core.errors import InputError
+
+PROFILE_VERSION = 1
+BUILT_IN = ("llama-8b-h100", "qwen-27b-h100")
+
+Cost = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=10**12)]
+
+
+class Costs(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    # On the GPU, for one step.
+    weights_ms: Annotated[float, msgspec.Meta(ge=0.001, le=1e6)]  # reading the weights once
+    token_us: Cost  # the matrix work of a token, prefilled or decoded
+    overlap: Annotated[float, msgspec.Meta(ge=1, le=20)] = 3.0  # 1 adds those two; more tends to the larger
+    sequence_us: Cost = 0.0  # for each sequence that decodes
+    context_ns: Cost = 0.0  # for each cached token that decoding reads
+    attention_ns: Cost = 0.0  # for each pair of tokens in a prefill
+    # On the host, to launch a step that prefills. It runs while the GPU works on the step before.
+    launch_ms: Cost = 0.0
+    graph_launch_ms: Cost = 0.0  # instead, if the step is small enough to have a CUDA graph
+    launch_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0  # of the step, run before its last kernel is queued
+    # In the API server, which does one thing at a time.
+    request_ms: Cost = 0.0
+    intake_us: Cost = 0.0  # for each prompt token, on the way in
+    detokenize_us: Cost = 0.0  # for each prompt token, before the first output
+
+    def step_s(self, prefill: int, decodes: int, context: int, pairs: float) -> float:
+        k = self.overlap
+        matrix_ms: float = (self.weights_ms**k + (self.token_us * 1e-3 * (prefill + decodes)) ** k) ** (1 / k)
+        attention_ns = self.context_ns * context + self.attention_ns * pairs
+        return matrix_ms * 1e-3 + self.sequence_us * 1e-6 * decodes + attention_ns * 1e-9
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format_version: int = PROFILE_VERSION
+    name: str
+    description: str = ""
+    costs: Costs
+    kv_tokens: Count
+    block_tokens: Count = 16
+    state_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0  # cache that a sequence's linear-attention state takes
+    max_model_len: Count = 131072
+    max_num_seqs: Count = 1024
+    max_num_batched_tokens: Count = 8192
+    prefix_caching: bool = True
+    cold_start_s: Cost | None = None
+
+    def __post_init__(self) -> None:
+        if self.context_limit < 2:
+            raise InputError("kv_tokens and max_model_len leave no room for a request")
+
+    @property
+    def sequence_overhead(self) -> int:
+        """Cache a sequence takes beyond its tokens; its last block is half empty on average."""
+        return self.state_tokens + self.block_tokens // 2
+
+    @property
+    def graph_tokens(self) -> int:
+        """The largest step that vLLM captures a CUDA graph for."""
+        return min(2 * self.max_num_seqs, 512)
+
+    @property
+    def context_limit(self) -> int:
+        return min(self.max_model_len, self.kv_tokens - self.sequence_overhead)
+
+    def to_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def load_profile(name: str) -> Profile:
+    """A built-in profile, or a file that `weir fit` wrote."""
+    source = files(__package__) / "profiles" / f"{name}.json" if name in BUILT_IN else Path(name)
+    if not source.is_file():
+        raise InputError(f"no profile {name!r}; use {', '.join(BUILT_IN)} or a file from `weir fit`")
+    try:
+        text = source.read_text(encoding="utf-8-sig")
+        version = msgspec.json.decode(text, type=_Versioned).format_version
+        if version <= PROFILE_VERSION:
+            return msgspec.json.decode(text, type=Profile)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{name} is not a profile: {error}") from None
+    raise InputError(f"{name} has format version {version} and this weir reads up to {PROFILE_VERSION}; upgrade weir")

@@ -1,0 +1,127 @@
+"""vLLM's scheduling rule: which tokens go into the next step."""
+
+from collections import deque
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import count
+
+from loadtest.twin.cache import KvCache
+from loadtest.twin.profile import Profile
+from loadtest.twin.sequence import Batch, Sequence
+
+
+@dataclass(slots=True)
+class Counters:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """Running sequences go first and in order of admission, so at most one, the newest, is still in prefill."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.cache = KvCache(profile)
+        self.counters = Counters()
+        self.waiting: deque[Sequence] = deque()
+        self.decoding: dict[Sequence, int] = {}  # to the step of its last token
+        self.context = 0  # tokens that the decoding sequences hold
+        self._prefilling: Sequence | None = None
+        self._budget = profile.max_num_batched_tokens
+        self._seats = min(profile.max_num_seqs, self._budget)
+        self._step = 0
+        self._endings: list[tuple[int, int, Sequence]] = []
+        self._order = count()
+
+    @property
+    def running(self) -> int:
+        return len(self.decoding) + (self._prefilling is not None)
+
+    def schedule(self) -> Batch | None:
+        """The next step, or None if there is no work."""
+        if not (self.decoding or self._prefilling or self.waiting):
+            return None
+        paused = []
+        while len(self.decoding) > self.cache.free:
+            paused.append(self._preempt())
+        batch = Batch(len(self.decoding), self.context, paused=paused)
+        self.decode(1)
+        while batch.decodes + batch.prefill < self._budget:
+            sequence = self._prefilling or (None if paused else self._admit())
+            if sequence is None:
+                break
+            self._prefill(sequence, batch)
+        self._finish(batch)
+        return batch
+
+    def plain_steps(self) -> int:
+        """How many coming steps are sure to do nothing but decode, if no request arrives."""
+        if self.waiting or self._prefilling or not self.decoding:
+            return 0
+        return min(self._endings[0][0] - self._step - 1, self.cache.free // len(self.decoding))
+
+    def decode(self, steps: int) -> None:
+        tokens = steps * len(self.decoding)
+        self._step += steps
+        self.context += tokens
+        self.cache.used += tokens
+        self.counters.generation_tokens += tokens
+
+    def abort(self, sequence: Sequence) -> None:
+        if sequence in self.decoding or sequence is self._prefilling:
+            self._stop(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def _admit(self) -> Sequence | None:
+        if not self.waiting or len(self.decoding) >= self._seats or not self.cache.admit(self.waiting[0]):
+            return None
+        sequence = self.waiting.popleft()
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+            self.counters.prompt_tokens += sequence.prompt
+            self.counters.cached_tokens += sequence.cached
+        return sequence
+
+    def _prefill(self, sequence: Sequence, batch: Batch) -> None:
+        chunk = min(sequence.length - sequence.computed, self._budget - batch.decodes - batch.prefill)
+        batch.prefill += chunk
+        batch.pairs += chunk * (sequence.computed + chunk / 2)
+        sequence.computed += chunk
+        if sequence.computed < sequence.length:
+            self._prefilling = sequence
+            return
+        self._prefilling = None
+        sequence.made += 1
+        sequence.since = self._step
+        self.counters.generation_tokens += 1
+        self.context += sequence.length
+        self.decoding[sequence] = last = self._step + sequence.output - sequence.made
+        heappush(self._endings, (last, next(self._order), sequence))
+        batch.started.append(sequence)
+
+    def _finish(self, batch: Batch) -> None:
+        while self._endings and self._endings[0][0] <= self._step:
+            last, _, sequence = heappop(self._endings)
+            if self.decoding.get(sequence) == last:  # else it was preempted or aborted since
+                self._stop(sequence)
+                batch.finished.append(sequence)
+
+    def _preempt(self) -> Sequence:
+        sequence = self._prefilling or next(reversed(self.decoding))
+        self._stop(sequence, returning=True)
+        self.waiting.appendleft(sequence)
+        self.counters.preemptions += 1
+        return sequence
+
+    def _stop(self, sequence: Sequence, *, returning: bool = False) -> None:
+        if sequence is self._prefilling:
+            self._prefilling = None
+        else:
+            del self.decoding[sequence]
+            decoded = self._step - sequence.since
+            sequence.made += decoded
+            sequence.computed = sequence.length = sequence.length + decoded
+            self.context -= sequence.length
+        self.cache.release(sequence, returning=returning)

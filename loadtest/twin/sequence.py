@@ -1,0 +1,48 @@
+"""A request as the engine sees it, and a step's worth of them."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+Blocks = list[tuple[int, int]]  # the shareable head of a prompt: a key and a size in tokens for each block
+
+
+def chain_blocks(contents: Iterable[Hashable], block_tokens: int, prompt_tokens: int) -> Blocks:
+    """Key each block by all that comes before it too, so that equal keys mean an equal prefix."""
+    blocks, key = [], 0
+    for start, content in zip(range(0, prompt_tokens, block_tokens), contents, strict=False):
+        size = min(block_tokens, prompt_tokens - start)
+        key = hash((key, content, size))
+        blocks.append((key, size))
+    return blocks
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    prompt: int
+    output: int
+    blocks: Blocks
+    owner: Any = None  # the driver's handle
+    warm: int = 0  # prompt tokens known to be cached, when a recorded request is replayed without its history
+
+    cached: int | None = None  # prompt tokens found in the cache when it was first admitted
+    aborted: bool = False
+    made: int = 0  # output tokens, as of step `since`
+    length: int = 0  # tokens it holds in the cache, as of step `since`
+    computed: int = 0  # of those, how many are prefilled
+    since: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """One step, or several plain ones. Who decodes is told by changes alone, so a step costs O(1)."""
+
+    decodes: int
+    context: int
+    prefill: int = 0
+    pairs: float = 0.0
+    paused: list[Sequence] = field(default_factory=list)  # preempted: no token in this step
+    started: list[Sequence] = field(default_factory=list)  # a token in this step and in each one after
+    finished: list[Sequence] = field(default_factory=list)  # their last token is in this step
+    steps: int = 1
+    at: float = 0.0  # when the (last) tokens leave the API server

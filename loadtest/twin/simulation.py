@@ -1,0 +1,229 @@
+"""The twin: the gateway's own dispatcher against modelled replicas, in virtual time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
+from itertools import count
+from math import inf
+from random import Random
+from typing import NamedTuple
+
+from gateway.core.job import Job
+from gateway.core.peers import REPORT_INTERVAL
+from gateway.core.record import Outcome, Record
+from gateway.core.settings import Settings
+from loadtest.twin.call import Call
+from loadtest.twin.clients import Clients
+from loadtest.twin.clock import Action, Clock
+from loadtest.twin.conditions import Conditions
+from loadtest.twin.fleet import ReplicaSpec
+from loadtest.twin.gateways import Gateways
+from loadtest.twin.replica import SimReplica
+from loadtest.twin.scheduler import Counters
+from loadtest.workload.model import Request, Workload
+
+PLAIN = Conditions()
+
+
+class ReplicaSample(NamedTuple):
+    inflight: int
+    running: float
+    waiting: float
+    kv_usage: float | None
+
+
+class Sample(NamedTuple):
+    time_s: float
+    queued: int
+    replicas: dict[str, ReplicaSample]
+
+
+def simulate(
+    workload: Workload, fleet: Sequence[ReplicaSpec], settings: Settings, seed: int = 0, conditions: Conditions = PLAIN
+) -> list[Record]:
+    return Simulation(workload, fleet, settings, seed, conditions).run()
+
+
+class Simulation:
+    """One run. Before `run`, set actions on `clock`, with `every` or in `on_record` to watch it or to change it."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        fleet: Sequence[ReplicaSpec],
+        settings: Settings,
+        seed: int = 0,
+        conditions: Conditions = PLAIN,
+    ) -> None:
+        self.clock = Clock()
+        self.on_record: list[Callable[[Record, Job, float], object]] = []
+        self.replicas: dict[str, SimReplica] = {}  # those that have left too
+        self.samples: list[Sample] = []
+        self.gave_up = False
+        self._workload = workload
+        self._conditions = conditions
+        self._random = Random(f"speeds {seed}")
+        self._gateways = Gateways(fleet[0].profile.name, settings, conditions, self.clock, seed, self._decided)
+        self.dispatchers = self._gateways.dispatchers
+        self._clients = Clients(workload, self.clock, self._arrive)
+        self._bypassers: Clients | None = None
+        self._turns = count()
+        self._open: dict[int, Call] = {}
+        self._records: list[Record] = []
+        self._stopped = False
+        for spec in fleet:
+            self.join(spec)
+
+    @property
+    def records(self) -> list[Record]:
+        """Of the requests that have ended, in order of arrival."""
+        return sorted(self._records, key=lambda record: record.arrival_s)
+
+    def run(self) -> list[Record]:
+        self._start()
+        while (self._open or self._clients.due) and not self._stopped:
+            self.clock.advance()
+        self._gateways.catch_up(self.clock.now)
+        if self.gave_up:
+            self._write_off()
+        return self.records
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def every(self, period: float, action: Action, *, while_idle: bool = True) -> None:
+        def repeat(now: float) -> None:
+            self._gateways.catch_up(now)
+            action(now)
+            rest_until = -inf if while_idle or self._open else self._clients.next_due - period
+            self.clock.at(max(now + period, rest_until), repeat)
+
+        self.clock.at(self.clock.now, repeat)
+
+    def configure(self, settings: Settings) -> None:
+        for dispatcher in self.dispatchers:
+            dispatcher.configure(settings)
+
+    def join(self, spec: ReplicaSpec) -> SimReplica:
+        """Add a replica with an empty cache, of which the gateways know nothing."""
+        name = f"sim-{len(self.replicas)}"
+        spec = replace(spec, speed=spec.speed * self._random.lognormvariate(0.0, self._conditions.speed_noise))
+        self.replicas[name] = replica = SimReplica(name, spec, self.clock, self._stepped, self._conditions.chunk_tokens)
+        self._gateways.add(replica)
+        return replica
+
+    def drain(self, replica: SimReplica) -> None:
+        replica.draining = True
+        for dispatcher in self.dispatchers:
+            dispatcher.replicas[replica.name].draining = True
+        self._leave_if_drained(replica)
+
+    def counters(self) -> Counters:
+        """The engines' own counts, summed."""
+        each = (astuple(replica.engine.scheduler.counters) for replica in self.replicas.values())
+        return Counters(*map(sum, zip(*each, strict=True)))
+
+    def _start(self) -> None:
+        conditions = self._conditions
+        if conditions.scrape_s:
+            self.every(conditions.scrape_s, self._gateways.scrape, while_idle=False)
+        if conditions.gateways > 1 and conditions.message_delay is not None:
+            self.every(REPORT_INTERVAL, self._gateways.exchange_reports, while_idle=False)
+        if conditions.sample_s:
+            self.every(conditions.sample_s, self._sample)
+        if conditions.give_up is not None or conditions.give_up_tokens is not None:
+            self._watch_misses()
+        if conditions.bypass:
+            self._bypassers = Clients(conditions.bypass, self.clock, self._bypass)
+            self._bypassers.start()
+        self._clients.start()
+
+    def _arrive(self, index: int, now: float) -> None:
+        self._open[index] = call = self._gateways.call(index, self._workload.requests[index])
+        self._gateways.catch_up(now)
+        self._gateways.arrive(call, now)
+
+    def _bypass(self, index: int, now: float) -> None:
+        assert self._conditions.bypass
+        serving = [replica for replica in self._gateways.replicas.values() if not replica.draining]
+        call = self._gateways.call(index, self._conditions.bypass.requests[index], bypass=True)
+        self._send(call, serving[next(self._turns) % len(serving)])
+
+    def _decided(self, call: Call) -> None:
+        job = call.job
+        if job.refusal:
+            outcome: Outcome = "invalid" if job.refusal.status == 400 else "refused"
+            self._close(call, call.record(self.clock.now, outcome, job.refusal.reason, job.refusal.status))
+        elif job.replica:
+            self._send(call, self.replicas[job.replica.name])
+
+    def _send(self, call: Call, replica: SimReplica) -> None:
+        if call.sequence.prompt + call.sequence.output <= replica.engine.profile.context_limit:
+            replica.send(call)
+            return
+        self._close(call, call.record(self.clock.now, "invalid", "context_length", 400))
+        self._gateways.end(call, self.clock.now, whole=False)
+
+    def _stepped(self, replica: SimReplica, firsts: list[Call], ended: list[Call], now: float) -> None:
+        self._gateways.catch_up(now)
+        for call in firsts:
+            self._gateways.first_token(call, now)
+        for call in ended:
+            self._close(call, call.record(now, "ok"))
+            self._gateways.end(call, now, whole=True)
+        self._leave_if_drained(replica)
+
+    def _close(self, call: Call, record: Record) -> None:
+        now = self.clock.now
+        if call.dispatcher:
+            del self._open[call.index]
+            self._records.append(record)
+            self._clients.ended(call.index, now)
+            for watch in self.on_record:
+                watch(record, call.job, now)
+        elif self._bypassers:
+            self._bypassers.ended(call.index, now)
+
+    def _leave_if_drained(self, replica: SimReplica) -> None:
+        if replica.draining and not replica.inflight and replica.left is None:
+            replica.left = self.clock.now
+            self._gateways.remove(replica)
+
+    def _sample(self, now: float) -> None:
+        present = self._gateways.replicas
+        replicas = {name: ReplicaSample(replica.inflight, *replica.load) for name, replica in present.items()}
+        self.samples.append(Sample(now, sum(len(dispatcher.queue) for dispatcher in self.dispatchers), replicas))
+
+    def _watch_misses(self) -> None:
+        requests = self._workload.requests
+        requests_left = (self._conditions.give_up or 0.0) * len(requests)
+        tokens_left = (self._conditions.give_up_tokens or 0.0) * sum(map(_tokens, requests))
+
+        def watch(record: Record, job: Job, now: float) -> None:
+            nonlocal requests_left, tokens_left
+            if record.outcome != "invalid" and job.slo.miss(record):
+                requests_left -= 1
+                tokens_left -= _tokens(job.owner.request)
+                if requests_left < 0 and tokens_left < 0:
+                    self.gave_up = self._stopped = True
+
+        self.on_record.append(watch)
+
+    def _write_off(self) -> None:
+        """Count what was not finished as failed, so that the attainment of a run given up is a lower bound."""
+        now = self.clock.now
+        self._records += (call.record(now, "failed", "gave_up", None) for call in self._open.values())
+        self._records += (
+            Record(
+                arrival_s=max(request.arrival_s, now),
+                input_tokens=request.input_tokens,
+                output_tokens=request.output_tokens,
+                outcome="failed",
+                reason="gave_up",
+                simulated=True,
+            )
+            for request in self._clients.unsent()
+        )
+
+
+def _tokens(request: Request) -> int:
+    return request.input_tokens + request.output_tokens
