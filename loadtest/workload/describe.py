@@ -1,0 +1,147 @@
+"""What a slice of a trace is like: its rate, burstiness, lengths and shared prefixes."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from pathlib import Path
+
+from loadtest.workload.formats import ReadOptions
+from loadtest.workload.model import Request, TooManyRequestsError
+from loadtest.workload.trace import Scan, Slice, has_times, read_trace, scan_trace
+
+MAX_BLOCKS = 2_000_000  # remembered for the reusable share; the rows after that are not part of it
+
+
+@dataclass(frozen=True)
+class Lengths:
+    mean: float
+    p50: int
+    p95: int
+    p99: int
+    max: int
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the file cannot tell is None."""
+
+    format: str
+    requests: int
+    duration_s: float | None
+    input_tokens: int
+    output_tokens: int
+    rate_rps: float | None
+    peak_rps: int | None  # in the busiest second
+    gap_cv: float | None  # the gaps' deviation over their mean; 1 for Poisson arrivals
+    longest_gap_s: float | None
+    input_lengths: Lengths
+    output_lengths: Lengths
+    reusable_share: float | None  # of blocks: in a leading run that an earlier row also had
+    context: int | None
+    beyond_context: int | None
+    drawn: int
+    estimated: bool
+    notes: tuple[str, ...]
+
+
+class Tally:
+    """Takes requests one at a time, so that it can describe a file too large to hold."""
+
+    def __init__(self, requests: Iterable[Request], speed: float, context: int | None) -> None:
+        self.inputs: Counter[int] = Counter()
+        self.outputs: Counter[int] = Counter()
+        self.by_second: Counter[int] = Counter()
+        self.speed, self.context, self.beyond_context = speed, context, 0
+        self.estimated = False
+        self.blocks = self.reused_blocks = 0
+        self.first, self.last = math.inf, -math.inf
+        self.in_order, self.longest_gap, self.squared_gaps = True, 0.0, 0.0
+        self._prefixes: set[int] = set()
+        for request in requests:
+            self._add(request)
+
+    def _add(self, request: Request) -> None:
+        self.inputs[request.input_tokens] += 1
+        self.outputs[request.output_tokens] += 1
+        if self.context and request.input_tokens + request.output_tokens > self.context:
+            self.beyond_context += 1
+        self.estimated |= request.body is not None
+        self._add_arrival(request.arrival_s / self.speed)
+        if request.hash_ids and len(self._prefixes) < MAX_BLOCKS:
+            self._add_blocks(request)
+
+    def _add_arrival(self, time: float) -> None:
+        if self.by_second:
+            gap = time - self.last
+            self.in_order &= gap >= 0
+            self.longest_gap = max(self.longest_gap, gap)
+            self.squared_gaps += gap * gap
+        self.by_second[int(time)] += 1
+        self.first, self.last = min(self.first, time), max(self.last, time)
+
+    def _add_blocks(self, request: Request) -> None:
+        prefixes = list(accumulate(request.hash_ids, lambda head, block: hash((head, block)), initial=0))[1:]
+        self.reused_blocks += sum(prefix in self._prefixes for prefix in prefixes)
+        self.blocks += max(len(prefixes), request.input_tokens // request.block_tokens)
+        self._prefixes.update(prefixes)
+
+    def description(self, format: str, timed: bool, drawn: int, notes: tuple[str, ...]) -> Description:
+        count = self.inputs.total()
+        duration_s = round(self.last - self.first, 6) if timed else None
+        has_gaps = duration_s and self.in_order
+        return Description(
+            format=format,
+            requests=count,
+            duration_s=duration_s,
+            input_tokens=_total(self.inputs),
+            output_tokens=_total(self.outputs),
+            rate_rps=round(count / duration_s, 6) if duration_s else None,
+            peak_rps=max(self.by_second.values()) if timed else None,
+            gap_cv=self._gap_cv(count - 1) if has_gaps else None,
+            longest_gap_s=round(self.longest_gap, 6) if has_gaps else None,
+            input_lengths=_lengths(self.inputs),
+            output_lengths=_lengths(self.outputs),
+            reusable_share=round(self.reused_blocks / self.blocks, 4) if self.blocks else None,
+            context=self.context,
+            beyond_context=self.beyond_context if self.context else None,
+            drawn=drawn,
+            estimated=self.estimated,
+            notes=notes,
+        )
+
+    def _gap_cv(self, gaps: int) -> float:
+        mean = (self.last - self.first) / gaps
+        return round(math.sqrt(max(0.0, self.squared_gaps / gaps / mean**2 - 1)), 3)
+
+
+def describe(path: Path, part: Slice, options: ReadOptions, speed: float, context: int | None) -> Description:
+    def tally_all(scan: Scan) -> Tally:
+        requests = chain.from_iterable(scan)
+        return Tally((r for r in requests if r.input_tokens and r.output_tokens), speed, context)
+
+    timed = has_times(path, options)
+    try:
+        trace = read_trace(path, part, options)
+    except TooManyRequestsError:
+        if part.limit:
+            raise
+    else:
+        tally = Tally(trace.requests, speed, context)
+        return tally.description(trace.format, timed, trace.drawn, trace.notes)
+    tally, scan = scan_trace(path, part, options, tally_all)
+    notes = (*scan.notes, "This is too long to replay in one run; any rows of unknown length are not counted.")
+    return tally.description(scan.rows.sheet.format.name, timed, 0, notes)
+
+
+def _total(lengths: Counter[int]) -> int:
+    return sum(length * count for length, count in lengths.items())
+
+
+def _lengths(lengths: Counter[int]) -> Lengths:
+    ordered, count = sorted(lengths), lengths.total()
+    ranks = list(accumulate(lengths[length] for length in ordered))
+    p50, p95, p99 = (ordered[bisect_left(ranks, share * count)] for share in (0.5, 0.95, 0.99))
+    return Lengths(round(_total(lengths) / count, 1), p50, p95, p99, ordered[-1])

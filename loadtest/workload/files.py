@@ -1,0 +1,34 @@
+"""Opening a trace or a record file, plain or gzipped."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from gateway.core.errors import InputError
+
+RECORDS_FILE = "requests.jsonl"
+
+
+def locate(path: Path) -> Path:
+    """The file itself, or the records of a run folder."""
+    file = path / RECORDS_FILE if path.is_dir() else path
+    if not file.exists():
+        raise InputError(f"{file}: no such file")
+    if not file.is_file():
+        raise InputError(f"{file} is not a regular file; it is read more than once, so save it first")
+    return file
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    with path.open("rb") as raw:
+        zipped = raw.read(2) == b"\x1f\x8b"
+    try:
+        # A stray byte in a title or an unused column does no harm, and one in a number makes that row bad.
+        with (gzip.open if zipped else open)(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+            yield file
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged or unfinished gzip file: {error}") from None

@@ -1,0 +1,48 @@
+"""Record files: a gateway's request log, or the `requests.jsonl` of a run."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar, overload
+
+import msgspec
+
+from gateway.core.errors import InputError
+from gateway.core.record import RECORD_VERSION, Record
+from loadtest.workload.files import locate, open_text
+
+Kind = TypeVar("Kind", bound=Record)
+
+
+@overload
+def read_records(path: Path | str) -> Iterator[Record]: ...
+@overload
+def read_records(path: Path | str, kind: type[Kind]) -> Iterator[Kind]: ...
+def read_records(path: Path | str, kind: type[Record] = Record) -> Iterator[Record]:
+    """The records of a file, plain or gzipped, or of a run folder. A subclass as `kind` reads further fields."""
+    file = locate(Path(path))
+    with open_text(file) as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            try:
+                yield _decode(line, kind)
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                raise InputError(f"{file}, line {number}: {error}") from None
+
+
+def write_records(path: Path, records: Iterable[Record]) -> None:
+    encoder = msgspec.json.Encoder()
+    with path.open("wb") as file:
+        file.writelines(encoder.encode(record) + b"\n" for record in records)
+
+
+def check_version(version: object) -> None:
+    if isinstance(version, int | float) and version > RECORD_VERSION:
+        raise ValueError(f"record format {version} is newer than this weir reads ({RECORD_VERSION}); upgrade weir")
+
+
+def _decode(line: str, kind: type[Kind]) -> Kind:
+    fields = msgspec.json.decode(line, type=dict)
+    check_version(fields.get("v"))
+    # Null means unknown in every field, also in those that have a default.
+    return msgspec.convert({name: value for name, value in fields.items() if value is not None}, kind, strict=False)

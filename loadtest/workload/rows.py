@@ -1,0 +1,159 @@
+"""What a row means in each format: when it arrived, and the requests it stands for."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args
+
+from gateway.core.record import Outcome
+from loadtest.workload import bodies, cells
+from loadtest.workload.clock import Clock
+from loadtest.workload.formats import BODIES, RECORDS, SHAREGPT, ReadOptions, fold
+from loadtest.workload.model import Request
+from loadtest.workload.records import check_version
+from loadtest.workload.sheets import BadRowError, Sheet
+
+UNKNOWN = 0  # a length that is still to be drawn
+
+Value = TypeVar("Value")
+
+
+class Rows:
+    """Rows of a time and two lengths, with or without block hashes. Methods raise BadRowError."""
+
+    def __init__(self, sheet: Sheet, options: ReadOptions) -> None:
+        self.sheet, self.options = sheet, options
+        self.left_out: Counter[str] = Counter()
+        self.time_column = self._find_time_column()
+        self._numbers = cells.Numbers(sheet.decimal_mark)
+        self._clock = Clock(self._numbers, options.time_unit or sheet.format.time_unit, options.date_order)
+        self._input = sheet.spelling(sheet.format.input or "")
+        self._output = sheet.spelling(sheet.format.output or "")
+        self._hashes = sheet.spelling(sheet.format.hashes)
+
+    def _find_time_column(self) -> str | None:
+        return self.sheet.format.time and self.sheet.spelling(self.sheet.format.time)
+
+    def time(self, row: Any) -> float | None:
+        """Seconds from any fixed moment, or None for a row that was not asked for."""
+        if not self.time_column:
+            return 0.0
+        cell = self.sheet.cell(row, self.time_column)
+        try:
+            return self._clock.seconds(cell)
+        except ValueError as error:
+            raise BadRowError(error, self.time_column) from None
+
+    def requests(self, fields: dict[str, Any], time: float) -> list[Request]:
+        """None, one, or the turns of a session."""
+        input_tokens = _read(fields, self._input, self._numbers.count)
+        output_tokens = _read(fields, self._output, self._numbers.count)
+        if not input_tokens or not output_tokens:
+            self.left_out["that have no tokens (failed requests)"] += 1
+            return []
+        hashes = _read(fields, self._hashes, cells.hash_ids)
+        block_tokens = self.options.block_tokens or self.sheet.format.block_tokens
+        return [Request(time, input_tokens, output_tokens, hashes, block_tokens)]
+
+
+class RecordRows(Rows):
+    """weir's own records. Refused and failed ones were offered too, so they stay."""
+
+    def __init__(self, sheet: Sheet, options: ReadOptions) -> None:
+        super().__init__(sheet, options)
+        optional = ("v", "time", "outcome", "route", "block_tokens", "stream", "class", "tenant", "scenario")
+        self._name = {name: sheet.spelling(name) for name in optional}
+        self._wall_clock = Clock(self._numbers, None, options.date_order)
+        self._by_wall_clock: bool | None = None
+        self.scenarios: dict[str, float] = {}  # when each begins
+        self._latest = 0.0
+
+    def time(self, row: Any) -> float | None:
+        fields = self.sheet.fields(row)
+        _read(fields, self._name["v"], check_version)
+        arrival = super().time(row) or 0.0
+        if scenario := fields.get(self._name["scenario"]):
+            return self._in_scenario(str(scenario), arrival)
+        if self._by_wall_clock is None:
+            self._by_wall_clock = not cells.is_empty(fields.get(self._name["time"]))
+        # `arrival_s` starts again with every gateway that appends to a log; Unix time does not.
+        return _read(fields, self._name["time"], self._wall_clock.seconds) if self._by_wall_clock else arrival
+
+    def _in_scenario(self, scenario: str, arrival: float) -> float | None:
+        """Each scenario counts from zero, so they are played one after another."""
+        time = self.scenarios.setdefault(scenario, self._latest) + arrival
+        if self.options.scenario not in (None, scenario):
+            return None
+        self._latest = max(self._latest, time)
+        return time
+
+    def requests(self, fields: dict[str, Any], time: float) -> list[Request]:
+        name = self._name
+        outcome = _read(fields, name["outcome"], _outcome)
+        if outcome == "invalid":
+            self.left_out["that were invalid requests"] += 1
+            return []
+        route = str(fields.get(name["route"]))
+        if route.endswith(("tokenize", "count_tokens")):
+            self.left_out["that only counted tokens"] += 1
+            return []
+        if outcome == "ok" and (absent := {self._input, self._output} - fields.keys()):
+            raise BadRowError("a value is missing", min(absent))
+        output_tokens = _read(fields, self._output, self._length)
+        prefill_only = route.endswith(("embeddings", "rerank", "score"))
+        request = Request(
+            time,
+            _read(fields, self._input, self._length),
+            1 if prefill_only else output_tokens,
+            _read(fields, self._hashes, cells.hash_ids),
+            self.options.block_tokens or _read(fields, name["block_tokens"], self._length) or RECORDS.block_tokens,
+            stream=str(fields.get(name["stream"])).lower() != "false",
+            service_class=_read(fields, name["class"], _label),
+            tenant=_read(fields, name["tenant"], _label),
+        )
+        return [request]
+
+    def _length(self, cell: object) -> int:
+        return UNKNOWN if cells.is_empty(cell) else self._numbers.count(cell)
+
+
+class BodyRows(Rows):
+    """Request bodies, bare or under `body` as in a batch file, with or without a time beside them."""
+
+    def _find_time_column(self) -> str | None:
+        return next((name for name in self.sheet.names if fold(name) in ("arrivals", "timestamp", "time")), None)
+
+    def requests(self, fields: dict[str, Any], time: float) -> list[Request]:
+        bare = {name: value for name, value in fields.items() if name != self.time_column}
+        return [bodies.from_body(fields.get("body", bare), time)]
+
+
+class ConversationRows(Rows):
+    def requests(self, fields: dict[str, Any], time: float) -> list[Request]:
+        column = self.sheet.spelling("conversations")
+        turns = bodies.from_conversation(fields.get(column), column)
+        if not turns:
+            self.left_out["that have no reply"] += 1
+        return turns
+
+
+def rows_of(sheet: Sheet, options: ReadOptions) -> Rows:
+    kinds = {RECORDS.name: RecordRows, BODIES: BodyRows, SHAREGPT.name: ConversationRows}
+    return kinds.get(sheet.format.name, Rows)(sheet, options)
+
+
+def _read(fields: dict[str, Any], column: str, parse: Callable[[object], Value]) -> Value:
+    try:
+        return parse(fields.get(column))
+    except ValueError as error:
+        raise BadRowError(error, column) from None
+
+
+def _outcome(cell: object) -> str:
+    outcome = (_label(cell) or "ok").lower()
+    if outcome not in get_args(Outcome):
+        raise ValueError(f"{cells.shown(cell)} is none of {', '.join(get_args(Outcome))}")
+    return outcome
+
+
+def _label(cell: object) -> str | None:
+    return None if cells.is_empty(cell) else str(cell).strip()

@@ -1,0 +1,184 @@
+"""A trace file as numbered rows of named cells, be it a table, JSON Lines or a JSON list."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+import msgspec
+
+from gateway.core.errors import InputError
+from loadtest.workload.formats import Format, ReadOptions, fold, recognise, unknown_format
+
+MAX_TITLE_LINES = 100
+MAX_DOCUMENT_CHARS = 1 << 30
+_DELIMITERS = ",;\t|"
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+
+
+class BadRowError(ValueError):
+    def __init__(self, cause: object, column: str | int | None = None) -> None:
+        super().__init__(str(cause))
+        self.column = column
+
+
+class Sheet:
+    """Rows stay raw until `fields` is asked, so that one outside the slice costs only its time cell."""
+
+    format: Format
+    names: list[str]  # the header, or the first row's keys
+    decimal_mark: str | None = "."
+    line = 0  # of the row last given
+
+    def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def cell(self, row: Any, name: str) -> object:
+        return self.fields(row).get(name)
+
+    def fields(self, row: Any) -> dict[str, Any]:
+        if isinstance(row, BadRowError):
+            raise row
+        if not isinstance(row, dict):
+            raise BadRowError("a row must be a JSON object")
+        return row
+
+    def is_filler(self, row: Any) -> bool:
+        """Whether a row that could not be read holds no data anyway."""
+        return False
+
+    def spelling(self, name: str) -> str:
+        """The file's own way of writing a field's name."""
+        if name in self.names:
+            return name
+        return next((own for own in self.names if fold(own) == fold(name)), name)
+
+
+class Table(Sheet):
+    def __init__(self, file: TextIO, header_line: int, names: list[str], delimiter: str, format: Format) -> None:
+        self.format, self.names = format, names
+        self.decimal_mark = "." if delimiter == "," else None
+        self._reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        self._header_line = header_line
+        self._position = {name: index for index, name in enumerate(names)}
+
+    def __iter__(self) -> Iterator[list[str]]:
+        try:
+            for row in self._reader:
+                self.line = self._header_line + self._reader.line_num
+                yield row
+        except csv.Error as error:
+            self.line += 1
+            raise BadRowError(f"{error}; is a quote left open?") from None
+
+    def cell(self, row: list[str], name: str) -> object:
+        try:
+            return row[self._position[name]]
+        except LookupError:
+            return None
+
+    def fields(self, row: list[str]) -> dict[str, Any]:
+        if any(map(str.strip, row[len(self.names) :])):
+            raise BadRowError(f"the row has {len(row)} cells and the header {len(self.names)}", len(self.names) + 1)
+        return dict(zip(self.names, row, strict=False))
+
+    def is_filler(self, row: list[str]) -> bool:
+        text = "".join(row).strip()
+        return not text or text.startswith("#") or fold(text) == fold("".join(self.names))
+
+
+class Objects(Sheet):
+    def __init__(self, path: Path, rows: Iterator[tuple[int, Any]], options: ReadOptions) -> None:
+        first = next(rows, None)
+        while first and options.skip_bad_rows and not isinstance(first[1], dict):
+            first = next(rows, None)
+        if first is None:
+            raise InputError(f"{path} holds no requests")
+        self.line = first[0]
+        self._rows = chain([first], rows)
+        try:
+            self.names = list(self.fields(first[1]))
+        except BadRowError as error:
+            raise located(path, self.line, error) from None
+        format = recognise(self.names, options)
+        if format is None:
+            raise unknown_format(f"{path}, line {self.line}", self.names, options)
+        self.format = format
+
+    def __iter__(self) -> Iterator[Any]:
+        for line, row in self._rows:
+            self.line = line
+            yield row
+
+
+def located(path: Path, line: int, error: BadRowError) -> InputError:
+    column = "" if error.column is None else f", column {error.column}"
+    return InputError(f"{path}, line {line}{column}: {error}")
+
+
+def open_sheet(path: Path, file: TextIO, options: ReadOptions) -> Sheet:
+    """Passes over title lines until one opens JSON or is a known header."""
+    widest: tuple[int, list[str]] = (0, [])
+    for number in range(1, MAX_TITLE_LINES + 1):
+        line = file.readline(MAX_DOCUMENT_CHARS)
+        if "\0" in line:
+            raise InputError(f"{path} is not UTF-8 text; save it as CSV or JSON Lines in UTF-8")
+        if re.match(r"\s*(\[\s*[{\]]|[{\[]\s*$)", line):
+            return Objects(path, _document(path, line + file.read(MAX_DOCUMENT_CHARS - len(line)), number), options)
+        if line.lstrip().startswith("{"):
+            return Objects(path, _lines(chain([line], file), number), options)
+        for delimiter in _DELIMITERS:
+            names = [name.strip() for name in next(csv.reader([line[:65536]], delimiter=delimiter), [])]
+            format = recognise(names, options)
+            if format and format.input:
+                return Table(file, number, names, delimiter, format)
+            if sum(map(bool, names)) > len(widest[1]):
+                widest = (number, list(filter(None, names)))
+    if not widest[1]:
+        raise InputError(f"{path} holds no requests")
+    raise unknown_format(f"{path}, line {widest[0]}", widest[1], options)
+
+
+def _lines(lines: Iterator[str], first_line: int) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines, first_line):
+        try:
+            yield number, msgspec.json.decode(line)
+        except (msgspec.DecodeError, RecursionError):
+            text = line.strip().lstrip("\ufeff")  # files that were joined keep their byte order marks
+            if text and not text.startswith(("#", "//")):
+                yield number, _decode_slowly(text.removesuffix(","))
+
+
+def _decode_slowly(text: str) -> Any:
+    """The standard parser takes NaN, as pandas writes it, and says where a fault is."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        return BadRowError(f"not valid JSON ({error.msg})", error.colno)
+    except (RecursionError, ValueError):
+        return BadRowError("JSON that is nested too deeply, or a number that is too long")
+
+
+def _document(path: Path, text: str, line: int) -> Iterator[tuple[int, Any]]:
+    """The items of a JSON list, or a run of indented objects."""
+    if len(text) >= MAX_DOCUMENT_CHARS:
+        raise InputError(f"{path}: a JSON list may hold 1 GiB; save it as JSON Lines, which has no limit")
+    is_list = text.lstrip().startswith("[")
+    first_line, counted, position = line, 0, text.index("[") + 1 if is_list else 0
+    while True:
+        gap = _BETWEEN_ITEMS.match(text, position)
+        start = gap.end() if gap else position
+        if text[start : start + 1] == ("]" if is_list else "") and not text[start + 1 :].strip():
+            return
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            item, position = json.JSONDecoder().raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            fault = BadRowError(f"not valid JSON ({error.msg})", error.colno)
+            raise located(path, first_line + error.lineno - 1, fault) from None
+        except (RecursionError, ValueError):
+            raise located(path, line, BadRowError("JSON that is nested too deeply")) from None
+        yield line, item

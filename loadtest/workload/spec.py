@@ -1,0 +1,146 @@
+"""A workload as the user describes it, from which studies build one at any load and seed."""
+
+import hashlib
+import random
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from math import inf
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gateway.core.errors import InputError
+from loadtest.workload import synthetic
+from loadtest.workload.arrivals import Arrivals, lay_out
+from loadtest.workload.files import locate
+from loadtest.workload.formats import ReadOptions
+from loadtest.workload.model import MAX_REQUESTS, Request, TooManyRequestsError, Workload
+from loadtest.workload.trace import Slice, has_times, read_trace
+
+DEFAULT_DURATION_S = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadSpec:
+    trace: Path | None = None
+    name: str | None = None
+    speed: float = 1.0
+    start_s: float = 0.0  # in the trace's own time
+    duration_s: float | None = None  # for which load is sent
+    limit: int | None = None
+    rate: float | None = None
+    concurrency: int | None = None
+    arrivals: str | None = None  # None is the trace's own, else Poisson
+    gap_cv: float = 2.0
+    ramp_from: float = 0.0  # requests a second
+    turns: int = 1
+    think_s: float = 0.0
+    shared_prefix: int = 0
+    prefix_reuse: bool = True
+    reading: ReadOptions = field(default_factory=ReadOptions)
+
+    @property
+    def label(self) -> str:
+        return self.trace.name if self.trace else str(self.name)
+
+    @property
+    def timed(self) -> bool:
+        """Whether the arrivals are a trace's own."""
+        return self.trace is not None and not self.arrivals and has_times(self.trace, self.reading)
+
+    def manifest(self) -> dict[str, Any]:
+        described = asdict(self)
+        if self.trace:
+            with locate(self.trace).open("rb") as file:
+                described.update(trace=str(self.trace), trace_sha256=hashlib.file_digest(file, "sha256").hexdigest())
+        return described
+
+    def build(self, seed: int = 0) -> Workload:
+        if not (self.rate or self.concurrency or self.timed):
+            why = "has no times of its own" if self.trace and not self.arrivals else "needs a load"
+            raise InputError(f"{self.label} {why}: give --rate or --concurrency")
+        rng = random.Random(seed)
+        workload = self._from_trace(self.trace, rng) if self.trace else self._from_lengths(str(self.name), rng)
+        return workload if self.prefix_reuse else _without_reuse(workload)
+
+    def _from_trace(self, path: Path, rng: random.Random) -> Workload:
+        trace = read_trace(path, self.slice, self.reading)
+        rows = Workload(trace.requests, trace.requests[-1].arrival_s or 1.0, drawn=trace.drawn, notes=trace.notes)
+        if self.concurrency or not self.timed:
+            sessions = [[rows.requests[index] for index in session] for session in rows.sessions()]
+            return replace(self._schedule(sessions, self.duration_s, rng), drawn=rows.drawn, notes=rows.notes)
+        if self.rate:
+            return rows.faster(self.rate / rows.rate)
+        return (replace(rows, duration_s=self.slice.span_s) if trace.cut_short else rows).faster(self.speed)
+
+    @property
+    def slice(self) -> Slice:
+        if self.trace and self.start_s and not has_times(self.trace, self.reading):
+            raise InputError(f"{self.label} has no times, so --start does not apply")
+        if self.rate or self.concurrency:
+            return Slice(self.start_s, limit=self._count(self.duration_s))
+        return Slice(self.start_s, self.duration_s * self.speed if self.duration_s else inf, self.limit)
+
+    def _from_lengths(self, name: str, rng: random.Random) -> Workload:
+        duration_s = self.duration_s or (None if self.limit else DEFAULT_DURATION_S)
+        count = self._count(duration_s) or 1
+        if count > MAX_REQUESTS:
+            raise TooManyRequestsError("this load is")
+        sessions = _take(synthetic.sessions(name, self.turns, self.shared_prefix), count)
+        return self._schedule(sessions, duration_s, rng)
+
+    def _count(self, duration_s: float | None) -> int | None:
+        """The most requests that the run can send."""
+        if duration_s is None:
+            return self.limit
+        if self.concurrency:
+            count = self._closed_loop_supply(self.concurrency, duration_s)
+        else:
+            count = max(1, round(duration_s * self._mean_rate))
+        return min(count, self.limit or count)
+
+    def _closed_loop_supply(self, clients: int, duration_s: float) -> int:
+        """More than the clients get through. Copies of one request cost nothing, but each session is built anew."""
+        output_tokens = synthetic.lengths(self.name)[1] if self.name else 1
+        stream_rate, total_rate = (100_000, 5000) if self.turns == 1 and self.name else (5000, 1000)
+        turn_s = 0.001 + output_tokens / stream_rate + self.think_s * (self.turns - 1) / self.turns
+        return min(MAX_REQUESTS, round(duration_s * min(clients / turn_s, total_rate)) + clients * self.turns)
+
+    @property
+    def _process(self) -> Arrivals:
+        return Arrivals(self.arrivals or "poisson", self.gap_cv, self.ramp_from / (self.rate or 1.0))
+
+    @property
+    def _mean_rate(self) -> float:
+        return (self.rate or 1.0) * self._process.mean_share
+
+    def _schedule(self, sessions: list[list[Request]], duration_s: float | None, rng: random.Random) -> Workload:
+        if self.concurrency:
+            return Workload(_in_turn(sessions, self.think_s), duration_s or inf, self.concurrency)
+        count = sum(map(len, sessions))
+        filled = duration_s and count >= round(duration_s * self._mean_rate)
+        window_s = duration_s if duration_s and filled else count / self._mean_rate
+        return Workload(lay_out(sessions, self._process.times(len(sessions), window_s, rng), self.think_s), window_s)
+
+
+def _take(sessions: Iterable[list[Request]], count: int) -> list[list[Request]]:
+    """Sessions that hold `count` requests in all."""
+    taken = []
+    for session in sessions:
+        taken.append(session if len(session) <= count else session[:count])
+        count -= len(session)
+        if count <= 0:
+            break
+    return taken
+
+
+def _in_turn(sessions: list[list[Request]], think_s: float) -> list[Request]:
+    """A closed loop has no arrival times, so single requests are kept as they are: a long run holds very many."""
+    if all(len(session) == 1 for session in sessions):
+        return [session[0] for session in sessions]
+    return lay_out(sessions, [0.0] * len(sessions), think_s)
+
+
+def _without_reuse(workload: Workload) -> Workload:
+    return replace(workload, requests=[msgspec.structs.replace(r, hash_ids=()) for r in workload.requests])
