@@ -1,0 +1,87 @@
+"""`weir size`: what fits on a GPU, before launching it."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from gateway.core.errors import InputError
+from loadtest.sizing.answer import answer, as_text
+from loadtest.sizing.estimate import estimate, read_model
+from loadtest.sizing.launch import GPUS, Flags, parse_gpu
+from loadtest.sizing.precision import BY_FLAG
+from loadtest.sizing.source import load_config
+
+AUTO = -1
+COUNT = click.IntRange(1, 4096)
+DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
+CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
+
+
+def amount(text: str) -> int:
+    """As vLLM reads it: 128k is 128,000 and 128K is 131,072."""
+    match = re.fullmatch(r"(\d{1,13}(?:\.\d{1,6}(?=[kmg]))?)([kmgKMG]?)", text.strip())
+    if not match or float(match[1]) == 0:
+        raise InputError(f"{text!r} is not a positive whole number, such as 8192, 128k (128,000) or 128K (131,072)")
+    base = 1024 if match[2].isupper() else 1000
+    return max(1, min(1 << 50, round(float(match[1]) * int(base ** ["", "k", "m", "g"].index(match[2].lower())))))
+
+
+def length(text: str) -> int:
+    return AUTO if text.lower() in ("auto", "-1") else amount(text)
+
+
+def fraction(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise InputError(f"{text} is not above 0 and at most 1")
+    return float(text)
+
+
+@click.command()
+@click.argument("config")
+@click.option("--gpu", required=True, help=f"{', '.join(GPUS)}, or one GPU's memory, such as 48GiB.")
+@click.option(
+    "--max-model-len", type=length, help="Tokens, or auto for the most that fit. [default: the model's limit]"
+)
+@click.option("--tensor-parallel-size", "-tp", "--tp", type=COUNT, default=1)
+@click.option("--pipeline-parallel-size", "-pp", type=COUNT, default=1)
+@click.option("--data-parallel-size", "-dp", type=COUNT, default=1)
+@click.option("--enable-expert-parallel", "-ep", is_flag=True)
+@click.option("--gpu-memory-utilization", type=fraction, default=Flags.gpu_memory_utilization, show_default=True)
+@click.option("--kv-cache-memory-bytes", type=amount, help="A fixed cache size per GPU.")
+@click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), default="auto")
+@click.option(
+    "--quantization",
+    "-q",
+    type=click.Choice([*BY_FLAG, "compressed-tensors"], case_sensitive=False),
+    help="For a checkpoint that is not quantised; one that is says so itself.",
+)
+@click.option("--kv-cache-dtype", type=click.Choice(CACHE_DTYPES, case_sensitive=False), default="auto")
+@click.option("--block-size", type=COUNT)
+@click.option("--max-num-seqs", type=amount)
+@click.option("--max-num-batched-tokens", type=amount)
+@click.option("--enable-prefix-caching/--no-enable-prefix-caching", default=None)
+@click.option("--language-model-only", is_flag=True, help="Leave out the vision tower.")
+@click.option("--enforce-eager", is_flag=True, help="Only passed on to the command.")
+@click.option("--trust-remote-code", is_flag=True, help="Only passed on to the command.")
+@click.option("--revision", help="A branch, tag or commit on the hub.")
+@click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
+def command(config: str, gpu: str, max_model_len: int | None, as_json: bool, **vllm_flags: Any) -> None:
+    """Work out what fits on a GPU before launching it.
+
+    CONFIG is a config.json, a model's folder or a Hugging Face name. The options other than --gpu and --json are
+    vLLM's own.
+    """
+    device = parse_gpu(gpu)
+    raw, name = load_config(config, vllm_flags["revision"] or "main")
+    model = read_model(raw, vllm_flags["quantization"])
+    tokens = model.shape.max_position_embeddings if max_model_len in (None, AUTO) else max_model_len
+    if not tokens:
+        raise InputError("the config has no max_position_embeddings; give --max-model-len as a number")
+    flags = Flags(tokens, **vllm_flags)
+    if max_model_len == AUTO:
+        flags = replace(flags, max_model_len=estimate(model, device, flags).longest_context or tokens)
+    result = answer(name, model, device, flags)
+    click.echo(json.dumps(result, indent=2) if as_json else as_text(result))

@@ -1,0 +1,1 @@
+"""What a model needs of a GPU under vLLM, worked out from its config.json."""
