@@ -1,0 +1,36 @@
+"""CPUSHIM=script or CPUSHIM=model chooses the worker."""
+
+import os
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+
+class ShimPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def import_kernels(cls):
+        pass
+
+    @classmethod
+    def get_device_name(cls, device_id=0):
+        return "cpu"
+
+    @classmethod
+    def is_pin_memory_available(cls):
+        return False
+
+    @classmethod
+    def manual_seed_all(cls, seed):
+        torch.manual_seed(seed)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        name = {"model": "LlamaWorker", "script": "ScriptWorker"}[os.environ["CPUSHIM"]]
+        vllm_config.parallel_config.worker_cls = f"cpushim.worker.{name}"
+        vllm_config.scheduler_config.async_scheduling = False
