@@ -14,7 +14,7 @@ from gateway.core.slo import Slo
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Parsed(click.ParamType):
+class Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in newer click
     """An option's type from a function that reads text or raises InputError."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:

@@ -13,7 +13,7 @@ COMMANDS = {
     "serve": ("gateway.serve", "Run the gateway in front of replicas."),
     "up": ("gateway.up", "Start vLLM on this machine's GPUs and serve in front of it."),
     "doctor": ("gateway.doctor", "Check live replicas before they take traffic."),
-    "experiment": ("gateway.experiment", "A/B-test policies on a running gateway."),
+    "experiment": ("gateway.experiment.command", "A/B-test policies on a running gateway."),
     "bench": ("loadtest.commands.bench", "Send a workload to a target and measure goodput."),
     "compare": ("loadtest.commands.compare", "Run one workload under several policies or deployments."),
     "capacity": ("loadtest.commands.capacity", "Find the highest load that meets the SLO."),

@@ -41,6 +41,9 @@ class Queue:
     def __len__(self) -> int:
         return len(self._lane_of)
 
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._lane_of)
+
     def __contains__(self, job: Job) -> bool:
         return job in self._lane_of
 

@@ -20,7 +20,7 @@ PUBLISHED: dict[str, type[Policy]] = {
     "affinity-load": AffinityLoad,
     "kv-cost": KvCost,
 }
-POLICIES = {**PUBLISHED, "slack": Slack}
+POLICIES: dict[str, type[Policy]] = {**PUBLISHED, "slack": Slack}
 
 
 def check_policy(name: str) -> str:
