@@ -61,7 +61,9 @@ class Access:
             return None
         if tenant.tokens_per_minute and prompt_tokens > tenant.tokens_per_minute:
             limit = f"the limit of {tenant.tokens_per_minute:.0f} tokens a minute"
-            return Refusal("token_rate_limit", f"the prompt alone, about {prompt_tokens} tokens, is over {limit}", 60, 429)
+            return Refusal(
+                "token_rate_limit", f"the prompt alone, about {prompt_tokens} tokens, is over {limit}", 60, 429
+            )
         request_wait = self._requests.wait(tenant.name, 1, now)
         token_wait = self._tokens.wait(tenant.name, prompt_tokens, now)
         if token_wait > request_wait:

@@ -4,6 +4,7 @@ import re
 import ssl
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Literal
 from urllib.parse import urlsplit
 
 from gateway.core.errors import InputError
@@ -59,6 +60,15 @@ class Backend:
     def _with_port(self, host: str) -> str:
         host = f"[{host}]" if ":" in host else host
         return host if self.port == DEFAULT_PORTS[self.scheme] else f"{host}:{self.port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """One entry of the operator's list. It stands for several replicas if it has ranks or is a DNS name."""
+
+    backend: Backend
+    ranks: int | Literal["auto"] = 1
+    draining: bool = False
 
 
 def parse_backend(text: str, api_key: str | None = None, ca_file: str | None = None) -> Backend:

@@ -40,11 +40,11 @@ class Health:
         if self.state == "up":
             self._enter("silent", "a probe is overdue")
 
-    def unreachable(self, reason: str, *, timed_out: bool = False) -> None:
+    def unreachable(self, reason: str, *, inconclusive: bool = False) -> None:
         """A frozen replica that only fails to answer is still the same process, and has yet to prove itself."""
         if self.state == "starting":
             self.reason = reason
-        elif not (timed_out and self.state == "frozen"):
+        elif not (inconclusive and self.state == "frozen"):
             self._enter("down", reason)
 
     def succeeded(self) -> None:

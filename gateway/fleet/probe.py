@@ -4,6 +4,7 @@ Every server is asked four times a second on the loop that relays tokens, and ht
 """
 
 import asyncio
+import errno
 from typing import NamedTuple
 
 import httptools
@@ -11,6 +12,7 @@ import httptools
 from gateway.fleet.backend import Backend
 
 MAX_BODY = 32 << 20
+OUR_OWN_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -19,10 +21,7 @@ class Answer(NamedTuple):
     status: int  # 0 if there was none
     body: bytes = b""
     error: str = ""
-
-    @property
-    def timed_out(self) -> bool:
-        return self.error == "no answer"
+    inconclusive: bool = False  # the server may only be slow, or the gateway short of sockets
 
     @property
     def failed(self) -> bool:
@@ -51,9 +50,10 @@ class Prober:
                 fresh = await asyncio.open_connection(backend.host, backend.port, ssl=backend.tls, server_hostname=name)
                 return await self._exchange(fresh, request)
         except TimeoutError:
-            return Answer(0, error="no answer")
+            return Answer(0, error=f"no answer in {timeout:g} s", inconclusive=True)
         except OSError as error:
-            return Answer(0, error=error.strerror or str(error) or "connection lost")
+            cause = error.strerror or str(error) or "connection lost"
+            return Answer(0, error=cause, inconclusive=error.errno in OUR_OWN_FAULT)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return Answer(0, error="the answer is not HTTP")
 

@@ -1,0 +1,193 @@
+"""Every configuration key, and what the gateway's parts are given for it."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
+
+from gateway.access.tenant import Tenant, hex_salt
+from gateway.config.values import (
+    BlankIsUnset,
+    Count,
+    Duration,
+    Key,
+    Keys,
+    Name,
+    OneOrMore,
+    OptionalKey,
+    PolicyName,
+    Ranks,
+    RedisUrl,
+    Section,
+    Size,
+    SloLimits,
+    Timeout,
+    suggestion,
+)
+from gateway.core.errors import InputError
+from gateway.core.settings import ServiceClass, Settings, Shedding
+from gateway.experiment.spec import ExperimentSpec
+from gateway.fleet.backend import Source, parse_backend
+from gateway.proxy.limits import Limits
+
+CONFIG_VERSION = 1
+_SETTINGS, _LIMITS = Settings(), Limits()
+
+
+class BackendConfig(Section):
+    url: str
+    api_key: OptionalKey = None
+    ca_file: str | None = None
+    ranks: Ranks | None = None
+    draining: bool = False
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        parse_backend(self.url, ca_file=self.ca_file)
+        return self
+
+
+class ModelConfig(Section):
+    slo: SloLimits
+
+
+class ClassConfig(Section):
+    slo: SloLimits | None = None
+    priority: int = 0
+    queue_timeout: Duration | None = None
+
+
+class TenantConfig(Section):
+    api_keys: Annotated[Keys, Field(min_length=1)]
+    models: Annotated[tuple[Name, ...], Field(min_length=1), OneOrMore] | None = None
+    service_class: Name | None = Field(None, alias="class")
+    share: float = Field(1.0, ge=0.001, le=1e6)
+    requests_per_minute: float | None = Field(None, ge=1)
+    tokens_per_minute: float | None = Field(None, ge=1)
+    cache_salt: Key | None = Field(None, repr=False)
+
+    def tenant(self, name: str) -> Tenant:
+        return Tenant(
+            name=name,
+            keys=self.api_keys,
+            models=None if self.models is None else frozenset(self.models),
+            service_class=self.service_class,
+            share=self.share,
+            requests_per_minute=self.requests_per_minute,
+            tokens_per_minute=self.tokens_per_minute,
+            cache_salt=self.cache_salt and hex_salt(self.cache_salt),
+        )
+
+
+class LimitsConfig(Section):
+    max_body_bytes: Size = ByteSize(_LIMITS.max_body_bytes)
+    max_header_bytes: Size = ByteSize(_LIMITS.max_header_bytes)
+    max_queued_bytes: Size = ByteSize(_SETTINGS.max_queued_bytes)
+    max_json_depth: Count = Field(_LIMITS.max_json_depth, le=512)
+    max_json_values: Count = _LIMITS.max_json_values
+    max_attempts: Count = _LIMITS.max_attempts
+    receive_timeout: Timeout = _LIMITS.receive_timeout
+    send_timeout: Timeout = _LIMITS.send_timeout
+    idle_timeout: Timeout = _LIMITS.idle_timeout
+    connect_timeout: Timeout = _LIMITS.connect_timeout
+    hold_timeout: Timeout = _LIMITS.hold_timeout
+
+
+BackendEntry = Annotated[
+    BackendConfig, BeforeValidator(lambda entry: {"url": entry} if isinstance(entry, str) else entry)
+]
+
+
+class Config(Section):
+    version: Count = CONFIG_VERSION
+    host: Name = "127.0.0.1"
+    port: int = Field(8080, ge=0, le=65535)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    request_log: Annotated[Path | None, BlankIsUnset] = None
+    grace_period: Duration = 30.0
+
+    backends: Annotated[tuple[BackendEntry, ...], OneOrMore] = ()
+    backend_api_key: OptionalKey = None
+    backend_ca_file: str | None = None
+    ranks: Ranks = 1
+    stall_timeout: Timeout = _LIMITS.stall_timeout
+    resume_streams: bool = False
+    limits: LimitsConfig = LimitsConfig()
+
+    policy: PolicyName = _SETTINGS.policy
+    slo: SloLimits = _SETTINGS.slo
+    shedding: Shedding = _SETTINGS.shedding
+    max_inflight: Count = _SETTINGS.max_inflight
+    max_queue: int = Field(_SETTINGS.max_queue, ge=0)
+    queue_timeout: Duration | None = None
+    models: dict[Name, ModelConfig] = Field(default_factory=dict)
+    classes: dict[Name, ClassConfig] = Field(default_factory=dict)
+    experiment: ExperimentSpec | None = None
+
+    api_keys: Keys = ()
+    tenants: dict[Name, TenantConfig] = Field(default_factory=dict)
+    admin_key: OptionalKey = None
+
+    redis: Annotated[RedisUrl | None, BlankIsUnset] = Field(None, repr=False)
+    redis_prefix: Name = "weir"
+    prefix_hash_key: OptionalKey = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_newer(cls, given: Any) -> Any:
+        """Checked first, because a newer file's keys would otherwise be reported as unknown."""
+        version = str(given.get("version")) if isinstance(given, dict) else ""
+        if version.isdecimal() and int(version) > CONFIG_VERSION:
+            raise InputError(f"version: this weir reads version {CONFIG_VERSION}, not {version}; upgrade weir")
+        return given
+
+    @field_validator("backend_ca_file")
+    @classmethod
+    def _certificates_load(cls, path: str) -> str:
+        parse_backend("https://host", ca_file=path)
+        return path
+
+    @model_validator(mode="after")
+    def _classes_exist(self) -> Self:
+        for name, tenant in self.tenants.items():
+            if tenant.service_class is not None and tenant.service_class not in self.classes:
+                fix = suggestion(tenant.service_class, list(self.classes)) if self.classes else "add it under classes"
+                raise InputError(f"tenants.{name}.class: there is no class {tenant.service_class!r}; {fix}")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_differ(self) -> Self:
+        places = {"api_keys": self.api_keys}
+        places |= {f"tenants.{name}.api_keys": tenant.api_keys for name, tenant in self.tenants.items()}
+        places["admin_key"] = (self.admin_key,) if self.admin_key else ()
+        owners: dict[str, str] = {}
+        for place, keys in places.items():
+            for key in keys:
+                if owners.setdefault(key, place) != place:
+                    raise InputError(f"{place}: the same key is in {owners[key]}; give each its own")
+        return self
+
+    def settings(self) -> Settings:
+        return Settings(
+            policy=self.policy,
+            slo=self.slo,
+            model_slos={name: model.slo for name, model in self.models.items()},
+            classes={name: ServiceClass(**dict(entry)) for name, entry in self.classes.items()},
+            shedding=self.shedding,
+            max_inflight=self.max_inflight,
+            max_queue=self.max_queue,
+            max_queued_bytes=self.limits.max_queued_bytes,
+            queue_timeout=self.queue_timeout,
+        )
+
+    def proxy_limits(self) -> Limits:
+        limits = self.limits.model_dump(exclude={"max_queued_bytes"})
+        return Limits(**limits, stall_timeout=self.stall_timeout, resume_streams=self.resume_streams)
+
+    def callers(self) -> list[Tenant]:
+        """The holders of `api_keys` are one caller without a name or limits."""
+        return [Tenant(keys=self.api_keys), *(entry.tenant(name) for name, entry in self.tenants.items())]
+
+    def source(self, entry: BackendConfig) -> Source:
+        backend = parse_backend(entry.url, entry.api_key or self.backend_api_key, entry.ca_file or self.backend_ca_file)
+        return Source(backend, entry.ranks or self.ranks, entry.draining)

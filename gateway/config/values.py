@@ -1,0 +1,121 @@
+"""The kinds of value that configuration keys take. No message here repeats a secret."""
+
+import re
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
+
+from gateway.core.durations import parse_duration
+from gateway.core.errors import InputError
+from gateway.core.policies import POLICIES
+from gateway.core.slo import Slo
+
+MAX_RANKS = 1024
+
+
+class UnknownKey(InputError):
+    def __init__(self, key: str, known: list[str]) -> None:
+        super().__init__(f"unknown key; {suggestion(key, known)}")
+        self.key = key
+
+
+class Section(BaseModel):
+    """A mapping with fixed keys. A key without a value takes its default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return {} if given is None else given
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given:
+            if key not in known:
+                raise UnknownKey(key, known)
+        return {key: value for key, value in given.items() if value is not None}
+
+
+def suggestion(word: str, known: list[str]) -> str:
+    close = get_close_matches(word.lower(), known, n=1, cutoff=0.7)
+    return f"did you mean {close[0]}?" if close else f"use one of: {', '.join(known)}"
+
+
+def _duration(value: object) -> float:
+    return float(value) if isinstance(value, int | float) else parse_duration(str(value))
+
+
+def _slo(value: object) -> Slo:
+    if isinstance(value, Slo):
+        return value
+    if isinstance(value, dict):
+        value = ",".join(f"{name}={limit}" for name, limit in value.items() if limit is not None)
+    if not isinstance(value, str):
+        raise InputError("write it as ttft=1s,tpot=50ms or as a mapping of ttft, tpot and e2e")
+    return Slo() if value.strip().lower() == "none" else Slo.parse(value)
+
+
+def _policy(name: str) -> str:
+    if name not in POLICIES:
+        raise InputError(f"unknown policy {name!r}; {suggestion(name, list(POLICIES))}")
+    return name
+
+
+def _key(text: str) -> str:
+    key = text.strip()  # a secret read from a file often ends in a newline
+    if not key:
+        raise InputError("the key is empty; give one, or leave the setting out")
+    if not re.fullmatch(r"[ -~]+", key):
+        raise InputError("a key travels in a header, so use printable ASCII characters only")
+    return key
+
+
+def _name(text: str) -> str:
+    if not text.strip() or not text.isprintable() or len(text) > 256:
+        raise InputError("use a name of 1 to 256 printable characters")
+    return text
+
+
+def _ranks(value: object) -> int | Literal["auto"]:
+    if value == "auto":
+        return "auto"
+    if not re.fullmatch(r"[0-9]{1,4}", str(value)) or not 1 <= int(str(value)) <= MAX_RANKS:
+        raise InputError(f"write auto, or the server's --data-parallel-size from 1 to {MAX_RANKS}")
+    return int(str(value))
+
+
+def _redis_url(url: str) -> str:
+    from redis.connection import parse_url  # a gateway without Redis does not pay for the import
+
+    try:
+        parse_url(url)
+    except ValueError:
+        raise InputError("write it as redis://HOST:PORT/DB, rediss://... or unix://PATH") from None
+    return url
+
+
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+BlankIsUnset = BeforeValidator(lambda value: None if value == "" else value)
+
+Duration = Annotated[float, Field(ge=0), BeforeValidator(_duration)]
+Timeout = Annotated[float, Field(gt=0), BeforeValidator(_duration)]
+Size = Annotated[ByteSize, Field(gt=0)]
+Count = Annotated[int, Field(ge=1)]
+Name = Annotated[str, AfterValidator(_name)]
+Key = Annotated[str, AfterValidator(_key)]
+OptionalKey = Annotated[Key | None, BlankIsUnset, Field(repr=False)]
+Keys = Annotated[tuple[Key, ...], OneOrMore, Field(repr=False)]
+SloLimits = Annotated[Slo, PlainValidator(_slo)]
+PolicyName = Annotated[str, AfterValidator(_policy)]
+Ranks = Annotated[int | Literal["auto"], PlainValidator(_ranks)]
+RedisUrl = Annotated[str, AfterValidator(_redis_url)]

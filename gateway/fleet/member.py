@@ -1,0 +1,104 @@
+"""One replica as the fleet knows it: a whole server, or one data-parallel rank of a server."""
+
+import logging
+from dataclasses import dataclass, field
+
+import msgspec
+
+from gateway.core.replica import Replica
+from gateway.fleet.backend import Backend
+from gateway.fleet.health import Health, Progress
+from gateway.fleet.scrape import Card, Page, context_limit
+
+log = logging.getLogger(__name__)
+
+
+class ReplicaStatus(msgspec.Struct, kw_only=True):
+    """A row of /admin/status. What the replica does not report is None."""
+
+    name: str
+    state: str
+    usable: bool
+    reason: str | None
+    models: list[str]
+    inflight: int
+    running: float | None
+    waiting: float | None
+    kv_usage: float | None
+    kv_tokens: int | None
+    max_model_len: int | None
+    cache_hit_rate: float | None
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    backend: Backend
+    replica: Replica
+    health: Health = field(default_factory=Health)
+    progress: Progress = field(default_factory=Progress)
+    cards: list[Card] = field(default_factory=list)
+    page: Page = field(default_factory=Page)  # empty while /metrics is missing
+    kv_tokens: int | None = None
+    idle_scrapes: int = 0  # in a row that showed no work
+    leaving: bool = False  # no longer listed; removed once its requests end
+    _announced: tuple[str, str | None] = ("starting", None)
+
+    @property
+    def serving(self) -> bool:
+        return self.replica.usable and not self.replica.draining
+
+    @property
+    def state(self) -> str:
+        return "draining" if self.replica.draining else self.health.state
+
+    @property
+    def models(self) -> list[str]:
+        return [card["id"] for card in self.cards]
+
+    def listed(self, cards: list[Card]) -> None:
+        self.cards = cards
+        self._describe()
+
+    def scraped(self, page: Page, now: float) -> None:
+        if page.has_load and self.page.has_load and page.progress != self.page.progress:
+            self.progress.advance(now)
+        idle = page.has_load and not page.running and not page.waiting
+        self.idle_scrapes = self.idle_scrapes + 1 if idle else 0
+        self.page = page
+        if page.kv_tokens:
+            self.kv_tokens = int(page.kv_tokens)
+            self._describe()
+
+    def announce(self) -> None:
+        """Log each change of state once."""
+        state, reason = self.state, self.health.reason
+        if (state, reason) == self._announced:
+            return
+        self._announced = (state, reason)
+        if state == "up":
+            log.info("replica %s is up, serving %r", self.replica.name, self.models)
+        elif state == "draining":
+            log.info("replica %s is draining", self.replica.name)
+        else:
+            log.warning("replica %s is %s: %s", self.replica.name, state, reason)
+
+    def status(self) -> ReplicaStatus:
+        page = self.page
+        return ReplicaStatus(
+            name=self.replica.name,
+            state=self.state,
+            usable=self.serving,
+            reason=self.health.reason,
+            models=self.models,
+            inflight=len(self.replica.jobs),
+            running=page.running,
+            waiting=page.waiting,
+            kv_usage=page.kv_usage,
+            kv_tokens=self.kv_tokens,
+            max_model_len=context_limit(self.cards),
+            cache_hit_rate=(page.cache_hits or 0.0) / page.cache_queries if page.cache_queries else None,
+        )
+
+    def _describe(self) -> None:
+        prefix_caching = self.page.cache_config.get("enable_prefix_caching") != "False"
+        self.replica.update(self.models, self.kv_tokens, context_limit(self.cards), prefix_caching)

@@ -1,0 +1,74 @@
+"""Replicas that hold our requests and do nothing, which /health does not show.
+
+One is frozen when nothing has advanced for the stall timeout, and it reports no work or fails /health_generate.
+A long prefill and a long response that is not streamed are work, and pass both tests.
+"""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+import msgspec
+
+from gateway.core.job import Job
+from gateway.fleet.member import Member
+from gateway.fleet.probe import Prober
+
+RECHECK = 1.0
+TRIAL_TIMEOUT = 5.0
+# The least work that each kind of model accepts. A route that the model lacks answers 4xx.
+TRIALS: dict[str, dict[str, object]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "ping"}], "max_tokens": 1},
+    "/v1/completions": {"prompt": "ping", "max_tokens": 1},
+    "/v1/embeddings": {"input": "ping"},
+}
+
+
+def held_jobs(member: Member) -> list[Job]:
+    """Those that wait on the engine. One whose client has stopped reading waits on the client."""
+    return [job for job in member.replica.jobs if not job.weightless and not job.owner.paused]
+
+
+def stalled_for(member: Member, now: float) -> float:
+    progress = member.progress
+    if not member.replica.jobs:
+        progress.hold(None)
+        return 0.0
+    if now - progress.advanced < 0.4:  # spares a pass over thousands of streams
+        return 0.0
+    jobs = held_jobs(member)
+    progress.advance(max((job.last_event for job in jobs if job.events), default=0.0))
+    progress.hold(jobs[0].sent if jobs else None)
+    return progress.stalled_for(now)
+
+
+async def examine(member: Member, prober: Prober, stall_timeout: float, froze: Callable[[], None]) -> None:
+    """Decide on a replica that has stalled for the timeout. If it is frozen, stay until it thaws or dies."""
+    health, advanced = member.health, member.progress.advanced
+    patience = min(max(stall_timeout / 4, 1.0), TRIAL_TIMEOUT)
+    evidence = "it reports no work" if member.idle_scrapes >= 2 else await _fails_to_generate(member, prober, patience)
+    stalled_for(member, monotonic())
+    if not evidence or member.progress.advanced > advanced:
+        await asyncio.sleep(RECHECK)
+        return
+    health.froze(f"nothing advanced for {stall_timeout:g} s and {evidence}", monotonic())
+    froze()
+    while health.state == "frozen":
+        await asyncio.sleep(max(health.until - monotonic(), RECHECK))
+        if not await _fails_to_generate(member, prober, patience) and await _passes_trial(member, prober):
+            health.thawed()
+
+
+async def _fails_to_generate(member: Member, prober: Prober, patience: float) -> str | None:
+    answer = await prober.ask(member.backend, f"/health_generate?timeout_s={patience:g}", patience + 1)
+    return f"/health_generate failed ({answer})" if answer.failed else None
+
+
+async def _passes_trial(member: Member, prober: Prober) -> bool:
+    """Not every engine has /health_generate, and a real request on trial would cost a whole stall timeout."""
+    for path, body in TRIALS.items():
+        request = msgspec.json.encode({"model": member.models[0], **body})
+        answer = await prober.ask(member.backend, path, TRIAL_TIMEOUT, request)
+        if answer.failed or answer.status == 200:
+            return not answer.failed
+    return True

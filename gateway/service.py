@@ -1,0 +1,142 @@
+"""One gateway: its parts wired together, and its life from start-up to the end of the drain."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import sys
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from gateway.access.access import Access
+from gateway.admin.app import admin_app
+from gateway.admin.guard import Guard, is_loopback
+from gateway.config.reader import ConfigSource
+from gateway.config.reload import LiveConfig
+from gateway.config.schema import Config
+from gateway.core.dispatcher import Dispatcher
+from gateway.core.errors import InputError
+from gateway.core.prefix import PrefixHasher
+from gateway.experiment.runner import Experiments
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.roster import Roster
+from gateway.fleet.sharing import share
+from gateway.proxy.server import Proxy
+from gateway.telemetry.recorder import Telemetry
+
+if TYPE_CHECKING:
+    from gateway.fleet.link import RedisLink
+
+log = logging.getLogger(__name__)
+
+FIRST_LOOK = 1.5  # the longest that start-up waits to learn the replicas
+
+
+class Gateway:
+    def __init__(self, source: ConfigSource) -> None:
+        self.live = LiveConfig(source)
+        config = self.live.config
+        self.dispatcher = Dispatcher(config.settings())
+        self.fleet = Fleet(self.dispatcher)
+        self.roster = Roster(self.fleet)
+        self.access = Access()
+        self.guard = Guard(host=config.host)
+        self.link = _redis_link(config)
+        self.experiments = Experiments(self.dispatcher, self.link)
+        self.telemetry = Telemetry(self.dispatcher, self.experiments)
+        hasher = PrefixHasher(config.prefix_hash_key.encode()) if config.prefix_hash_key else PrefixHasher()
+        self.proxy = Proxy(
+            self.dispatcher, self.fleet, self.access, self.telemetry, config.proxy_limits(), hasher=hasher
+        )
+        self.fleet.on_departure.append(self.telemetry.forget)
+        self.live.apply = self._apply
+        self._apply(config)
+
+    def _apply(self, config: Config) -> None:
+        sources = [config.source(entry) for entry in config.backends]
+        self.telemetry.set_request_log(config.request_log)  # the last step that can fail
+        logging.getLogger("gateway").setLevel(config.log_level.upper())
+        self.experiments.configure(config.settings(), config.experiment)
+        self.access.configure(config.callers())
+        self.guard.key = config.admin_key
+        self.proxy.limits = config.proxy_limits()
+        self.fleet.stall_timeout = config.stall_timeout
+        self.roster.configure(sources)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Serve until `stop` is set, then drain. A background task that fails also drains before it raises."""
+        background = asyncio.create_task(self._background())
+        background.add_done_callback(lambda _: stop.set())
+        try:
+            async with self.experiments.running(), self.telemetry.running():
+                await self._first_look()
+                await self._listen()
+                await stop.wait()
+                grace = self.live.config.grace_period
+                log.info("draining: requests in flight have %g s to finish; signal again to stop now", grace)
+                await self.proxy.drain(grace)
+        finally:
+            background.cancel()
+            with suppress(asyncio.CancelledError):
+                await background
+
+    async def _background(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.fleet.run())
+            tasks.create_task(self.roster.run())
+            tasks.create_task(self.live.watch())
+            if self.link:
+                tasks.create_task(self.link.run())
+                tasks.create_task(share(self.link, self.dispatcher, self.access))
+
+    async def _first_look(self) -> None:
+        """So that the first requests see every replica that is up, not only the quickest."""
+        deadline = monotonic() + FIRST_LOOK
+        while not (self.roster.resolved and self.fleet.looked_at) and monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    async def _listen(self) -> None:
+        config = self.live.config
+        try:
+            port = await self.proxy.listen(config.host, config.port, admin_app(self))
+        except OSError as error:
+            cause = error.strerror or error
+            raise InputError(
+                f"cannot listen on {config.host}:{config.port} ({cause}); change --host or --port"
+            ) from None
+        gc.freeze()  # collections then skip all that was imported
+        host = f"[{config.host}]" if ":" in config.host else config.host
+        print(f"weir is listening on http://{host}:{port}", file=sys.stderr, flush=True)
+        if not (is_loopback(config.host) or config.api_keys or config.tenants):
+            log.warning("anyone who can reach this port can send requests; set --api-key to require a key")
+
+
+async def serve(source: ConfigSource) -> None:
+    """Run a gateway as this process's main job."""
+    _raise_file_limit()
+    gateway = Gateway(source)
+    stop = asyncio.Event()
+    running = asyncio.create_task(gateway.run(stop))
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, lambda: running.cancel() if stop.is_set() else stop.set())
+    loop.add_signal_handler(signal.SIGHUP, gateway.live.asked.set)
+    with suppress(asyncio.CancelledError):
+        await running
+
+
+def _redis_link(config: Config) -> "RedisLink | None":
+    if config.redis is None:
+        return None
+    from gateway.fleet.link import RedisLink  # a gateway without Redis does not pay for the import
+
+    return RedisLink(config.redis, config.redis_prefix)
+
+
+def _raise_file_limit() -> None:
+    """A stream takes two sockets, and the usual soft limit is 1024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports no hard limit, and refuses that
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20) if hard > 0 else 24576, hard))
