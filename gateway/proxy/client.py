@@ -1,0 +1,160 @@
+"""A client's connection: one request is answered at a time, and written straight to the socket."""
+
+from __future__ import annotations
+
+import asyncio
+from http import HTTPStatus
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from gateway.proxy.limits import Rejected
+from gateway.proxy.request import Request, RequestReader
+
+if TYPE_CHECKING:
+    from gateway.proxy.exchange import Exchange
+    from gateway.proxy.server import Proxy
+
+SLOWEST_UPLOAD = 64 << 10  # each such part of a body earns its sender another second
+MOST_PIPELINED = 8
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+
+
+class Client(asyncio.Protocol):
+    def __init__(self, proxy: Proxy) -> None:
+        self.request: Request | None = None  # the one being answered
+        self.exchange: Exchange | None = None
+        self.started = False  # its response's head has been sent
+        self.paused = False  # the client reads more slowly than we write
+        self._proxy = proxy
+        self._reader = RequestReader(proxy)
+        self._chunked = True
+        self._since = monotonic()  # when the present wait for the client began
+        self._backlog = 0
+
+    @property
+    def busy(self) -> bool:
+        """Whether closing now would lose a request or part of a response."""
+        return bool(self.exchange or self.paused or (self._reader.current and self._reader.current.route))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._proxy.clients.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        reader = self._reader
+        if reader.current is None and not (reader.stopped or self.paused):
+            self._since = monotonic()
+        reader.feed(data)
+        self._serve_next()
+        if len(reader.ready) > MOST_PIPELINED:
+            self.transport.pause_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._proxy.clients.discard(self)
+        self._reader.close()
+        if self.exchange:
+            self.exchange.cancel("client_left")
+        if self.request:
+            self.request.release()
+        self.request = self.exchange = None
+
+    def pause_writing(self) -> None:
+        self.paused, self._since, self._backlog = True, monotonic(), self.transport.get_write_buffer_size()
+        if self.exchange and self.exchange.attempt:
+            self.exchange.attempt.pause()
+
+    def resume_writing(self) -> None:
+        self.paused, self._since = False, monotonic()
+        if self.exchange and self.exchange.attempt:
+            self.exchange.attempt.resume()
+        else:
+            asyncio.get_running_loop().call_soon(self._serve_next)
+
+    def respond(self, status: int, headers: bytes, body: bytes) -> None:
+        """Send a whole response."""
+        if self.request is None:
+            return
+        head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
+        self._send(head if self.request.method == b"HEAD" else head + body)
+        self._done()
+
+    def start(self, status: int, headers: bytes) -> None:
+        assert self.request
+        self.started, self._chunked = True, self.request.http11
+        self._send(self._head(status, headers + b"transfer-encoding: chunked\r\n" * self._chunked))
+
+    def write(self, data: bytes) -> None:
+        if data and not self.transport.is_closing():
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+    def finish(self) -> None:
+        if self._chunked:
+            self._send(b"0\r\n\r\n")
+        self._done()
+
+    def check(self, now: float) -> None:
+        """Apply the time limits."""
+        if self.paused:
+            self._check_progress(now)
+        elif self.exchange and self.exchange.attempt:
+            self.exchange.attempt.check(now)
+        elif self.request is None:
+            self._check_sending(now)
+
+    def _check_progress(self, now: float) -> None:
+        backlog = self.transport.get_write_buffer_size()
+        if backlog < self._backlog:
+            self._since = now
+        self._backlog = backlog
+        if now - self._since > self._proxy.limits.send_timeout:
+            if self.exchange:
+                self.exchange.cancel("slow_client")
+            self.transport.abort()
+
+    def _check_sending(self, now: float) -> None:
+        limits, reader, waited = self._proxy.limits, self._reader, now - self._since
+        if reader.current is None:
+            if waited > (limits.receive_timeout if reader.stopped else limits.idle_timeout):
+                self.transport.abort()
+        elif waited > limits.receive_timeout + reader.current.size / SLOWEST_UPLOAD:
+            message = f"Timeout: the request was not sent within {limits.receive_timeout:g} s."
+            reader.reject(Rejected(408, "request_timeout", message))
+            self._serve_next()
+
+    def _serve_next(self) -> None:
+        reader = self._reader
+        if self.request or self.paused or self.transport.is_closing():
+            return
+        if reader.ready:
+            self.request = reader.ready.popleft()
+            if len(reader.ready) == MOST_PIPELINED:
+                self.transport.resume_reading()
+            self._proxy.serve(self, self.request)
+        elif reader.expects_continue:
+            reader.expects_continue = False
+            self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        assert self.request
+        if self._proxy.draining:
+            self.request.keep_alive = False
+        closing = b"" if self.request.keep_alive else b"connection: close\r\n"
+        return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (status, _PHRASES.get(status, b""), headers, closing)
+
+    def _send(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    def _done(self) -> None:
+        request, reader = self.request, self._reader
+        assert request
+        request.release()
+        self.request, self.exchange, self.started, self._since = None, None, False, monotonic()
+        if request.keep_alive:
+            if reader.ready or reader.expects_continue:
+                asyncio.get_running_loop().call_soon(self._serve_next)
+        elif request.refusal and not self.transport.is_closing():
+            # Closing on an unread body would reset the connection, and the client might never see the answer.
+            self.transport.write_eof()
+        else:
+            self.transport.close()

@@ -1,0 +1,69 @@
+"""OpenAI's Responses API."""
+
+from typing import Any
+
+import msgspec
+
+from gateway.core.job import Usage
+from gateway.proxy.dialects.base import Reading, count, read_fault
+from gateway.proxy.dialects.completions import ERROR_STATUSES, Completions
+
+FINISHED = ("response.completed", "response.incomplete", "response.cancelled")
+
+
+class Response(msgspec.Struct, gc=False):
+    id: str | None = None
+    usage: Any = None
+    error: Any = None
+
+
+class Item(msgspec.Struct, gc=False):
+    type: str = ""
+
+
+class Event(msgspec.Struct, gc=False):
+    type: str = ""
+    delta: Any = None
+    item: Item | None = None
+    response: Response | None = None
+    error: Any = None
+
+
+_decode_event = msgspec.json.Decoder(Event).decode
+_decode_whole = msgspec.json.Decoder(Response).decode
+
+
+class Responses(Completions):
+    def read_event(self, data: bytes) -> Reading:
+        if data == b"[DONE]":  # not part of this API, but some servers add it
+            return Reading()
+        event = _decode_event(data)
+        if event.delta:
+            return Reading(output=True)
+        if event.error or event.type == "error":
+            return Reading(fault=read_fault(event.error or msgspec.json.decode(data), ERROR_STATUSES))
+        if event.type == "response.output_item.added" and event.item:
+            return Reading(output=event.item.type.endswith("_call"))
+        response = event.response or Response()
+        if event.type == "response.failed":
+            return Reading(fault=read_fault(response.error, ERROR_STATUSES))
+        if event.type in FINISHED:
+            return Reading(finishes=1, last=True, usage=_read_usage(response.usage), id=response.id)
+        return Reading(id=response.id)
+
+    def read_whole(self, body: bytes) -> Reading:
+        response = _decode_whole(body)
+        return Reading(usage=_read_usage(response.usage), id=response.id)
+
+    def error_event(self, status: int, reason: str, message: str, position: int) -> bytes:
+        event = {"type": "error", "code": reason, "message": message, "param": None, "sequence_number": position}
+        # The official client raises only on an event with an `error` key.
+        return b"event: error\ndata: %b\n\n" % msgspec.json.encode(event | self.error_body(status, reason, message))
+
+
+def _read_usage(usage: Any) -> Usage | None:
+    prompt = count(usage, "input_tokens")
+    if prompt is None:
+        return None
+    cached = count(usage.get("input_tokens_details"), "cached_tokens")
+    return Usage(prompt, count(usage, "output_tokens") or 0, cached)

@@ -1,0 +1,229 @@
+"""The life of one request: admitted, queued, attempted until it is answered, and ended in exactly one place."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from gateway.access.access import ANYONE
+from gateway.core.job import Refusal
+from gateway.core.record import Outcome
+from gateway.proxy import answers, headers
+from gateway.proxy.attempt import Attempt
+from gateway.proxy.call import Call, UnknownModel, prepare
+from gateway.proxy.dialects.base import Reading
+from gateway.proxy.limits import Rejected
+from gateway.proxy.meter import Meter
+from gateway.proxy.records import make_record
+from gateway.proxy.request import Request
+from gateway.proxy.routes import Route
+from gateway.proxy.stored import Holder
+from gateway.proxy.upstream import request_head
+
+if TYPE_CHECKING:
+    from gateway.proxy.client import Client
+    from gateway.proxy.server import Proxy
+
+NOT_READY = Refusal("no_replica", "No replica that has been reached serves this model.")
+# What each failure says of the replica. Those that are missing, such as an idle socket it closed, say nothing.
+BLAME = {
+    "connect_failed": "connect",
+    "connection_lost": "reset",
+    "stream_cut": "reset",
+    "bad_response": "error",
+    "replica_error": "error",
+    "replica_overloaded": "overload",
+    "stream_stalled": "stall",
+    "model_gone": "model",
+}
+
+
+class Exchange:
+    call: Call  # once it is `admitted`
+
+    def __init__(self, proxy: Proxy, client: Client, request: Request, route: Route) -> None:
+        self.proxy, self.client, self.request, self.route = proxy, client, request, route
+        self.arrived = monotonic()
+        self.tenant = request.tenant or ANYONE
+        self.id = headers.request_id(request.header.get(b"x-request-id"))
+        self.admitted = self.ended = False
+        self.committed = False  # the client has output, so the request cannot start over
+        self.status: int | None = None
+        self.meter: Meter | None = None
+        self.attempt: Attempt | None = None
+        tracer, header = proxy.telemetry.tracer, request.header
+        self.trace = tracer.begin(header.get(b"traceparent"), header.get(b"tracestate")) if tracer else None
+
+    def begin(self, *, may_wait: bool = True) -> None:
+        proxy = self.proxy
+        if self.ended:
+            return
+        try:
+            if self.request.refusal:
+                raise Rejected.of(self.request.refusal)
+            call = prepare(proxy, self.request, self.route, self.tenant, self.arrived)
+        except UnknownModel as unknown:
+            if may_wait:  # an adapter may have been loaded a moment ago
+                proxy.fleet.missed(unknown.model).add_done_callback(lambda _: self.begin(may_wait=False))
+            else:
+                self.refuse(unknown.refusal if proxy.fleet.complete else NOT_READY)
+        except Rejected as rejected:
+            self.refuse(rejected.refusal)
+        else:
+            self._admit(call)
+
+    def _admit(self, call: Call) -> None:
+        proxy, job, now = self.proxy, call.job, monotonic()
+        if refusal := proxy.access.admit(self.tenant, job.model, job.prompt_tokens, now):
+            self.refuse(refusal, call)
+            return
+        self.call, self.admitted, job.owner = call, True, self
+        self.request.body = bytearray()  # the call has it now
+        proxy.dispatch(proxy.dispatcher.arrive(job, now))
+
+    def decided(self) -> None:
+        """The dispatcher has placed or refused it."""
+        proxy, request, call, job = self.proxy, self.request, self.call, self.call.job
+        if job.replica is None:
+            assert job.refusal
+            (self.fail if job.attempts else self.refuse)(job.refusal)
+            return
+        lines = headers.to_replica(request.headers, traced=self.trace is not None)
+        if self.trace:
+            lines += self.trace.attempt(job)
+        if not call.names_itself or b"x-request-id" in request.header:
+            lines += headers.own(self.id)
+        backend = proxy.fleet.backend(job.replica)
+        # A retry gets a new connection: if one idle socket had been closed, the next may have been too.
+        self.attempt = Attempt(self, proxy.pool.take(backend, fresh=job.attempts > 1))
+        head = request_head(backend, request.method, request.target, lines, len(call.body))
+        self.attempt.upstream.send(self.attempt, [head, call.body], proxy.limits.connect_timeout)
+
+    def start_meter(self) -> Meter:
+        call = self.call
+        if self.meter:
+            self.meter.restart()
+        else:
+            self.meter = Meter(self.route.dialect, call.job, hide_usage=call.hide_usage, transcript=call.transcript)
+        return self.meter
+
+    def first_output(self) -> None:
+        job = self.call.job
+        self.commit()
+        self._remember(self.meter and self.meter.id)
+        if job.events:
+            self.proxy.dispatch(self.proxy.dispatcher.first_token(job, job.last_event))
+
+    def commit(self) -> None:
+        self.committed = True
+        if not self.call.transcript:
+            self.call.body = b""
+            self.request.release()
+
+    def own_headers(self, status: int) -> bytes:
+        self.status = status
+        return headers.own(self.id, self.call.job if self.admitted else None)
+
+    def blame(self, reason: str) -> None:
+        attempt, replica = self.attempt, self.call.job.replica
+        if attempt and replica and not attempt.condemned:
+            attempt.condemned = True  # first, since the fleet may answer by abandoning the replica's requests
+            if reason in BLAME:
+                self.proxy.fleet.failed(replica, BLAME[reason])
+
+    def retry(self, reason: str) -> bool:
+        """The attempt has failed. Whether another follows; if not, the caller must tell the client."""
+        call, meter = self.call, self.meter
+        self.blame(reason)
+        if call.job.attempts >= self.proxy.limits.max_attempts:
+            return False
+        if self.committed:
+            rest = call.transcript.continuation() if call.transcript and meter and not meter.finished else None
+            if rest is None:
+                return False
+            call.body = rest
+        self._move(reason)
+        return True
+
+    def look_elsewhere(self) -> bool:
+        """The replica does not hold the stored response. Whether another may."""
+        if not self.call.other_places:
+            return False
+        self.call.job.pinned = self.call.other_places.pop()
+        self._move("response_not_found")
+        return True
+
+    def _move(self, reason: str) -> None:
+        self._hang_up()
+        self.proxy.telemetry.retried(self.call.job, reason, self.trace)
+        self.proxy.dispatch(self.proxy.dispatcher.retry(self.call.job, monotonic()))
+
+    def abandon(self, reason: str) -> None:
+        """The fleet has given up on its replica."""
+        if self.attempt and not self.attempt.condemned:
+            self.attempt.on_broken(reason)
+
+    @property
+    def paused(self) -> bool:
+        """Its client is not reading, so its silence says nothing of the replica."""
+        return self.client.paused
+
+    def cancel(self, reason: str) -> None:
+        """The client has gone. Many do so on the last event, before the response has formally ended."""
+        outcome, cause = self.attempt.verdict() if self.attempt else ("cancelled", None)
+        self.end(outcome, reason if outcome == "cancelled" else cause)
+
+    def refuse(self, refusal: Refusal, call: Call | None = None) -> None:
+        self._tell(refusal)
+        self.end("refused" if refusal.status in (429, 503) else "invalid", refusal.reason, refused=call)
+
+    def fail(self, refusal: Refusal) -> None:
+        self._tell(refusal)
+        self.end("failed", refusal.reason)
+
+    def _tell(self, refusal: Refusal) -> None:
+        client, dialect = self.client, self.route.dialect
+        if not client.started:
+            answers.refuse(client, dialect, refusal, self.own_headers(refusal.status))
+        elif meter := self.meter:
+            position = meter.position + meter.outputs
+            client.write(dialect.error_event(refusal.status, refusal.reason, refusal.message, position))
+            client.finish()
+        else:
+            client.transport.abort()  # half a JSON document can only be marked by never ending it
+
+    def end(
+        self, outcome: Outcome, reason: str | None = None, *, whole: Reading | None = None, refused: Call | None = None
+    ) -> None:
+        """Every request ends here, once."""
+        if self.ended:
+            return
+        self.ended = True
+        self._hang_up()
+        proxy, now = self.proxy, monotonic()
+        usage = whole.usage if whole else self.meter.usage if self.meter and outcome == "ok" else None
+        call = self.call if self.admitted else refused
+        decided = proxy.dispatcher.end(self.call.job, now, usage) if self.admitted else []
+        record = make_record(self, call, outcome, reason, usage, now)
+        if self.admitted:
+            job = self.call.job
+            job.owner = None
+            ran = job.attempts and not job.weightless and (outcome in ("ok", "cancelled") or self.committed)
+            used = (record.input_tokens or 0) + (record.output_tokens or 0) if ran else 0
+            proxy.access.settle(self.tenant, job.prompt_tokens, used, now)
+            if outcome == "ok" and job.replica and not job.weightless:
+                proxy.fleet.succeeded(job.replica)
+                self._remember(whole.id if whole else self.meter and self.meter.id)
+        if not self.route.weightless:
+            proxy.telemetry.finish(record, self.call.job if self.admitted else None, self.trace)
+        proxy.dispatch(decided)
+
+    def _hang_up(self) -> None:
+        if self.attempt:
+            self.attempt.upstream.drop(self.attempt)
+            self.attempt = None
+
+    def _remember(self, response_id: str | None) -> None:
+        replica = self.call.job.replica
+        if self.call.stores and response_id and replica:
+            self.proxy.stored.remember(response_id, Holder(replica.name, self.tenant.name))

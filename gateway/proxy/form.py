@@ -1,0 +1,74 @@
+"""The short text fields of a multipart upload. The upload itself is forwarded as it came."""
+
+import logging
+
+from python_multipart import MultipartParser
+from python_multipart.multipart import parse_options_header
+
+from gateway.proxy.limits import Rejected
+
+MOST_PARTS = 256
+LONGEST_FIELD = 1024
+
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it would log every client's malformed form
+
+
+class _Fields:
+    def __init__(self) -> None:
+        self.found: dict[str, bytes] = {}
+        self.complete = False
+        self._parts = 0
+        self._name = ""
+        self._header = self._value = b""
+
+    def on_part_begin(self) -> None:
+        self._name = ""
+        self._parts += 1
+        if self._parts > MOST_PARTS:
+            raise ValueError(f"it has more than {MOST_PARTS} parts")
+
+    def on_header_field(self, data: bytes, start: int, end: int) -> None:
+        self._header += data[start:end]
+
+    def on_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._value += data[start:end]
+
+    def on_header_end(self) -> None:
+        if self._header.lower() == b"content-disposition":
+            self._name = parse_options_header(self._value)[1].get(b"name", b"").decode(errors="replace")
+            self.found[self._name] = b""
+        self._header = self._value = b""
+
+    def on_part_data(self, data: bytes, start: int, end: int) -> None:
+        so_far = self.found.get(self._name, b"")
+        if len(so_far) < LONGEST_FIELD:
+            self.found[self._name] = so_far + data[start : min(end, start + LONGEST_FIELD)]
+
+    def on_end(self) -> None:
+        self.complete = True
+
+
+def read_form(content_type: bytes, body: bytes) -> dict[str, str]:
+    """The start of each field's value. As in the engine, the last of two equal names counts."""
+    fields = _Fields()
+    try:
+        kind, options = parse_options_header(content_type)
+        if kind != b"multipart/form-data" or not options.get(b"boundary"):
+            raise ValueError("its Content-Type is another, or has no boundary")
+        parser = MultipartParser(
+            options[b"boundary"],
+            {
+                "on_part_begin": fields.on_part_begin,
+                "on_header_field": fields.on_header_field,
+                "on_header_value": fields.on_header_value,
+                "on_header_end": fields.on_header_end,
+                "on_part_data": fields.on_part_data,
+                "on_end": fields.on_end,
+            },
+        )
+        parser.write(body)
+        if not fields.complete:
+            raise ValueError("it has no closing boundary")
+    except ValueError as error:
+        raise Rejected(400, "bad_form", f"The request body is not valid multipart/form-data: {error}.") from None
+    return {name: value.decode(errors="replace") for name, value in fields.found.items()}

@@ -1,0 +1,47 @@
+"""Which headers cross the gateway, and the ones it adds."""
+
+import re
+from collections.abc import Iterable
+from random import getrandbits
+
+from gateway.core.job import Job
+
+Header = tuple[bytes, bytes]
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
+    b"upgrade http2-settings content-length x-request-id".split()
+)
+# Without accept-encoding the replica does not compress, which the meter could not read.
+_NOT_TO_REPLICA = _HOP_BY_HOP | frozenset(
+    b"host expect accept-encoding authorization x-api-key api-key cookie x-original-url x-rewrite-url".split()
+)
+_NOT_TO_REPLICA_TRACED = _NOT_TO_REPLICA | {b"traceparent", b"tracestate"}
+_NOT_TO_CLIENT = _HOP_BY_HOP | {b"x-weir-replica", b"x-weir-queue-ms"}
+_ENGINE_CONTROLS = (b"priority", b"-rank", b"_rank")
+_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
+
+
+def to_replica(headers: Iterable[Header], *, traced: bool) -> bytes:
+    dropped = _NOT_TO_REPLICA_TRACED if traced else _NOT_TO_REPLICA
+    return lines(header for header in headers if header[0] not in dropped and not header[0].endswith(_ENGINE_CONTROLS))
+
+
+def to_client(headers: Iterable[Header]) -> bytes:
+    return lines(header for header in headers if header[0] not in _NOT_TO_CLIENT)
+
+
+def lines(headers: Iterable[Header]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers])
+
+
+def request_id(offered: bytes | None) -> bytes:
+    """The client's own, if it is fit for a header and a log."""
+    return offered if offered and _REQUEST_ID.fullmatch(offered) else b"%032x" % getrandbits(128)
+
+
+def own(request_id: bytes, job: Job | None = None) -> bytes:
+    if job is None:
+        return b"x-request-id: %b\r\n" % request_id
+    replica = b"x-weir-replica: %b\r\n" % job.replica.name.encode() if job.replica else b""
+    return b"x-request-id: %b\r\nx-weir-queue-ms: %.1f\r\n%b" % (request_id, job.queued * 1000, replica)

@@ -1,0 +1,188 @@
+"""Measures a stream of server-sent events and says which bytes the client may have. No I/O.
+
+Only whole events leave, so that an error event can follow any of them. However the stream is split, the same bytes
+leave and the same outputs are counted.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from gateway.core.job import Job, Usage
+from gateway.proxy.dialects.base import UNREADABLE, Dialect, Fault, Reading
+
+if TYPE_CHECKING:
+    from gateway.proxy.resume import Transcript
+
+LARGEST_EVENT = 64 << 20  # also the most preamble; one event may list a whole prompt's token ids
+_EVENT_END = re.compile(rb"\n\r?\n")
+_DATA = re.compile(rb"^data: ?(.*)", re.MULTILINE)
+_NO_MOULD = b"\n\n\n"  # no event starts like this
+
+
+class Meter:
+    __slots__ = (
+        "_dialect",
+        "_head",
+        "_hide_usage",
+        "_job",
+        "_overdue",
+        "_partial",
+        "_preamble",
+        "_repeats",
+        "_tail",
+        "_transcript",
+        "_withheld",
+        "complete",
+        "fault",
+        "finished",
+        "finishes",
+        "first",
+        "heard",
+        "id",
+        "last",
+        "max_gap",
+        "open",
+        "outputs",
+        "position",
+        "usage",
+    )
+
+    def __init__(self, dialect: Dialect, job: Job, *, hide_usage: bool, transcript: Transcript | None = None) -> None:
+        self._dialect, self._job, self._hide_usage, self._transcript = dialect, job, hide_usage, transcript
+        self.first: float | None = None
+        self.last = self.max_gap = self.heard = 0.0
+        self.outputs = 0
+        self.position = 0  # events other than outputs that the client has
+        self._overdue = False
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin another replica's stream. The client does not get a second preamble."""
+        self.open = False  # output or a finish has arrived, and nothing is held any more
+        self.complete = False
+        self.finishes = 0
+        self.finished = 0.0
+        self.fault: Fault | None = None
+        self.usage: Usage | None = None
+        self.id: str | None = None
+        self._repeats = self.position
+        self._partial, self._preamble = bytearray(), bytearray()
+        self._withheld: bytearray | None = None  # the replica's error event and what follows it
+        self._head = self._tail = _NO_MOULD
+
+    def feed(self, data: bytes, now: float) -> bytes:
+        self.heard = now
+        if not self._partial and self._fits_mould(data):
+            self._count_output(now)
+            return data
+        partial, passed, start = self._partial, [], 0
+        searched = max(len(partial) - 2, 0)
+        partial += data
+        while end := _EVENT_END.search(partial, max(start, searched)):
+            passed.append(self._take(bytes(partial[start : end.end()]), now))
+            start = end.end()
+        del partial[:start]
+        if len(partial) + len(self._preamble) > LARGEST_EVENT:
+            self._stop(Fault(502, "The replica sent an event that is too large.", disguised=True), b"")
+        return b"".join(passed)
+
+    def close(self, now: float) -> bytes:
+        """The response has ended in good order. Its last event may lack the blank line."""
+        rest = bytes(self._partial)
+        self._partial.clear()
+        return self._take(rest, now) if rest and (self.complete or self._read(rest).last) else b""
+
+    def release_preamble(self) -> bytes:
+        """Stop holding what comes before the first output."""
+        self._overdue = True
+        preamble = bytes(self._preamble)
+        self._preamble.clear()
+        self.position += len(_DATA.findall(preamble))
+        return preamble
+
+    def release_fault(self) -> bytes:
+        """Let the replica's error event, and whatever follows it, through."""
+        withheld, self._withheld, self.open = self._withheld, None, True
+        return self.release_preamble() + (withheld or b"")
+
+    def _fits_mould(self, event: bytes) -> bool:
+        """Whether this is one event that differs from an earlier output only in its text, so needs no decoding."""
+        head, tail = self._head, self._tail
+        start, end = len(head), len(event) - len(tail)
+        return start < end and event.startswith(head) and event.endswith(tail) and event.find(10, start, end) < 0
+
+    def _take(self, event: bytes, now: float) -> bytes:
+        if self._fits_mould(event):
+            self._count_output(now)
+            return event
+        if self._withheld is not None:
+            self._withheld += event
+            return b""
+        if self.fault:
+            return event
+        reading = self._read(event)
+        if reading.fault and not self.complete:
+            self._stop(reading.fault, event)
+            return b""
+        if self._transcript:
+            event = self._transcript.note(event, reading)
+        elif reading.text and not (reading.finishes or reading.usage):
+            self._take_mould(event, reading.text)
+        self._measure(reading, now)
+        return b"" if reading.usage_only and self._hide_usage else self._pass(event, reading)
+
+    def _read(self, event: bytes) -> Reading:
+        data = b"\n".join(_DATA.findall(event)).strip()
+        try:
+            return self._dialect.read_event(data) if data else Reading()
+        except UNREADABLE:
+            return Reading(output=True)  # holding it back could hold back the whole answer
+
+    def _take_mould(self, event: bytes, text: str) -> None:
+        head, found, tail = event.rpartition(msgspec.json.encode(text))
+        if found:
+            self._head, self._tail = head + b'"', b'"' + tail
+
+    def _measure(self, reading: Reading, now: float) -> None:
+        if reading.output:
+            self._count_output(now)
+        if reading.finishes or reading.last:
+            self.finishes += reading.finishes
+            self.finished = self.finished or now
+            self.complete |= reading.last
+        if usage := reading.usage:
+            # Anthropic's API may give the prompt's size only in its first event.
+            earlier = self.usage if not usage.input_tokens else None
+            self.usage = earlier._replace(output_tokens=usage.output_tokens) if earlier else usage
+        self.id = reading.id or self.id
+
+    def _count_output(self, now: float) -> None:
+        if not self.outputs:
+            self.first = now
+        elif now - self.last > self.max_gap:
+            self.max_gap = now - self.last
+        job = self._job
+        job.last_event = self.last = now
+        job.events += 1
+        self.outputs += 1
+
+    def _pass(self, event: bytes, reading: Reading) -> bytes:
+        if self.open or reading.output or self.finished:
+            self.position += not reading.output and b"data:" in event
+            if self.open:
+                return event
+            self.open = True
+            return self.release_preamble() + event
+        if self._repeats and _DATA.search(event):
+            self._repeats -= 1
+            return b""
+        self._preamble += event
+        return self.release_preamble() if self._overdue else b""
+
+    def _stop(self, fault: Fault, event: bytes) -> None:
+        self.fault, self._withheld = fault, bytearray(event)
+        self._head = self._tail = _NO_MOULD

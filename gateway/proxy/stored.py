@@ -1,0 +1,41 @@
+"""Which replica holds a stored Response. vLLM keeps each in the memory of the one process that made it."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gateway.access.tenant import Tenant
+from gateway.core.replica import Replica
+from gateway.proxy.limits import Rejected
+
+CAPACITY = 100_000
+LONGEST_ID = 256
+
+
+class Holder(NamedTuple):
+    replica: str
+    tenant: str | None
+
+
+class StoredResponses:
+    def __init__(self) -> None:
+        self._holders: OrderedDict[str, Holder] = OrderedDict()
+
+    def remember(self, response_id: str, holder: Holder) -> None:
+        # A client may choose its response's id, which must not take over another tenant's.
+        if len(response_id) <= LONGEST_ID and self._holders.get(response_id, holder).tenant == holder.tenant:
+            self._holders[response_id] = holder
+            self._holders.move_to_end(response_id)
+            if len(self._holders) > CAPACITY:
+                self._holders.popitem(last=False)
+
+    def places(self, response_id: str, tenant: Tenant, replicas: Iterable[Replica]) -> list[Replica]:
+        """Where to look for it. One that another gateway made, or this one before a restart, may be anywhere."""
+        holder = self._holders.get(response_id)
+        if holder is None:
+            found = [replica for replica in replicas if replica.usable and any(map(tenant.allows, replica.models))]
+        else:
+            found = [replica for replica in replicas if (replica.name, tenant.name) == holder and replica.models]
+        if not found:
+            raise Rejected(404, "response_not_found", "No replica holds a response with this id.")
+        return found
