@@ -1,0 +1,83 @@
+// Lines over the last few minutes, shaded by the experiment's arms.
+
+const CHART = { height: 150, left: 44, top: 8, bottom: 18 };
+
+function roundUp(value) {
+  const unit = 10 ** Math.floor(Math.log10(value));
+  return unit * [1, 1.2, 1.6, 2, 3, 4, 6, 8, 10].find((step) => step * unit >= value);
+}
+
+const scale = (from, to, start, end) => (value) => start + ((value - from) / (to - from)) * (end - start);
+const line = (classes, x1, y1, x2, y2) => svg("line", { class: classes, x1, y1, x2, y2 });
+const label = (x, y, anchor, text, classes = "") => svg("text", { x, y, "text-anchor": anchor, class: classes }, text);
+
+function box(classes, left, top, right, bottom, ...children) {
+  const size = { width: Math.max(right - left, 0), height: Math.max(bottom - top, 0) };
+  return svg("rect", { class: classes, x: left, y: top, ...size }, children);
+}
+
+// Round caps make the zero-length segment show a point that has no neighbour.
+function seriesPath(steps, value, x, y) {
+  const moves = steps.map((step, index) => {
+    if (value(step) === null) return "";
+    const point = `${x(step.time).toFixed(1)},${y(value(step)).toFixed(1)}`;
+    return index && value(steps[index - 1]) !== null ? `L${point}` : `M${point}h0`;
+  });
+  return moves.join("");
+}
+
+function armBands(experiment, from, to, x, bottom) {
+  return (experiment?.slices ?? []).map((slice) => {
+    const start = Math.max(slice.start, experiment.started, from);
+    const end = Math.min(slice.start + experiment.slice_s, experiment.ended ?? to);
+    return box(`band ${armHue(experiment, slice.arm)}`, x(start), CHART.top, x(end), bottom);
+  });
+}
+
+// series: [{name, hue, value(step)}]. `limit` is drawn as the SLO.
+function drawChart(figure, snapshot, series, format, limit = null) {
+  const seconds = Math.max(60, Math.min(300, 60 * Math.ceil(snapshot.steps.length / 30)));
+  const from = snapshot.time - seconds;
+  const steps = snapshot.steps.filter((step) => step.time >= from);
+  const values = series.flatMap(({ value }) => steps.map(value));
+  const most = roundUp(Math.max(2, 1.15 * limit, ...values));
+  const [right, bottom] = [figure.querySelector("figcaption").clientWidth, CHART.height - CHART.bottom];
+  const [x, y] = [scale(from, snapshot.time, CHART.left, right), scale(0, most, bottom, CHART.top)];
+
+  const parts = armBands(snapshot.experiment, from, snapshot.time, x, bottom);
+  for (const tick of [0, most / 2, most]) {
+    parts.push(line("grid", CHART.left, y(tick), right, y(tick)));
+    parts.push(label(CHART.left - 6, y(tick) + 4, "end", tick ? format(tick) : "0"));
+  }
+  parts.push(label(CHART.left, CHART.height - 3, "start", `${seconds / 60} min ago`));
+  parts.push(label(right, CHART.height - 3, "end", "now"));
+  parts.push(...series.map(({ hue, value }) => svg("path", { class: `series ${hue}`, d: seriesPath(steps, value, x, y) })));
+  if (limit) {
+    parts.push(line("limit", CHART.left, y(limit), right, y(limit)));
+    parts.push(label(CHART.left + 4, y(limit) - 4, "start", `SLO ${format(limit)}`, "limit-label"));
+  }
+
+  for (const old of figure.querySelectorAll("svg, .legend")) old.remove();
+  const keys = series.map(({ name, hue }) => html("span", `key ${hue}`, name));
+  figure.querySelector("figcaption").append(html("div", "legend", keys));
+  figure.append(svg("svg", { height: CHART.height, role: "img", "aria-label": `${figure.id} over time` }, parts));
+}
+
+function drawCharts(snapshot) {
+  const latency = (name) => [
+    { name: "p50", hue: "second", value: (step) => step.figures[name].p50 },
+    { name: "p95", hue: "main", value: (step) => step.figures[name].p95 },
+  ];
+  const rates = [
+    { name: "offered", hue: "second", value: (step) => step.figures.offered_rps },
+    { name: "good", hue: "main", value: (step) => step.figures.goodput_rps },
+  ];
+  const load = [
+    { name: "in flight", hue: "main", value: (step) => step.inflight },
+    { name: "queued", hue: "alarm", value: (step) => step.queued },
+  ];
+  drawChart(byId("goodput"), snapshot, rates, String);
+  drawChart(byId("ttft"), snapshot, latency("ttft_ms"), duration, 1000 * snapshot.slo.ttft);
+  drawChart(byId("tpot"), snapshot, latency("tpot_ms"), duration, 1000 * snapshot.slo.tpot);
+  drawChart(byId("queue"), snapshot, load, String);
+}

@@ -1,0 +1,68 @@
+// Polls the gateway, and asks for the admin key when it needs one.
+
+const POLL_MS = 2000;
+const main = document.querySelector("main");
+let latest = null;
+let timer = null;
+
+function drawFacts({ policy, slo, other_slos, version }) {
+  const chip = (name, value) => html("span", "chip", html("span", "muted", name), html("b", "", value));
+  const limits = Object.entries(slo).filter(([, limit]) => limit !== null);
+  const text = limits.map(([name, limit]) => `${name.toUpperCase()} ${duration(1000 * limit)}`).join(" · ");
+  byId("facts").replaceChildren(chip("Policy", policy), chip("SLO", text || "none"));
+  document.querySelector("footer").textContent = [
+    `weir ${version}. Tiles cover the last 30 seconds, and requests count when they end.`,
+    "Traffic is this gateway's; an experiment covers all gateways that share its Redis.",
+    other_slos ? "Some models or classes are held to their own SLO." : "",
+  ].join(" ");
+}
+
+function draw() {
+  if (!latest || main.hidden) return;
+  drawFacts(latest);
+  drawTiles(latest);
+  drawCharts(latest);
+  drawExperiment(latest.experiment);
+  drawReplicas(latest.replicas);
+  drawReasons(latest.steps);
+}
+
+function showLink(tone, text) {
+  byId("link").replaceChildren(html("span", `dot ${tone}`, text));
+  main.classList.toggle("stale", tone !== "good");
+}
+
+function askForKey(refused) {
+  sessionStorage.removeItem("weir-key");
+  if (refused) byId("login-note").replaceChildren(html("span", "bad", "That key is wrong."));
+  for (const id of ["facts", "link"]) byId(id).replaceChildren();
+  [main.hidden, byId("login").hidden] = [true, false];
+  byId("key").focus();
+}
+
+async function poll() {
+  clearTimeout(timer);
+  const key = sessionStorage.getItem("weir-key");
+  try {
+    const headers = key ? { authorization: `Bearer ${key}` } : {};
+    const response = await fetch("admin/dashboard", { headers, signal: AbortSignal.timeout(10000) });
+    if (response.status === 401) return askForKey(key !== null);
+    if (!response.ok) throw new Error(response.statusText);
+    latest = await response.json();
+    [main.hidden, byId("login").hidden] = [false, true];
+    showLink("good", "live");
+  } catch {
+    showLink("bad", "the gateway does not answer; retrying");
+  }
+  timer = setTimeout(poll, POLL_MS);
+  draw();
+}
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("weir-key", byId("key").value.trim());
+  byId("key").value = "";
+  poll();
+});
+addEventListener("resize", draw);
+poll();

@@ -1,0 +1,62 @@
+"""Which arm is in force when. Slices count from the clock's zero, so gateways agree without talking."""
+
+from dataclasses import replace
+from hashlib import blake2b
+from typing import Literal
+
+import msgspec
+
+from gateway.core.settings import Settings, Shedding
+
+Metric = Literal["attainment", "goodput"]
+
+
+class Arm(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A policy with its settings. None leaves a setting as configured."""
+
+    name: str
+    policy: str
+    shedding: Shedding | None = None
+    max_inflight: int | None = None
+    max_queue: int | None = None
+    queue_timeout: float | None = None
+
+    def over(self, settings: Settings) -> Settings:
+        given = {name: getattr(self, name) for name in ARM_SETTINGS}
+        return replace(settings, **{name: value for name, value in given.items() if value is not None})
+
+
+ARM_SETTINGS = tuple(name for name in Arm.__struct_fields__ if name != "name")
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """Slices 2k and 2k+1 are a pair: each arm gets one of them, in random order."""
+
+    name: str
+    arms: tuple[Arm, Arm]
+    slice_s: float
+    washout_s: float
+    seed: int = 0
+    metric: Metric = "attainment"
+    guardrail: float | None = None
+    duration_s: float | None = None
+
+    def slice_at(self, time: float) -> int:
+        return int(time // self.slice_s)
+
+    def arm_of(self, number: int) -> int:
+        """The index of the arm that has slice `number`."""
+        coin = blake2b(b"%d/%d" % (self.seed, number // 2), digest_size=1).digest()[0]
+        return (coin + number) % 2
+
+    def arm_at(self, time: float) -> Arm:
+        return self.arms[self.arm_of(self.slice_at(time))]
+
+    def window(self, number: int) -> tuple[float, float]:
+        """The measured part of a slice. An arm that follows itself has a wash-out too, which keeps slices alike."""
+        return number * self.slice_s + self.washout_s, (number + 1) * self.slice_s
+
+    def measured_slice(self, time: float) -> int | None:
+        """The slice that a request arriving at `time` counts toward, or None in a wash-out."""
+        number, offset = divmod(time, self.slice_s)
+        return int(number) if offset >= self.washout_s else None

@@ -1,0 +1,156 @@
+"""Runs experiments against the clock: switches the dispatcher's settings, tallies requests, shares the results."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from hashlib import blake2b
+from itertools import chain, count
+from math import inf
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from gateway.core.dispatcher import Dispatcher
+from gateway.core.record import Record
+from gateway.core.settings import Settings
+from gateway.core.switchback.plan import Arm, Plan
+from gateway.experiment.history import Conflict, Experiment, History, Status
+from gateway.experiment.spec import ExperimentSpec
+from gateway.experiment.store import Store
+
+if TYPE_CHECKING:
+    from gateway.fleet.link import RedisLink
+
+SYNC_INTERVAL = 0.25
+
+log = logging.getLogger(__name__)
+
+
+class Experiments:
+    """Owns the dispatcher's settings: those configured, with the arm in force laid over them."""
+
+    def __init__(self, dispatcher: Dispatcher, link: "RedisLink | None" = None) -> None:
+        self.history = History()
+        self.latest: Experiment | None = None  # the one that requests count toward, even just after its end
+        self.arm: Arm | None = None
+        self._dispatcher = dispatcher
+        self._configured = dispatcher.settings
+        self._plan: Plan | None = None
+        self._store = Store(link) if link else None
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether there is a Redis that the last exchange failed to reach."""
+        return self._store is not None and not self._store.reachable
+
+    def configure(self, settings: Settings, spec: ExperimentSpec | None = None) -> None:
+        now, plan = time.time(), spec.plan() if spec else None
+        self._configured = settings
+        self.history.note_routing(settings, now)
+        if plan != self._plan:
+            self._plan = plan
+            self._follow_config(plan, now)
+        self._apply(now)
+
+    def tally(self, record: Record, offered: bool, good: bool) -> None:
+        """Name the arm under which a request arrived, and count it there."""
+        experiment, arrived = self.latest, record.time
+        if not experiment or arrived is None:
+            return
+        plan, ended = experiment.status.plan, experiment.status.ended
+        if arrived >= experiment.own.since and (ended is None or arrived < ended):
+            record.arm = plan.arm_at(arrived).name
+            if offered:
+                experiment.own.add(plan, arrived, record, good)
+
+    async def start(self, spec: ExperimentSpec) -> Experiment:
+        await self.sync()
+        if running := self.history.running():
+            raise Conflict(f"experiment {running.status.id} is running; stop or promote it first")
+        now = time.time()
+        experiment = self.history.merge(Status(secrets.token_hex(4), spec.plan(), now), now)
+        await self._publish()
+        return experiment
+
+    async def stop(self, experiment: Experiment) -> None:
+        self.history.stop(experiment, time.time())
+        await self._publish()
+
+    async def promote(self, experiment: Experiment, arm: int) -> None:
+        self.history.promote(experiment, arm, time.time())
+        await self._publish()
+
+    async def sync(self) -> None:
+        latest = self.latest
+        if latest and (latest.own.unfinished or latest.own.written < (latest.status.ended or inf)):
+            latest.own.count_unfinished(latest.status.plan, self._arrivals(latest), time.time())
+        if self._store:
+            await self._store.exchange(self.history)
+        dropped = self.history.review(time.time())
+        self._apply(time.time())
+        if self._store and dropped:
+            await self._store.drop(dropped)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self.sync()  # a restarted gateway takes up a promotion before its first request
+        tasks = [asyncio.create_task(self._alternate()), asyncio.create_task(self._keep_in_sync())]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            if self.latest:
+                await self.sync()
+
+    async def _publish(self) -> None:
+        self._apply(time.time())
+        await self.sync()
+
+    async def _keep_in_sync(self) -> None:
+        while True:
+            await asyncio.sleep(SYNC_INTERVAL)
+            await self.sync()
+
+    async def _alternate(self) -> None:
+        """Apart from `_keep_in_sync`, so that a slow Redis never delays a switch."""
+        while True:
+            now, running = time.time(), self.history.running()
+            self._apply(now)
+            to_switch = -now % running.status.plan.slice_s if running else SYNC_INTERVAL
+            await asyncio.sleep(min(to_switch + 0.001, SYNC_INTERVAL))
+
+    def _apply(self, now: float) -> None:
+        running, in_force = self.history.running(), self.history.in_force()
+        self.latest = running or next(iter(self.history.newest_first()), None)
+        if running:
+            running.own.slice(running.status.plan.slice_at(now))
+        arm = in_force.status.arm_at(now) if in_force else None
+        if arm and not running and arm is not self.arm:
+            log.info("arm %s of an ended experiment stands in for the configured routing", arm.name)
+        self.arm = arm
+        settings = arm.over(self._configured) if arm else self._configured
+        if settings != self._dispatcher.settings:
+            self._dispatcher.configure(settings)
+
+    def _follow_config(self, plan: Plan | None, now: float) -> None:
+        """The id comes from the plan, so that gateways with one config, and one restarted, share one experiment."""
+        running = self.history.running()
+        if running and running.status.configured and running.status.plan != plan:
+            self.history.stop(running, now)
+        if plan:
+            ended = {id for id, experiment in self.history.experiments.items() if experiment.status.ended}
+            ids = (blake2b(msgspec.json.encode([plan, run]), digest_size=4).hexdigest() for run in count())
+            self.history.merge(Status(next(id for id in ids if id not in ended), plan, now, configured=True), now)
+
+    def _arrivals(self, experiment: Experiment) -> Iterator[float]:
+        """When the experiment's unfinished requests arrived, in Unix time."""
+        offset, dispatcher = time.time() - time.monotonic(), self._dispatcher
+        first, last = experiment.own.since - offset, (experiment.status.ended or inf) - offset
+        queued = (dispatcher.queue.in_order(model) for model in dispatcher.queue.models())
+        jobs = chain(*queued, *(replica.jobs for replica in dispatcher.replicas.values()))
+        return (job.arrived + offset for job in jobs if first <= job.arrived < last)

@@ -1,0 +1,173 @@
+"""/metrics, in Prometheus's text format.
+
+The lines are written here because a scrape runs on the event loop, between tokens, and prometheus_client takes many
+times as long over a fleet's histograms. It does supply the process_* metrics.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from functools import cache
+from itertools import accumulate, chain
+from typing import get_args
+
+from fastapi import APIRouter, Response
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from gateway import __version__
+from gateway.core.dispatcher import Dispatcher
+from gateway.core.record import Outcome
+from gateway.experiment.runner import Experiments
+from gateway.telemetry.metrics import Histogram, Metrics
+from gateway.telemetry.recorder import Telemetry
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Samples = Iterable[tuple[str | tuple[str, ...], float]]  # label values, and the value
+
+# attribute of Series: (name, help)
+HISTOGRAMS = {
+    "ttft": ("ttft_seconds", "Arrival to the first generated output."),
+    "tpot": ("tpot_seconds", "A whole response's mean time for each token after the first."),
+    "e2e": ("e2e_seconds", "Arrival to the last output of a whole response."),
+    "queue": ("queue_seconds", "Time held at the gateway by a request that was sent to a replica."),
+    "max_gap": ("max_gap_seconds", "A whole response's longest pause between two outputs."),
+    "predicted_ttft": ("predicted_ttft_seconds", "The TTFT predicted when the request was placed."),
+    "prediction_ratio": ("ttft_prediction_ratio", "Observed over predicted TTFT."),
+}
+TOKENS = {
+    "input_tokens": "Prompt tokens of whole responses.",
+    "output_tokens": "Generated tokens of whole responses.",
+    "cached_tokens": "Prompt tokens found in the prefix cache, as reported or else as estimated.",
+}
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+_PROCESS = CollectorRegistry()
+ProcessCollector(registry=_PROCESS)
+
+
+def router(telemetry: Telemetry) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(render(telemetry), media_type=CONTENT_TYPE)
+
+    return routes
+
+
+def render(telemetry: Telemetry) -> bytes:
+    dropped = telemetry.log.dropped if telemetry.log else 0
+    families = chain(
+        _requests(telemetry.metrics),
+        _by_replica(telemetry.metrics),
+        _load(telemetry.dispatcher),
+        _settings(telemetry.dispatcher),
+        _experiment(telemetry.experiments),
+        [_family("request_log_dropped_total", "Rows that the request log could not take.", "", [((), dropped)])],
+    )
+    return "".join(families).encode(errors="replace") + generate_latest(_PROCESS)
+
+
+def _requests(metrics: Metrics) -> Iterator[str]:
+    outcomes = [(outcome, sum(metrics.reasons(outcome).values())) for outcome in get_args(Outcome)]
+    yield _family("requests_total", "Requests that have ended.", "outcome", outcomes)
+    yield _family("offered_requests_total", "Requests that count toward attainment.", "", [((), metrics.offered())])
+    yield _family("good_requests_total", "Whole responses within every limit of the SLO.", "", [((), metrics.good())])
+    verdicts = metrics.verdicts.items()
+    yield _family("slo_requests_total", "Offered requests: good, or why not.", "model class tenant verdict", verdicts)
+    yield _family("refusals_total", "Refused requests.", "reason", metrics.reasons("refused").items())
+    yield _family("failures_total", "Failed requests.", "reason", metrics.reasons("failed").items())
+    yield _family(
+        "retries_total", "Attempts that failed and were made again.", "replica reason", metrics.retries.items()
+    )
+    yield _family("tenant_tokens_total", "Tokens of a tenant's requests.", "tenant kind", metrics.tenant_tokens.items())
+
+
+def _by_replica(metrics: Metrics) -> Iterator[str]:
+    names = "model replica policy"
+    labelled = [(_labels(names, values), series) for values, series in metrics.series.items()]
+    for attribute, (name, text) in HISTOGRAMS.items():
+        yield _heading(name, text, "histogram")
+        yield from (_histogram(name, labels, getattr(series, attribute)) for labels, series in labelled)
+    for attribute, text in TOKENS.items():
+        totals = [(values, getattr(series, attribute)) for values, series in metrics.series.items()]
+        yield _family(f"{attribute}_total", text, names, totals)
+
+
+def _load(dispatcher: Dispatcher) -> Iterator[str]:
+    replicas = dispatcher.replicas.values()
+    loads = [(replica.name, replica.load) for replica in replicas if replica.load]
+    for name, text, samples in (
+        ("inflight_requests", "This gateway's requests on it.", [(r.name, len(r.jobs)) for r in replicas]),
+        ("replica_up", "1 if it is healthy.", [(r.name, int(r.usable)) for r in replicas]),
+        ("replica_draining", "1 if it is to get no new work.", [(r.name, int(r.draining)) for r in replicas]),
+        ("replica_running_requests", "Running, by its own count.", [(n, load.running) for n, load in loads]),
+        ("replica_waiting_requests", "Waiting, by its own count.", [(n, load.waiting) for n, load in loads]),
+    ):
+        yield _family(name, text, "replica", samples)
+    usage = [(name, load.kv_usage) for name, load in loads if load.kv_usage is not None]
+    yield _family("replica_kv_usage_ratio", "The share of its KV cache in use.", "replica", usage)
+    yield _family("queued_requests", "Requests held at this gateway.", "", [((), len(dispatcher.queue))])
+    demand = dict.fromkeys(_models(dispatcher), 0.0) | dispatcher.demand(time.monotonic())
+    text = "Replicas that the load offered to this gateway needs, queued and refused work included."
+    yield _family("demand_replicas", text, "model", demand.items())
+
+
+def _settings(dispatcher: Dispatcher) -> Iterator[str]:
+    settings = dispatcher.settings
+    slos = {model: asdict(settings.slo_for(model, None)) for model in _models(dispatcher)}
+    limits = [((model, name), limit) for model, slo in slos.items() for name, limit in slo.items() if limit]
+    yield _family("slo_seconds", "The SLO's limits.", "model limit", limits)
+    yield _family(
+        "info", "The release, and the policy in force.", "version policy", [((__version__, settings.policy), 1)]
+    )
+
+
+def _experiment(experiments: Experiments) -> Iterator[str]:
+    if not experiments.latest:
+        return
+    plan, names = experiments.latest.status.plan, "experiment arm policy"
+    arms = [((plan.name, arm.name, arm.policy), arm) for arm in plan.arms]
+    in_force = [(values, int(arm == experiments.arm)) for values, arm in arms]
+    yield _family("experiment_arm", "1 for the arm in force.", names, in_force)
+    for count in "offered", "good":
+        tallies = zip(arms, experiments.latest.own.arms, strict=True)
+        samples = [(values, getattr(tally, count)) for (values, _), tally in tallies]
+        yield _family(
+            f"experiment_{count}_requests_total", f"An arm's {count} requests, less wash-outs.", names, samples
+        )
+
+
+def _models(dispatcher: Dispatcher) -> list[str]:
+    return sorted({model for replica in dispatcher.replicas.values() for model in replica.models})
+
+
+def _family(name: str, text: str, label_names: str, samples: Samples) -> str:
+    lines = [_heading(name, text, "counter" if name.endswith("_total") else "gauge")]
+    for values, value in samples:
+        labels = f"{{{_labels(label_names, values)}}}" if label_names else ""
+        lines.append(f"weir_{name}{labels} {value}\n")
+    return "".join(lines)
+
+
+def _histogram(name: str, labels: str, histogram: Histogram) -> str:
+    counts = list(accumulate(histogram.counts))
+    start = f'weir_{name}_bucket{{{labels},le="'
+    lines = [f'{start}{bound}"}} {count}\n' for bound, count in zip(_bounds(histogram.bounds), counts, strict=True)]
+    lines.append(f"weir_{name}_sum{{{labels}}} {histogram.total}\nweir_{name}_count{{{labels}}} {counts[-1]}\n")
+    return "".join(lines)
+
+
+@cache
+def _bounds(bounds: tuple[float, ...]) -> list[str]:
+    return [*map(str, bounds), "+Inf"]
+
+
+def _heading(name: str, text: str, kind: str) -> str:
+    return f"# HELP weir_{name} {text}\n# TYPE weir_{name} {kind}\n"
+
+
+def _labels(names: str, values: str | tuple[str, ...]) -> str:
+    pairs = zip(names.split(), (values,) if isinstance(values, str) else values, strict=True)
+    return ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in pairs)
