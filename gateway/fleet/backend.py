@@ -11,7 +11,7 @@ from gateway.core.errors import InputError
 
 DNS_PREFIX = "dns+"
 DEFAULT_PORTS = {"http": 80, "https": 443}
-_HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-f:.]+", re.ASCII)
+_HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-f]*:[0-9a-f:.]+", re.ASCII)
 _PATH = re.compile(r"[\w\-.~%/:@+=,]*", re.ASCII)
 _EXAMPLE = "write it as http://HOST:PORT"
 
