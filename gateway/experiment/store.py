@@ -11,7 +11,7 @@ import logging
 import secrets
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import msgspec
 
@@ -99,7 +99,7 @@ class Store:
             self._pass_over(f"{experiment.status.id}:{gateway}", error)
 
     async def _rows(self, key: str) -> dict[str, bytes]:
-        rows = await self._link.client.hgetall(key)
+        rows = cast(dict[bytes, bytes], await self._link.client.hgetall(key))
         return {field.decode(errors="replace"): row for field, row in rows.items()}
 
     def _pass_over(self, name: str, error: ValueError) -> None:

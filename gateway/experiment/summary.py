@@ -89,7 +89,8 @@ def summarize(experiment: Experiment, history: History, now: float) -> Summary:
 
 def _finding(status: Status, arms: list[ArmResult], comparison: Comparison, deciding: Estimate) -> str:
     if status.state == "guardrail" and status.breached is not None:
-        return f"The guardrail stopped {arms[status.breached].name}: its attainment fell below {status.plan.guardrail:.0%}."
+        name, floor = arms[status.breached].name, 100 * (status.plan.guardrail or 0)
+        return f"The guardrail stopped {name}: its attainment fell below {floor:g}%."
     if deciding.estimate is None or deciding.low is None or deciding.high is None:
         return f"No winner: an interval needs {MIN_PAIRS} pairs of slices with traffic, and has {comparison.pairs}."
     scale, unit = (100, "points of attainment") if status.plan.metric == "attainment" else (1, "good requests/s")

@@ -16,7 +16,7 @@ from gateway.experiment.runner import Experiments
 from gateway.telemetry.metrics import Metrics, Series
 from gateway.telemetry.otel_switch import start_otel
 from gateway.telemetry.request_log import RequestLog
-from gateway.telemetry.timeline import STEP, Timeline
+from gateway.telemetry.trend import STEP, Trend
 
 if TYPE_CHECKING:
     from gateway.telemetry.tracing import Trace
@@ -32,7 +32,7 @@ class Telemetry:
         self.dispatcher = dispatcher
         self.experiments = experiments or Experiments(dispatcher)
         self.metrics = Metrics()
-        self.timeline = Timeline()
+        self.trend = Trend()
         self.log = RequestLog(request_log) if request_log else None
         self._otel = start_otel()
         self.tracer = self._otel.tracer if self._otel else None
@@ -49,7 +49,7 @@ class Telemetry:
         verdict = self._judge(record, job)
         self._count(record, job, model, verdict)
         if verdict:
-            self.timeline.add(record, verdict)
+            self.trend.add(record, verdict)
         self.experiments.tally(record, verdict is not None, verdict == "good")
         if self.log:
             self.log.write(record)
@@ -111,4 +111,4 @@ class Telemetry:
             opened = time.monotonic()
             await asyncio.sleep(STEP)
             inflight = sum(len(replica.jobs) for replica in self.dispatcher.replicas.values())
-            self.timeline.close_step(time.time(), time.monotonic() - opened, len(self.dispatcher.queue), inflight)
+            self.trend.close_step(time.time(), time.monotonic() - opened, len(self.dispatcher.queue), inflight)

@@ -57,7 +57,7 @@ class Trace:
         if request.is_recording():
             self._phase("queue", request, job.entered, job.sent)
             span = self._attempt = self._start("attempt", request, job.sent, SpanKind.CLIENT)
-            _describe(span, {"weir.attempt": job.attempts, "weir.replica": job.replica and job.replica.name})
+            _describe(span, {"weir.attempt": job.attempts, "weir.replica": job.replica.name if job.replica else None})
         headers: dict[str, str] = {}
         _W3C.inject(headers, trace.set_span_in_context(span))
         return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode("latin-1")
@@ -124,7 +124,7 @@ def _request_attributes(record: Record, job: Job | None) -> Attributes:
     counted = record.outcome == "ok" and not record.estimated
     return {
         "gen_ai.request.stream": record.stream,
-        "gen_ai.request.max_tokens": job and job.max_tokens,
+        "gen_ai.request.max_tokens": job.max_tokens if job else None,
         "gen_ai.request.choice.count": record.choices if record.choices > 1 else None,
         "gen_ai.response.time_to_first_chunk": record.ttft_ms and record.ttft_ms / 1000,
         "gen_ai.usage.input_tokens": record.input_tokens if counted else None,

@@ -72,7 +72,7 @@ def _snapshot(telemetry: Telemetry, experiments: Experiments, fleet: Fleet) -> d
         "other_slos": bool((slos | class_slos) - {slo}),
         "queued": len(telemetry.dispatcher.queue),
         "replicas": replicas,
-        "recent": telemetry.timeline.recent(),
-        "steps": list(telemetry.timeline.steps),
+        "recent": telemetry.trend.recent(),
+        "steps": list(telemetry.trend.steps),
         "experiment": summarize(experiments.latest, experiments.history, now) if experiments.latest else None,
     }

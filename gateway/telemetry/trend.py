@@ -23,7 +23,7 @@ class Step(msgspec.Struct):
     inflight: int
 
 
-class Timeline:
+class Trend:
     def __init__(self) -> None:
         self.steps: deque[Step] = deque(maxlen=STEPS)
         self._recent: deque[tuple[Tally, float]] = deque(maxlen=RECENT_STEPS)  # with their seconds
