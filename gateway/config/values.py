@@ -95,7 +95,7 @@ def _ranks(value: object) -> int | Literal["auto"]:
 
 
 def _redis_url(url: str) -> str:
-    from redis.connection import parse_url  # a gateway without Redis does not pay for the import
+    from redis.asyncio.connection import parse_url  # a gateway without Redis does not pay for the import
 
     try:
         parse_url(url)

@@ -194,14 +194,16 @@ class Fleet:
         del self._members[name]
         self._dispatcher.remove_replica(name)
         server.members.remove(member)
+        self._stop_watching(member)
         if not server.members:
-            del self._servers[member.backend.url]
-        for watched in [member] if server.members else [member, server]:
-            if task := self._running.pop(watched, None):
-                task.cancel()
+            self._stop_watching(self._servers.pop(member.backend.url))
         log.info("replica %s has left", name)
         for callback in self.on_departure:
             callback(name)
+
+    def _stop_watching(self, watched: Server | Member) -> None:
+        if task := self._running.pop(watched, None):
+            task.cancel()
 
 
 def _replicas_of(server: Server) -> list[Backend]:

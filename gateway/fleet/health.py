@@ -27,7 +27,7 @@ class Health:
     reason: str | None = None
     errors: int = 0
     pause: float = FIRST_PAUSE
-    until: float = 0.0  # when a failing or frozen replica may be tried again
+    until: float = 0.0  # when a failing replica may be tried again
 
     def answered(self, now: float) -> None:
         if self.state in ("starting", "down"):
@@ -56,19 +56,16 @@ class Health:
         """Only a success clears the count, so one error ends a trial."""
         self.errors += 1
         if self.errors >= ERROR_LIMIT and self.state in ("up", "silent"):
-            self._bench("failing", f"{self.errors} requests in a row failed", now)
+            self._enter("failing", f"{self.errors} requests in a row failed")
+            self.until = now + self.pause
+            self.pause = min(2 * self.pause, LONGEST_PAUSE)
 
-    def froze(self, reason: str, now: float) -> None:
-        self._bench("frozen", reason, now)
+    def froze(self, reason: str) -> None:
+        self._enter("frozen", reason)
 
     def thawed(self) -> None:
         if self.state == "frozen":
             self._enter("up")
-
-    def _bench(self, state: State, reason: str, now: float) -> None:
-        self._enter(state, reason)
-        self.until = now + self.pause
-        self.pause = min(2 * self.pause, LONGEST_PAUSE)
 
     def _enter(self, state: State, reason: str | None = None) -> None:
         self.state, self.reason = state, reason

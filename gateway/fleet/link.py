@@ -34,7 +34,7 @@ class RedisLink:
         self.up = False
         self._prefix = prefix
         # Channels ignore the database number, which people use to keep fleets apart.
-        self._channel = self.key(f"gateways:{self.client.get_connection_kwargs().get('db') or 0}")
+        self._channel = self.key(f"gateways:{self.client.connection_pool.connection_kwargs.get('db') or 0}")
         self._sender = secrets.token_hex(8).encode()
         self._listeners: dict[bytes, Callable[[bytes], None]] = {}
         self._unsent: deque[bytes] = deque(maxlen=MAX_UNSENT)

@@ -82,7 +82,7 @@ class _Response:
         self.status = 0
         self.body = bytearray()
         self.whole = self.reusable = False
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
 
     async def read(self, reader: asyncio.StreamReader) -> None:
         size = 0

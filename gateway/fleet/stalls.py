@@ -51,12 +51,16 @@ async def examine(member: Member, prober: Prober, stall_timeout: float, froze: C
     if not evidence or member.progress.advanced > advanced:
         await asyncio.sleep(RECHECK)
         return
-    health.froze(f"nothing advanced for {stall_timeout:g} s and {evidence}", monotonic())
+    health.froze(f"nothing advanced for {stall_timeout:g} s and {evidence}")
     froze()
     while health.state == "frozen":
-        await asyncio.sleep(max(health.until - monotonic(), RECHECK))
-        if not await _fails_to_generate(member, prober, patience) and await _passes_trial(member, prober):
+        status = 0 if await _fails_to_generate(member, prober, patience) else await _trial(member, prober)
+        if 400 <= status < 500:  # it takes none of the trials, so only real requests can tell
+            await asyncio.sleep(stall_timeout)
+        if 0 < status < 500:
             health.thawed()
+        else:
+            await asyncio.sleep(RECHECK)
 
 
 async def _fails_to_generate(member: Member, prober: Prober, patience: float) -> str | None:
@@ -64,11 +68,11 @@ async def _fails_to_generate(member: Member, prober: Prober, patience: float) ->
     return f"/health_generate failed ({answer})" if answer.failed else None
 
 
-async def _passes_trial(member: Member, prober: Prober) -> bool:
-    """Not every engine has /health_generate, and a real request on trial would cost a whole stall timeout."""
+async def _trial(member: Member, prober: Prober) -> int:
+    """The status of a one-token request. Not every engine has /health_generate, and a client would wait long."""
     for path, body in TRIALS.items():
         request = msgspec.json.encode({"model": member.models[0], **body})
         answer = await prober.ask(member.backend, path, TRIAL_TIMEOUT, request)
         if answer.failed or answer.status == 200:
-            return not answer.failed
-    return True
+            return answer.status
+    return 404

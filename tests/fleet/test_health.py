@@ -43,7 +43,7 @@ def test_a_restart_clears_the_record():
 
 def test_probes_do_not_thaw_a_frozen_replica():
     health = Health("up")
-    health.froze("no work", 0)
+    health.froze("no work")
     health.unreachable("no answer", inconclusive=True)
     health.answered(100)
     health.succeeded()
