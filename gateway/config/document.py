@@ -15,6 +15,7 @@ from gateway.core.errors import InputError
 MAX_VALUES = 200_000  # with every alias written out
 MAX_DEPTH = 32
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^${}]*))?\})?")
+_NO_BREAK_SPACE = re.compile("^[^#\n\xa0]*\xa0", re.MULTILINE)  # YAML would take it for part of a word
 _TAG = "tag:yaml.org,2002:"
 
 Place = tuple[str | int, ...]
@@ -25,6 +26,9 @@ class Document:
         self.lines: dict[Place, int] = {}
         self._environment = environment
         self._count = 0
+        if pasted := _NO_BREAK_SPACE.search(text):
+            line = text.count("\n", 0, pasted.start()) + 1
+            raise InputError(f"line {line}: a no-break space, as pasted from a web page; type a plain space")
         root = _compose(text)
         if root is None:
             raise InputError("the file is empty; write settings such as `backends: [http://HOST:PORT]`")
@@ -113,6 +117,8 @@ def _likely_fix(text: str, line: int) -> str:
         return "use spaces, not tabs"
     if "${" in content:
         return 'inside [...] or {...}, put quotes around "${NAME}"'
+    if content.startswith("```"):
+        return "remove the Markdown fence"
     if content.startswith("---"):
         return "keep all settings in one document"
     return "check the indentation, colons and quotes there and on the line before"

@@ -138,6 +138,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ("redis: localhost:6379", "redis: write it as redis://HOST:PORT"),
         ("port: 1\nport: 2", "line 2: port: already set on line 1"),
         ("limits:\n\tmax_attempts: 1", "use spaces, not tabs"),
+        ("host: a\nport:\xa01", "line 2: a no-break space"),
+        ("```yaml\nport: 1\n```", "remove the Markdown fence"),
         ("version: 2\nnew_key: 1", "version: this weir reads version 1, not 2; upgrade weir"),
         ("# nothing", "the file is empty"),
         ("- http://a", "must hold `key: value` lines"),
