@@ -31,7 +31,7 @@ class Clock:
         if self._first is not None and isinstance(cell, str):
             return self._date(cell)
         if self._scale is None:
-            if isinstance(cell, str) and re.search(r"\d[-/:T]\d|[A-Za-z]{3} |\.\d+\.\d{4}", cell):
+            if isinstance(cell, str) and re.search(r"\d[-/:T]\d|\d, ?\d{4} |\.\d+\.\d{4}", cell):
                 return self._date(cell)
             self._scale = self._find_scale(self._numbers.number(cell))
         return self._numbers.number(cell) * self._scale

@@ -16,6 +16,7 @@ from loadtest.workload.formats import Format, ReadOptions, fold, recognise, unkn
 MAX_TITLE_LINES = 100
 MAX_DOCUMENT_CHARS = 1 << 30
 _DELIMITERS = ",;\t|"
+_ASIDES = ("#", "//", "```")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
@@ -87,7 +88,8 @@ class Table(Sheet):
 
     def is_filler(self, row: list[str]) -> bool:
         text = "".join(row).strip()
-        return not text or text.startswith("#") or fold(text) == fold("".join(self.names))
+        comment = text.startswith("# ") or (text.startswith(_ASIDES) and len(row) < len(self.names))  # not #DIV/0!
+        return not text or comment or fold(text) == fold("".join(self.names))
 
 
 class Objects(Sheet):
@@ -148,7 +150,7 @@ def _lines(lines: Iterator[str], first_line: int) -> Iterator[tuple[int, Any]]:
             yield number, msgspec.json.decode(line)
         except (msgspec.DecodeError, RecursionError):
             text = line.strip().lstrip("\ufeff")  # files that were joined keep their byte order marks
-            if text and not text.startswith(("#", "//")):
+            if text and not text.startswith(_ASIDES):
                 yield number, _decode_slowly(text.removesuffix(","))
 
 
@@ -166,6 +168,7 @@ def _document(path: Path, text: str, line: int) -> Iterator[tuple[int, Any]]:
     """The items of a JSON list, or a run of indented objects."""
     if len(text) >= MAX_DOCUMENT_CHARS:
         raise InputError(f"{path}: a JSON list may hold 1 GiB; save it as JSON Lines, which has no limit")
+    text = text.rstrip().removesuffix("```")
     is_list = text.lstrip().startswith("[")
     first_line, counted, position = line, 0, text.index("[") + 1 if is_list else 0
     while True:

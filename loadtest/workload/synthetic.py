@@ -37,8 +37,8 @@ def sessions(name: str, turns: int, shared_prefix: int) -> Iterator[list[Request
     if shared_prefix > input_tokens:
         raise InputError(f"--shared-prefix {shared_prefix} is longer than the prompt's {input_tokens} tokens")
     if turns == 1:
-        shared = (0,) if shared_prefix else ()
-        yield from repeat([Request(0.0, input_tokens, output_tokens, shared, shared_prefix or 512)])
+        head = (0,) if shared_prefix else ()
+        yield from repeat([Request(0.0, input_tokens, output_tokens, head, shared_prefix or 512)])
     sizes = [input_tokens + turn * (input_tokens + output_tokens) for turn in range(turns)]
     block = _block_tokens(input_tokens)
     shared, fresh = tuple(range(shared_prefix // block)), count(shared_prefix // block)

@@ -1,0 +1,63 @@
+"""A response's body, read with the gateway's own meter so that both measure alike. No I/O."""
+
+import re
+
+import msgspec
+
+from gateway.core.job import Job, Usage
+from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
+from gateway.proxy.dialects.completions import Completions
+from gateway.proxy.meter import LARGEST_EVENT, Meter
+
+_DIALECT = Completions()
+
+
+class Answer:
+    def __init__(self, *, streamed: bool) -> None:
+        self.streamed = streamed
+        self.meter = Meter(_DIALECT, Job(arrived=0.0, model="", prompt_tokens=1), hide_usage=False)
+        self.body = bytearray()  # of a response that is not a stream
+        self.feed = self.meter.feed if streamed else self._keep
+        self._whole = Reading()
+
+    def _keep(self, data: bytes, now: float) -> bytes:
+        if len(self.body) < LARGEST_EVENT:
+            self.body += data
+        return data
+
+    def close(self, now: float) -> None:
+        """The response has ended in good order."""
+        if self.streamed:
+            self.meter.close(now)
+            return
+        try:
+            self._whole = _DIALECT.read_event(bytes(self.body))
+        except UNREADABLE:
+            self._whole = Reading(fault=Fault(502, f"not a completion: {error_message(self.body)}"))
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.meter.usage or self._whole.usage
+
+    @property
+    def fault(self) -> Fault | None:
+        return self.meter.fault or self._whole.fault
+
+
+def error_field(body: bytes | bytearray, name: str) -> str | None:
+    try:
+        error = msgspec.json.decode(body, type=dict)
+    except UNREADABLE:
+        return None
+    inner = error.get("error")
+    value = (inner if isinstance(inner, dict) else error).get(name)
+    return value if isinstance(value, str) else None
+
+
+def error_message(body: bytes | bytearray) -> str:
+    return printable(error_field(body, "message") or body[:400].decode(errors="replace"))
+
+
+def printable(text: str) -> str:
+    """A server's words as one short line that cannot steer a terminal."""
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()[:300]

@@ -1,0 +1,130 @@
+"""One request, from when it is due to its record."""
+
+import re
+from collections.abc import Callable
+from math import isfinite
+from time import monotonic
+
+from gateway.core.record import Outcome, Record
+from gateway.fleet.backend import Backend
+from gateway.proxy.headers import Header
+from gateway.proxy.upstream import Pool, request_head
+from loadtest.live.answer import Answer, error_field, error_message, printable
+from loadtest.live.payload import Payload
+
+CONNECT_TIMEOUT_S = 30.0
+_HEADERS = b"content-type: application/json\r\naccept-encoding: identity\r\nuser-agent: weir-bench\r\n"
+
+
+class Call:
+    """`record` comes with the lengths that were asked for, and keeps them unless the answer is whole."""
+
+    def __init__(
+        self, record: Record, payload: Payload, due: float, pool: Pool, backend: Backend, done: Callable[["Call"], None]
+    ) -> None:
+        self.record, self.payload = record, payload
+        self.problem: str | None = None  # in the server's words
+        self.answer = Answer(streamed=payload.stream)
+        self._pool, self._backend, self._done = pool, backend, done
+        self.sent = monotonic()
+        self._start = min(due, self.sent)  # a timer may fire a fraction of a millisecond early
+        record.lag_ms = self._elapsed_ms(self.sent)
+        self._send(fresh=False)
+
+    def _send(self, *, fresh: bool) -> None:
+        body = self.payload.body
+        head = request_head(self._backend, b"POST", self.payload.path.encode(), _HEADERS, len(body))
+        self._upstream = self._pool.take(self._backend, fresh=fresh)
+        self._upstream.send(self, [head, body], CONNECT_TIMEOUT_S)
+
+    def on_head(self, status: int, headers: list[Header]) -> None:
+        named, record = dict(headers), self.record
+        self.payload = self.payload._replace(body=b"")  # thousands of long prompts may be in flight
+        record.status = status
+        record.replica = _text(named.get(b"x-weir-replica"))
+        record.request_id = _text(named.get(b"x-request-id"))
+        record.queue_ms = _millis(named.get(b"x-weir-queue-ms"))
+        if self.answer.streamed and (status != 200 or b"application/json" in named.get(b"content-type", b"")):
+            self.answer = Answer(streamed=False)
+
+    def on_data(self, data: bytes) -> None:
+        answer = self.answer
+        answer.feed(data, monotonic())
+        if answer.meter.fault:
+            self._upstream.hang_up()
+            self.on_end()
+
+    def on_end(self) -> None:
+        answer, status = self.answer, self.record.status
+        answer.close(monotonic())
+        if status != 200:
+            self._end_with_status(status or 0)
+        elif answer.fault:
+            self._end("failed", "error_event", printable(answer.fault.message))
+        elif answer.streamed and not answer.meter.finished:
+            self._end("failed", "stream_cut")
+        else:
+            self._end("ok")
+
+    def on_broken(self, reason: str) -> None:
+        if reason == "stale_connection":  # the server closed it while it was idle, and has not seen this request
+            self._send(fresh=True)
+        elif self.answer.meter.complete or self.record.status not in (None, 200):
+            self.on_end()
+        else:
+            self._end("failed", "stream_cut" if self.record.status else reason)
+
+    def give_up(self, outcome: Outcome, reason: str) -> None:
+        self._upstream.hang_up()
+        if self.answer.meter.complete:
+            self.on_end()
+        else:
+            self._end(outcome, reason)
+
+    def _end_with_status(self, status: int) -> None:
+        stated = error_field(self.answer.body, "reason") or ""
+        reason = stated if re.fullmatch(r"[a-z_]{1,32}", stated) else f"http_{status}"
+        problem = f"{status} {error_message(self.answer.body)}"
+        if status in (429, 503):
+            self._end("refused", reason, problem)
+        else:
+            self._end("invalid" if status in (400, 413, 422) else "failed", reason, problem)
+
+    def _end(self, outcome: Outcome, reason: str | None = None, problem: str | None = None) -> None:
+        record, meter = self.record, self.answer.meter
+        record.outcome, record.reason, self.problem = outcome, reason, problem
+        record.total_ms = self._elapsed_ms(monotonic())
+        if meter.first is not None:
+            record.ttft_ms, record.e2e_ms = self._elapsed_ms(meter.first), self._elapsed_ms(meter.last)
+            record.max_gap_ms = round(meter.max_gap * 1000, 3) if meter.outputs > 1 else None
+        if outcome == "ok":
+            self._measure_whole()
+        self._done(self)
+
+    def _measure_whole(self) -> None:
+        record, answer = self.record, self.answer
+        record.stream = answer.streamed
+        if not answer.streamed:
+            record.e2e_ms = record.total_ms
+        elif record.ttft_ms is None:
+            record.ttft_ms = record.e2e_ms = self._elapsed_ms(answer.meter.finished)
+        record.estimated = answer.usage is None
+        if answer.usage:
+            record.input_tokens, record.output_tokens, record.cached_tokens = answer.usage
+        elif answer.streamed:
+            record.output_tokens = answer.meter.outputs
+
+    def _elapsed_ms(self, moment: float) -> float:
+        return round((moment - self._start) * 1000, 3)
+
+
+def _text(value: bytes | None) -> str | None:
+    return None if value is None else printable(value.decode(errors="replace"))
+
+
+def _millis(value: bytes | None) -> float | None:
+    try:
+        millis = float(value or b"")
+    except ValueError:
+        return None
+    return millis if isfinite(millis) and millis >= 0 else None

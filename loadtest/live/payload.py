@@ -1,0 +1,63 @@
+"""The JSON that is sent for a request."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from loadtest.live.endpoint import PATHS, Server
+from loadtest.live.prompts import prompt
+from loadtest.workload.model import Request
+
+# Not every server takes these, and load can be sent without them.
+OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "cache_salt")
+
+
+class Payload(NamedTuple):
+    path: str
+    body: bytes
+    stream: bool
+    choices: int
+    forced: bool  # the answer should have exactly the request's output tokens
+
+
+def payload(request: Request, index: int, server: Server, salt: bytes) -> Payload:
+    if request.body is None:
+        # Our words need no escaping, and a long prompt is not worth scanning for it.
+        text = msgspec.Raw(b'"%b"' % prompt(request, index, salt, server.counting))
+        fields = prompt_fields(server.api, text) | _length_fields(request, server)
+    else:
+        own_salt = str(request.body.get("cache_salt", ""))
+        fields = request.body | {"cache_salt": (salt.decode() + own_salt)[:128]}
+    forced = bool(fields.get("ignore_eos") or "sim_output_tokens" in fields)
+    body = complete(fields, server, stream=request.stream)
+    choices = body.get("n")
+    return Payload(
+        path=PATHS["chat" if "messages" in body else "completions"],
+        body=msgspec.json.encode(body),
+        stream=bool(body.get("stream")),
+        choices=choices if isinstance(choices, int) and choices > 1 else 1,
+        forced=forced,
+    )
+
+
+def prompt_fields(api: str, text: object) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": text}]} if api == "chat" else {"prompt": text}
+
+
+def complete(fields: dict[str, Any], server: Server, *, stream: bool) -> dict[str, Any]:
+    """With the model, streaming and the user's extra fields."""
+    extra = server.endpoint.extra_body
+    body = {**fields, "model": server.model, "stream": stream, "stream_options": {"include_usage": True}, **extra}
+    unwanted = {name for name, value in extra.items() if value is None} | server.rejected_fields
+    if not body["stream"]:
+        unwanted.add("stream_options")
+    return {name: value for name, value in body.items() if name not in unwanted}
+
+
+def _length_fields(request: Request, server: Server) -> dict[str, Any]:
+    cap = server.endpoint.max_tokens
+    if cap is None:
+        return {"max_tokens": request.output_tokens, "ignore_eos": True}
+    if server.max_model_len:
+        cap = min(cap, server.max_model_len - request.input_tokens)
+    return {"max_tokens": cap, "sim_output_tokens": request.output_tokens}

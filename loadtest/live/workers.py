@@ -1,0 +1,94 @@
+"""Runs the shares of a workload, in this process or in one each."""
+
+import gc
+import multiprocessing
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from time import monotonic
+
+import uvloop
+
+from loadtest.live.driver import TICK_S, Driver, Share
+from loadtest.live.health import Measured
+from loadtest.live.progress import Counts
+
+GoOn = Callable[[Counts], bool]
+
+
+def run_here(share: Share, go_on: GoOn, agree_origin: Callable[[], float] = monotonic) -> Measured:
+    driver = Driver(share)
+
+    async def drive() -> Measured:
+        return await driver.run(agree_origin(), go_on)
+
+    gc.freeze()  # a full collection over a long trace would stall the loop
+    try:
+        return uvloop.run(drive())
+    finally:
+        gc.unfreeze()
+
+
+def run_apart(shares: Sequence[Share], go_on: GoOn) -> list[Measured]:
+    """A worker says that it is ready, is told the origin, reports its counts each tick and at last what it measured."""
+    context = multiprocessing.get_context("spawn")
+    pipes = [context.Pipe() for _ in shares]
+    workers = [context.Process(target=_work, args=(theirs,), daemon=True) for _, theirs in pipes]
+    ours = [pipe for pipe, _ in pipes]
+    try:
+        for worker, (_, theirs) in zip(workers, pipes, strict=True):
+            worker.start()
+            theirs.close()
+        for pipe, share in zip(ours, shares, strict=True):
+            pipe.send(share)
+        for pipe in ours:
+            pipe.recv()
+        origin = monotonic() + TICK_S  # the clock is the machine's, so all agree on it
+        for pipe in ours:
+            pipe.send(origin)
+        return _gather(ours, go_on)
+    except (EOFError, ConnectionError):
+        raise OSError("a load process ended unexpectedly") from None
+    finally:
+        for worker in filter(lambda worker: worker.pid, workers):
+            worker.kill()
+            worker.join()
+
+
+def _gather(pipes: list[Connection], go_on: GoOn) -> list[Measured]:
+    counts = dict.fromkeys(pipes, Counts())
+    measured: dict[Connection, Measured] = {}
+    stopping = False
+    while running := [pipe for pipe in pipes if pipe not in measured]:
+        ready = wait(running, TICK_S)
+        for pipe in filter(ready.__contains__, running):
+            message = pipe.recv()
+            if isinstance(message, Measured):
+                measured[pipe] = message
+            else:
+                counts[pipe] = message
+        if not stopping and not go_on(sum(counts.values(), Counts())):
+            stopping = True
+            for pipe in running:
+                with suppress(ConnectionError):  # it has just finished
+                    pipe.send("stop")
+    return [measured[pipe] for pipe in pipes]
+
+
+def _work(pipe: Connection) -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):  # they reach the whole process group, and the parent decides
+        signal.signal(stop, signal.SIG_IGN)
+
+    def agree_origin() -> float:
+        pipe.send("ready")
+        return float(pipe.recv())
+
+    def go_on(counts: Counts) -> bool:
+        pipe.send(counts)
+        return not pipe.poll()
+
+    with suppress(EOFError, ConnectionError):  # the parent is gone
+        pipe.send(run_here(pipe.recv(), go_on, agree_origin))
+        while True:  # leaving with an unread message would reset the pipe before the parent has read ours
+            pipe.recv()
