@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gateway.access.access import ANYONE
 from gateway.core.job import Refusal
 from gateway.core.record import Outcome
+from gateway.fleet.fleet import Failure
 from gateway.proxy import answers, headers
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.call import Call, UnknownModel, prepare
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 NOT_READY = Refusal("no_replica", "No replica that has been reached serves this model.")
 # What each failure says of the replica. Those that are missing, such as an idle socket it closed, say nothing.
-BLAME = {
+BLAME: dict[str, Failure] = {
     "connect_failed": "connect",
     "connection_lost": "reset",
     "stream_cut": "reset",
@@ -110,7 +111,7 @@ class Exchange:
     def first_output(self) -> None:
         job = self.call.job
         self.commit()
-        self._remember(self.meter and self.meter.id)
+        self._remember(self.meter.id if self.meter else None)
         if job.events:
             self.proxy.dispatch(self.proxy.dispatcher.first_token(job, job.last_event))
 
@@ -213,7 +214,7 @@ class Exchange:
             proxy.access.settle(self.tenant, job.prompt_tokens, used, now)
             if outcome == "ok" and job.replica and not job.weightless:
                 proxy.fleet.succeeded(job.replica)
-                self._remember(whole.id if whole else self.meter and self.meter.id)
+                self._remember(whole.id if whole else self.meter.id if self.meter else None)
         if not self.route.weightless:
             proxy.telemetry.finish(record, self.call.job if self.admitted else None, self.trace)
         proxy.dispatch(decided)

@@ -14,7 +14,7 @@ from gateway.proxy.limits import Limits, Rejected
 from gateway.proxy.routes import Route
 
 if TYPE_CHECKING:
-    from gateway.access.access import Tenant
+    from gateway.access.tenant import Tenant
 
 
 class Gate(Protocol):
