@@ -37,9 +37,10 @@ class Engine:
     def add(self, sequence: Sequence, now: float) -> None:
         seconds = self._costs.request_ms * 1e-3 + self._costs.intake_us * 1e-6 * sequence.prompt
         self._intake_free = max(self._intake_free, now) + seconds / self.speed
-        self._inbox.append((self._intake_free, sequence))
+        ready = self._intake_free + self._costs.latency_ms * 1e-3
+        self._inbox.append((ready, sequence))
         if self._turn == inf:
-            self._turn = self._intake_free
+            self._turn = ready
 
     def abort(self, sequence: Sequence) -> None:
         """Batches already scheduled may still name it."""
@@ -106,7 +107,8 @@ class Engine:
         launched = now
         if batch.prefill:
             graphed = batch.prefill + batch.decodes <= self.profile.graph_tokens
-            host_s = (costs.graph_launch_ms if graphed else costs.launch_ms) * 1e-3 / self.speed
+            host_ms = costs.graph_launch_ms if graphed else costs.launch_ms
+            host_s = (host_ms + costs.mixed_launch_ms * bool(batch.decodes)) * 1e-3 / self.speed
             # The queue of kernels is shorter than a step, so the host cannot get far ahead of the GPU.
             launched = max(now + host_s, start + costs.launch_share * seconds)
         self._gpu_free = max(start + seconds, launched)

@@ -26,7 +26,8 @@ class Scheduler:
         self.counters = Counters()
         self.waiting: deque[Sequence] = deque()
         self.decoding: dict[Sequence, int] = {}  # to the step of its last token
-        self.context = 0  # tokens that the decoding sequences hold
+        self._context = 0  # tokens that the decoding sequences hold
+        self._longest = 0  # the most that one of them holds
         self._prefilling: Sequence | None = None
         self._budget = profile.max_num_batched_tokens
         self._seats = min(profile.max_num_seqs, self._budget)
@@ -37,6 +38,11 @@ class Scheduler:
     @property
     def running(self) -> int:
         return len(self.decoding) + (self._prefilling is not None)
+
+    @property
+    def context(self) -> int:
+        """What decoding reads, and on top the longest sequence's lead over the mean, since the kernel waits for it."""
+        return self._context + self._longest - self._context // len(self.decoding) if self.decoding else 0
 
     def schedule(self) -> Batch | None:
         """The next step, or None if there is no work."""
@@ -64,7 +70,8 @@ class Scheduler:
     def decode(self, steps: int) -> None:
         tokens = steps * len(self.decoding)
         self._step += steps
-        self.context += tokens
+        self._context += tokens
+        self._longest += steps if tokens else 0
         self.cache.used += tokens
         self.counters.generation_tokens += tokens
 
@@ -96,7 +103,8 @@ class Scheduler:
         sequence.made += 1
         sequence.since = self._step
         self.counters.generation_tokens += 1
-        self.context += sequence.length
+        self._context += sequence.length
+        self._longest = max(self._longest, sequence.length)
         self.decoding[sequence] = last = self._step + sequence.output - sequence.made
         heappush(self._endings, (last, next(self._order), sequence))
         batch.started.append(sequence)
@@ -123,5 +131,7 @@ class Scheduler:
             decoded = self._step - sequence.since
             sequence.made += decoded
             sequence.computed = sequence.length = sequence.length + decoded
-            self.context -= sequence.length
+            self._context -= sequence.length
+            if sequence.length == self._longest:
+                self._longest = max((s.length + self._step - s.since for s in self.decoding), default=0)
         self.cache.release(sequence, returning=returning)

@@ -29,6 +29,9 @@ class ReplicaSample(NamedTuple):
     running: float
     waiting: float
     kv_usage: float | None
+    prompt_tokens: int  # these three count from the replica's start
+    generation_tokens: int
+    preemptions: int
 
 
 class Sample(NamedTuple):
@@ -189,8 +192,11 @@ class Simulation:
             self._gateways.remove(replica)
 
     def _sample(self, now: float) -> None:
-        present = self._gateways.replicas
-        replicas = {name: ReplicaSample(replica.inflight, *replica.load) for name, replica in present.items()}
+        replicas = {}
+        for name, replica in self._gateways.replicas.items():
+            counts = replica.engine.scheduler.counters
+            totals = counts.prompt_tokens, counts.generation_tokens, counts.preemptions
+            replicas[name] = ReplicaSample(replica.inflight, *replica.load, *totals)
         self.samples.append(Sample(now, sum(len(dispatcher.queue) for dispatcher in self.dispatchers), replicas))
 
     def _watch_misses(self) -> None:
