@@ -1,0 +1,1 @@
+"""The engine model behind the HTTP routes of vLLM, in real time."""

@@ -1,0 +1,99 @@
+"""One simulated replica's routes."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from gateway import __version__
+from loadtest.twin.engine import Engine
+from loadtest.twin.fleet import ReplicaSpec
+from loadtest.twin.sequence import Sequence
+from loadtest.twin.server.connection import Connection
+from loadtest.twin.server.metrics import Metrics
+from loadtest.twin.server.pacer import Pacer
+from loadtest.twin.server.replies import Embeddings, Generation, Stream
+from loadtest.twin.server.requests import TOKEN_BYTES, ApiError, Body, check_length, token_ids
+
+COMPLETION_TOKENS = 16  # the API's default cap on /v1/completions
+
+
+class Routes:
+    def __init__(self, spec: ReplicaSpec, model: str) -> None:
+        engine = Engine(spec.profile, spec.speed)
+        self._profile = spec.profile
+        self._model = model
+        self._metrics = Metrics(engine, model)
+        self._pacer = Pacer(engine, self._metrics)
+        card = {
+            "id": model,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "weir-sim",
+            "root": spec.profile.name,
+            "parent": None,
+            "max_model_len": spec.profile.context_limit,
+        }
+        self._pages = {
+            "/health": b"",
+            "/health_generate": b"",
+            "/version": msgspec.json.encode({"version": __version__, "simulated": True}),
+            "/v1/models": msgspec.json.encode({"object": "list", "data": [card]}),
+        }
+        self._posts: dict[str, Callable[[Connection, Body], None]] = {
+            "/v1/chat/completions": partial(self._generate, chat=True),
+            "/v1/completions": partial(self._generate, chat=False),
+            "/v1/embeddings": self._embed,
+            "/tokenize": self._tokenize,
+        }
+
+    def handle(self, connection: Connection, method: str, path: str, content: bytes) -> None:
+        if method == "POST" and path in self._posts:
+            try:
+                self._posts[path](connection, self._read(content))
+            except ApiError as error:
+                connection.respond(error.status, msgspec.json.encode(error.body))
+        elif method == "GET" and path == "/metrics":
+            connection.respond(200, self._metrics.page(), CONTENT_TYPE_LATEST.encode())
+        elif method == "GET" and path in self._pages:
+            connection.respond(200, self._pages[path])
+        elif path in self._posts or path in self._pages:
+            connection.respond(405, b"" if method == "HEAD" else b'{"detail":"Method Not Allowed"}')
+        else:
+            connection.respond(404, b"" if method == "HEAD" else b'{"detail":"Not Found"}')
+
+    def _read(self, content: bytes) -> Body:
+        try:
+            body = msgspec.json.decode(content, type=Body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ApiError(f"Invalid request: {error}") from None
+        if body.model and body.model != self._model:
+            raise ApiError(f"The model `{body.model}` does not exist.", "model", 404)
+        if body.stream_options and not body.stream:
+            raise ApiError("Stream options can only be defined when `stream=True`.", "stream_options")
+        return body
+
+    def _generate(self, connection: Connection, body: Body, *, chat: bool) -> None:
+        reply = (Stream if body.stream else Generation)(connection, body, self._model, chat=chat)
+        for prompt in body.prompts("messages" if chat else "prompt"):
+            tokens = len(prompt) // TOKEN_BYTES
+            output, reason = body.answer(tokens, self._profile.context_limit, None if chat else COMPLETION_TOKENS)
+            blocks = body.blocks(prompt, self._profile.block_tokens)
+            for _ in range(body.n or 1):
+                reply.add(Sequence(tokens, output, blocks), reason)
+        self._pacer.submit(reply)
+
+    def _embed(self, connection: Connection, body: Body) -> None:
+        reply = Embeddings(connection, body, self._model)
+        for prompt in body.prompts("input"):
+            tokens = len(prompt) // TOKEN_BYTES
+            check_length(tokens, 0, self._profile.context_limit)
+            reply.add(Sequence(tokens, 1, body.blocks(prompt, self._profile.block_tokens)), "stop")
+        self._pacer.submit(reply)
+
+    def _tokenize(self, connection: Connection, body: Body) -> None:
+        tokens = token_ids(body.prompts("messages" if body.messages else "prompt")[0])
+        answer = {"count": len(tokens), "max_model_len": self._profile.context_limit, "tokens": tokens}
+        connection.respond(200, msgspec.json.encode(answer))
