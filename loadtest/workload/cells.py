@@ -1,6 +1,5 @@
 """Numbers as people and spreadsheets write them. Each function raises ValueError with the cause."""
 
-import math
 import re
 import reprlib
 
@@ -31,8 +30,8 @@ class Numbers:
             value = float(self._plain(cell.strip()) if isinstance(cell, str) else str(cell))
         except ValueError:
             raise ValueError(f"{shown(cell)} is not a number") from None
-        if not math.isfinite(value):
-            raise ValueError(f"{shown(cell)} is not a finite number")
+        if not abs(value) < 1e20:  # Unix nanoseconds fit, and NaN does not
+            raise ValueError(f"{shown(cell)} is out of range")
         return value
 
     def count(self, cell: object) -> int:

@@ -23,11 +23,17 @@ class Clock:
         self._date_order = date_order
         self._scale: float | None = None
         self._first: datetime | None = None
+        self._first_as_iso: datetime | None = None  # with a time zone only if the file has them
         self._minutes: dict[str, float] = {}
         self._dates: set[str] = set()
         self._guessed: str | None = None
 
     def seconds(self, cell: object) -> float:
+        if self._first_as_iso is not None and isinstance(cell, str):
+            try:  # nearly all the time of a very large file is spent here
+                return (datetime.fromisoformat(cell) - self._first_as_iso).total_seconds()
+            except (ValueError, TypeError):
+                pass
         if self._first is not None and isinstance(cell, str):
             return self._date(cell)
         if self._scale is None:
@@ -61,6 +67,8 @@ class Clock:
             raise ValueError("a value is missing")
         try:
             moment = datetime.fromisoformat(text)
+            if self._first is None:
+                self._first_as_iso = moment
         except ValueError:
             moment = self._parse_loosely(text, cell)
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

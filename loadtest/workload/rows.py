@@ -48,7 +48,7 @@ class Rows:
         input_tokens = _read(fields, self._input, self._numbers.count)
         output_tokens = _read(fields, self._output, self._numbers.count)
         if not input_tokens or not output_tokens:
-            self.left_out["that have no tokens (failed requests)"] += 1
+            self.left_out["had 0 tokens, the mark of a failed request"] += 1
             return []
         hashes = _read(fields, self._hashes, cells.hash_ids)
         block_tokens = self.options.block_tokens or self.sheet.format.block_tokens
@@ -90,20 +90,17 @@ class RecordRows(Rows):
         name = self._name
         outcome = _read(fields, name["outcome"], _outcome)
         if outcome == "invalid":
-            self.left_out["that were invalid requests"] += 1
+            self.left_out["the server had rejected as invalid"] += 1
             return []
         route = str(fields.get(name["route"]))
         if route.endswith(("tokenize", "count_tokens")):
-            self.left_out["that only counted tokens"] += 1
+            self.left_out["only counted tokens"] += 1
             return []
-        if outcome == "ok" and (absent := {self._input, self._output} - fields.keys()):
-            raise BadRowError("a value is missing", min(absent))
-        output_tokens = _read(fields, self._output, self._length)
-        prefill_only = route.endswith(("embeddings", "rerank", "score"))
+        served, prefill_only = outcome == "ok", route.endswith(("embeddings", "rerank", "score"))
         request = Request(
             time,
-            _read(fields, self._input, self._length),
-            1 if prefill_only else output_tokens,
+            self._tokens(fields, self._input, served),
+            1 if prefill_only else self._tokens(fields, self._output, served),
             _read(fields, self._hashes, cells.hash_ids),
             self.options.block_tokens or _read(fields, name["block_tokens"], self._length) or RECORDS.block_tokens,
             stream=str(fields.get(name["stream"])).lower() != "false",
@@ -111,6 +108,12 @@ class RecordRows(Rows):
             tenant=_read(fields, name["tenant"], _label),
         )
         return [request]
+
+    def _tokens(self, fields: dict[str, Any], column: str, served: bool) -> int:
+        """A served row has its lengths, or says with a null that they are unknown."""
+        if served and fields.get(column, "") is not None:
+            return max(1, _read(fields, column, self._numbers.count))
+        return _read(fields, column, self._length)
 
     def _length(self, cell: object) -> int:
         return UNKNOWN if cells.is_empty(cell) else self._numbers.count(cell)
@@ -132,7 +135,7 @@ class ConversationRows(Rows):
         column = self.sheet.spelling("conversations")
         turns = bodies.from_conversation(fields.get(column), column)
         if not turns:
-            self.left_out["that have no reply"] += 1
+            self.left_out["had no reply"] += 1
         return turns
 
 

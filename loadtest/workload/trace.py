@@ -69,11 +69,11 @@ class Scan:
     def _bad_row(self, error: BadRowError) -> None:
         if not self.rows.options.skip_bad_rows:
             raise error
-        self.rows.left_out["that could not be read"] += 1
+        self.rows.left_out["could not be read"] += 1
 
     @property
     def notes(self) -> tuple[str, ...]:
-        notes = [f"Left out {count:,} rows {why}." for why, count in self.rows.left_out.items()]
+        notes = [f"Left out {count:,} row{'s' * (count > 1)} that {why}." for why, count in self.rows.left_out.items()]
         if isinstance(self.rows, RecordRows) and len(self.rows.scenarios) > 1 and not self.rows.options.scenario:
             notes.append(f"The {len(self.rows.scenarios)} scenarios follow one another; --scenario picks one.")
         return tuple(notes)
@@ -125,7 +125,7 @@ def _read_trace(path: Path, part: Slice, options: ReadOptions, _version: object)
     _align(requests)
     notes = scan.notes
     if drawn:
-        notes += (f"Drew the unknown lengths of {drawn:,} refused or failed requests from the served ones.",)
+        notes += (f"Drew lengths from the served rows for {drawn:,} whose own are unknown (refused or failed).",)
     cut_short = scan.latest - scan.earliest >= part.start_s + part.span_s and len(requests) != part.limit
     return Trace(scan.rows.sheet.format.name, requests, cut_short, drawn, notes)
 
