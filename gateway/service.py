@@ -66,7 +66,7 @@ class Gateway:
         self.roster.configure(sources)
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Serve until `stop` is set, then drain. A background task that fails also drains before it raises."""
+        """Serve until `stop` is set, then drain; cancelling cuts that short. A background failure also drains."""
         background = asyncio.create_task(self._background())
         background.add_done_callback(lambda _: stop.set())
         try:
@@ -76,7 +76,10 @@ class Gateway:
                 await stop.wait()
                 grace = self.live.config.grace_period
                 log.info("draining: requests in flight have %g s to finish; signal again to stop now", grace)
-                await self.proxy.drain(grace)
+                try:
+                    await self.proxy.drain(grace)
+                except asyncio.CancelledError:
+                    await self.proxy.drain(0)
         finally:
             background.cancel()
             with suppress(asyncio.CancelledError):

@@ -88,7 +88,8 @@ class Fleet:
 
     def failed(self, replica: Replica, kind: Failure) -> None:
         member = self._members.get(replica.name)
-        if member is None or kind == "overload":
+        # Overload is no fault in a replica that has our other requests. An empty one is paused or taken by others.
+        if member is None or (kind == "overload" and len(replica.jobs) > 1):
             return
         if kind == "model":
             self.missed("")

@@ -15,7 +15,7 @@ from gateway.fleet.member import Member
 from gateway.fleet.probe import Prober
 
 RECHECK = 1.0
-TRIAL_TIMEOUT = 5.0
+MOST_PATIENCE = 5.0
 # The least work that each kind of model accepts. A route that the model lacks answers 4xx.
 TRIALS: dict[str, dict[str, object]] = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "ping"}], "max_tokens": 1},
@@ -45,7 +45,7 @@ def stalled_for(member: Member, now: float) -> float:
 async def examine(member: Member, prober: Prober, stall_timeout: float, froze: Callable[[], None]) -> None:
     """Decide on a replica that has stalled for the timeout. If it is frozen, stay until it thaws or dies."""
     health, advanced = member.health, member.progress.advanced
-    patience = min(max(stall_timeout / 4, 1.0), TRIAL_TIMEOUT)
+    patience = min(max(stall_timeout / 4, 1.0), MOST_PATIENCE)
     evidence = "it reports no work" if member.idle_scrapes >= 2 else await _fails_to_generate(member, prober, patience)
     stalled_for(member, monotonic())
     if not evidence or member.progress.advanced > advanced:
@@ -54,7 +54,7 @@ async def examine(member: Member, prober: Prober, stall_timeout: float, froze: C
     health.froze(f"nothing advanced for {stall_timeout:g} s and {evidence}")
     froze()
     while health.state == "frozen":
-        status = 0 if await _fails_to_generate(member, prober, patience) else await _trial(member, prober)
+        status = 0 if await _fails_to_generate(member, prober, patience) else await _trial(member, prober, patience)
         if 400 <= status < 500:  # it takes none of the trials, so only real requests can tell
             await asyncio.sleep(stall_timeout)
         if 0 < status < 500:
@@ -68,11 +68,11 @@ async def _fails_to_generate(member: Member, prober: Prober, patience: float) ->
     return f"/health_generate failed ({answer})" if answer.failed else None
 
 
-async def _trial(member: Member, prober: Prober) -> int:
+async def _trial(member: Member, prober: Prober, patience: float) -> int:
     """The status of a one-token request. Not every engine has /health_generate, and a client would wait long."""
     for path, body in TRIALS.items():
         request = msgspec.json.encode({"model": member.models[0], **body})
-        answer = await prober.ask(member.backend, path, TRIAL_TIMEOUT, request)
+        answer = await prober.ask(member.backend, path, patience + 1, request)
         if answer.failed or answer.status == 200:
             return answer.status
     return 404
