@@ -17,7 +17,7 @@ from loadtest.workload.spec import WorkloadSpec
 @click.option("--max-model-len", type=click.IntRange(min=1), metavar="N", help="Count the rows beyond this context.")
 @click.option("--url", help="Take the context from this server.")
 @click.option("--model", help="With --url, if it serves several.")
-@click.option("--api-key", envvar="WEIR_API_KEY", help="With --url.")
+@click.option("--api-key", envvar="WEIR_TARGET_API_KEY", help="With --url.")
 @click.option("--sim", metavar="PROFILE", help="Take the context from this profile.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def command(

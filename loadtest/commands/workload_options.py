@@ -20,7 +20,7 @@ from loadtest.workload.spec import WorkloadSpec
 Command = Callable[..., Any]
 
 
-def _number(text: str, least: float = 1e-6, most: float = 1e6) -> float:
+def parse_number(text: str, least: float = 1e-6, most: float = 1e6) -> float:
     try:
         value = float(text)
     except ValueError:
@@ -40,7 +40,7 @@ def _columns(text: str) -> list[tuple[str, str]]:
 _SLICE = (
     click.option(
         "--speed",
-        type=Parsed("x", lambda text: _number(text.removesuffix("x"))),
+        type=Parsed("x", lambda text: parse_number(text.removesuffix("x"))),
         help="Replay this many times as fast.",
     ),
     click.option("--start", "start_s", type=DURATION, help="Skip this much of the trace, in its own time."),
@@ -73,17 +73,17 @@ _LOAD = (
         multiple=True,
         help=f"Such as 1024x256, or {', '.join(synthetic.NAMED)}.",
     ),
-    click.option("--rate", type=Parsed("rps", _number), help="Open loop: requests a second."),
+    click.option("--rate", type=Parsed("rps", parse_number), help="Open loop: requests a second."),
     click.option("--concurrency", type=click.IntRange(1, 100_000), metavar="N", help="Closed loop: clients."),
     click.option("--arrivals", type=click.Choice(PROCESSES), help="With --rate.  [default: the trace's, else poisson]"),
     click.option(
         "--gap-cv",
-        type=Parsed("cv", lambda text: _number(text, 0.01, 20)),
+        type=Parsed("cv", lambda text: parse_number(text, 0.01, 20)),
         help="Burstiness of gamma arrivals; 1 is Poisson.  [default: 2]",
     ),
     click.option(
         "--ramp-from",
-        type=Parsed("rps", lambda text: _number(text, 0)),
+        type=Parsed("rps", lambda text: parse_number(text, 0)),
         help="A ramp goes from this to --rate.  [default: 0]",
     ),
     click.option("--turns", type=click.IntRange(1, 1000), metavar="N", help="Turns a session; each extends the last."),

@@ -1,5 +1,6 @@
 """One request, from when it is due to its record."""
 
+import asyncio
 import re
 from collections.abc import Callable
 from math import isfinite
@@ -28,8 +29,13 @@ class Call:
         self._pool, self._backend, self._done = pool, backend, done
         self.sent = monotonic()
         self._start = min(due, self.sent)  # a timer may fire a fraction of a millisecond early
-        record.lag_ms = self._elapsed_ms(self.sent)
         self._send(fresh=False)
+        self._note_lag()
+        if not self._upstream.transport:  # connecting begins on the loop's next turn, and that wait is ours too
+            asyncio.get_running_loop().call_soon(self._note_lag)
+
+    def _note_lag(self) -> None:
+        self.record.lag_ms = self._elapsed_ms(monotonic())
 
     def _send(self, *, fresh: bool) -> None:
         body = self.payload.body
@@ -51,7 +57,7 @@ class Call:
         answer = self.answer
         answer.feed(data, monotonic())
         if answer.meter.fault:
-            self._upstream.hang_up()
+            self._upstream.drop(self)
             self.on_end()
 
     def on_end(self) -> None:
@@ -75,7 +81,7 @@ class Call:
             self._end("failed", "stream_cut" if self.record.status else reason)
 
     def give_up(self, outcome: Outcome, reason: str) -> None:
-        self._upstream.hang_up()
+        self._upstream.drop(self)
         if self.answer.meter.complete:
             self.on_end()
         else:

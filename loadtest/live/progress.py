@@ -37,14 +37,16 @@ class Progress:
         self._of_seconds = f"/{workload.duration_s:,.0f}" if timed else ""
         self._of_requests = "" if workload.concurrency and timed else f"/{len(workload.requests):,}"
 
-    def show(self, counts: Counts) -> None:
+    def show(self, counts: Counts, elapsed_s: float | None = None) -> None:
+        """`elapsed_s` is for a run in virtual time."""
         now = monotonic()
         if self._label is None or now - self._shown < (0.25 if self._terminal else 5.0):
             return
         self._shown = now
+        elapsed_s = now - self._began if elapsed_s is None else elapsed_s
         in_flight = counts.sent - counts.ok - counts.refused - counts.failed
         line = printable(
-            f"{self._label} {now - self._began:,.0f}{self._of_seconds} s: {counts.sent:,}{self._of_requests} sent, "
+            f"{self._label} {elapsed_s:,.0f}{self._of_seconds} s: {counts.sent:,}{self._of_requests} sent, "
             f"{in_flight:,} in flight, {counts.ok:,} ok, {counts.refused:,} refused, {counts.failed:,} failed"
         )
         if self._terminal:

@@ -1,14 +1,14 @@
 """Sends a workload to a live server and returns its records."""
 
-import resource
 import secrets
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gateway.core.record import Record
+from gateway.open_files import raise_file_limit
 from loadtest.live.driver import Share
 from loadtest.live.endpoint import Server
 from loadtest.live.health import Health, assess
@@ -27,7 +27,7 @@ class LoadResult:
 
 def run_load(workload: Workload, server: Server, *, processes: int = 1, label: str | None = None) -> LoadResult:
     """Each call has a salt of its own, so it finds nothing in the server's cache. Progress is shown under `label`."""
-    _allow_many_sockets()
+    raise_file_limit()
     salt = secrets.token_hex(8).encode()
     parts = min(processes, workload.concurrency or len(workload.requests))
     shares = [Share(workload, server, salt, part, parts) for part in range(parts)]
@@ -59,9 +59,3 @@ def _noting_signals() -> Iterator[threading.Event]:
     finally:
         for stop, handler in before.items():
             signal.signal(stop, handler)
-
-
-def _allow_many_sockets() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

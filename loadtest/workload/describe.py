@@ -4,14 +4,16 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from pathlib import Path
 
 from loadtest.workload.formats import ReadOptions
 from loadtest.workload.model import Request, TooManyRequestsError
+from loadtest.workload.rows import UNKNOWN
 from loadtest.workload.trace import Scan, Slice, has_times, read_trace, scan_trace
 
+MOST_HELD = 250_000  # requests; a longer slice is described as it streams past
 MAX_BLOCKS = 2_000_000  # remembered for the reusable share; the rows after that are not part of it
 
 
@@ -57,30 +59,36 @@ class Tally:
         self.speed, self.context, self.beyond_context = speed, context, 0
         self.estimated = False
         self.blocks = self.reused_blocks = 0
-        self.first, self.last = math.inf, -math.inf
+        self.first = self.last = 0.0
         self.in_order, self.longest_gap, self.squared_gaps = True, 0.0, 0.0
         self._prefixes: set[int] = set()
         for request in requests:
             self._add(request)
 
     def _add(self, request: Request) -> None:
+        self._add_arrival(request.arrival_s / self.speed)
+        if UNKNOWN in (request.input_tokens, request.output_tokens):
+            return
         self.inputs[request.input_tokens] += 1
         self.outputs[request.output_tokens] += 1
         if self.context and request.input_tokens + request.output_tokens > self.context:
             self.beyond_context += 1
         self.estimated |= request.body is not None
-        self._add_arrival(request.arrival_s / self.speed)
         if request.hash_ids and len(self._prefixes) < MAX_BLOCKS:
             self._add_blocks(request)
 
     def _add_arrival(self, time: float) -> None:
-        if self.by_second:
-            gap = time - self.last
-            self.in_order &= gap >= 0
-            self.longest_gap = max(self.longest_gap, gap)
-            self.squared_gaps += gap * gap
+        if not self.by_second:
+            self.first = self.last = time
         self.by_second[int(time)] += 1
-        self.first, self.last = min(self.first, time), max(self.last, time)
+        gap = time - self.last
+        if gap < 0:
+            self.in_order, self.first = False, min(self.first, time)
+            return
+        self.last = time
+        self.squared_gaps += gap * gap
+        if gap > self.longest_gap:
+            self.longest_gap = gap
 
     def _add_blocks(self, request: Request) -> None:
         prefixes = list(accumulate(request.hash_ids, lambda head, block: hash((head, block)), initial=0))[1:]
@@ -89,7 +97,7 @@ class Tally:
         self._prefixes.update(prefixes)
 
     def description(self, format: str, timed: bool, drawn: int, notes: tuple[str, ...]) -> Description:
-        count = self.inputs.total()
+        count = self.by_second.total()
         duration_s = round(self.last - self.first, 6) if timed else None
         has_gaps = duration_s and self.in_order
         return Description(
@@ -119,12 +127,11 @@ class Tally:
 
 def describe(path: Path, part: Slice, options: ReadOptions, speed: float, context: int | None) -> Description:
     def tally_all(scan: Scan) -> Tally:
-        requests = chain.from_iterable(scan)
-        return Tally((r for r in requests if r.input_tokens and r.output_tokens), speed, context)
+        return Tally(chain.from_iterable(scan), speed, context)
 
     timed = has_times(path, options)
     try:
-        trace = read_trace(path, part, options)
+        trace = read_trace(path, part if part.limit else replace(part, most=MOST_HELD), options)
     except TooManyRequestsError:
         if part.limit:
             raise
@@ -132,7 +139,11 @@ def describe(path: Path, part: Slice, options: ReadOptions, speed: float, contex
         tally = Tally(trace.requests, speed, context)
         return tally.description(trace.format, timed, trace.drawn, trace.notes)
     tally, scan = scan_trace(path, part, options, tally_all)
-    notes = (*scan.notes, "This is too long to replay in one run; any rows of unknown length are not counted.")
+    if not tally.inputs:
+        raise scan.nothing_found()
+    notes = scan.notes
+    if unknown := tally.by_second.total() - tally.inputs.total():
+        notes += (f"The token figures leave out {unknown:,} rows of unknown length.",)
     return tally.description(scan.rows.sheet.format.name, timed, 0, notes)
 
 

@@ -26,6 +26,7 @@ class Slice:
     start_s: float = 0.0  # from the file's earliest row
     span_s: float = inf
     limit: int | None = None
+    most: int = MAX_REQUESTS  # a longer slice is an error
 
 
 @dataclass(frozen=True)
@@ -131,12 +132,12 @@ def _read_trace(path: Path, part: Slice, options: ReadOptions, _version: object)
 
 
 def _collect(scan: Scan) -> list[Request]:
-    limit = scan.part.limit or MAX_REQUESTS + 1
+    limit = scan.part.limit or scan.part.most + 1
     requests: list[Request] = []
     for session in scan:
         for turn, request in enumerate(session):
             requests.append(replace(request, follows=len(requests) - 1) if turn else request)
-        if min(len(requests), limit) > MAX_REQUESTS:
+        if min(len(requests), limit) > scan.part.most:
             raise TooManyRequestsError(f"{scan.path} has")
         if len(requests) >= limit and not scan.rows.time_column:
             break

@@ -1,12 +1,12 @@
 import json
 import random
-import tracemalloc
+import describe, tracemalloc
 
 import pytest
 from click.testing import CliRunner
 
 from gateway.core.errors import InputError
-from loadtest.workload import trace
+from loadtest.workload import describe, trace
 from weir.__main__ import main
 
 
@@ -76,9 +76,10 @@ def test_weir_trace_describes_a_slice(save):
     assert "37.5% of blocks" in CliRunner().invoke(main, ["trace", str(path)]).output
 
 
-def test_a_file_too_large_to_replay_can_still_be_described(save, load, monkeypatch):
+def test_a_file_too_large_to_replay_can_still_be_described(save, monkeypatch):
     held = described(save(table(range(50))))
-    monkeypatch.setattr(trace, "MAX_REQUESTS", 20)
-    assert {**described(save(table(range(50)))), "notes": []} == held
+    monkeypatch.setattr(describe, "MOST_HELD", 20)
+    assert described(save(table(range(50)))) == held
+    assert described(save(table(range(49, -1, -1)))) == {**held, "gap_cv": None, "longest_gap_s": None}
     with pytest.raises(InputError, match="--duration or --limit"):
-        load(table(range(50)))
+        trace.read_trace(save(table(range(50))), trace.Slice(most=20), trace.ReadOptions())
