@@ -1,0 +1,91 @@
+"""weir beside vllm-router, smg and nginx: python -m benchmarks.cpu --peers VENV/bin"""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import click
+import uvloop
+
+from benchmarks.cpu import load
+from benchmarks.cpu.routers import SLO, Launcher, Router
+from gateway.open_files import raise_file_limit
+
+RUST = ("vllm-router", "smg")
+SMG = ("launch", "--disable-tokenizer-autoload")
+BARE = ("--policy", "round_robin", "--log-level", "error")
+PROGRAMS = {"vllm-router": "vllm-router", "smg": "smg", "nginx": "nginx", "weir-all": "redis-server"}
+Starter = Callable[[Launcher, Path], AbstractContextManager[Router]]
+STARTERS: dict[str, Starter] = {
+    "weir": lambda launcher, _: launcher.weir("weir", {}),
+    "weir-slo": lambda launcher, _: launcher.weir("weir-slo", {"policy": "slack", "slo": SLO}),
+    "weir-all": lambda launcher, _: launcher.weir_with_everything("weir-all"),
+    "vllm-router": lambda launcher, peers: launcher.rust("vllm-router", [peers / "vllm-router"]),
+    "smg": lambda launcher, peers: launcher.rust("smg", [peers / "smg", *SMG]),
+    "vllm-router-bare": lambda launcher, peers: launcher.rust("vllm-router-bare", [peers / "vllm-router", *BARE]),
+    "smg-bare": lambda launcher, peers: launcher.rust("smg-bare", [peers / "smg", *SMG, *BARE]),
+    "nginx": lambda launcher, _: launcher.nginx(),
+}
+Figures = dict[str, list[float]]  # by router, one for each round
+
+
+def measure(routers: list[Router], direct: Router, rounds: int, seconds: float) -> tuple[Figures, Figures, Figures]:
+    """Rounds take the routers in turn, so that a change in the machine's speed falls on all alike."""
+    tokens: Figures = defaultdict(list)
+    requests: Figures = defaultdict(list)
+    added: Figures = defaultdict(list)
+    for number in range(rounds):
+        click.echo(f"round {number + 1} of {rounds}", err=True)
+        _, floor = uvloop.run(load.per_token(direct, 200, seconds))
+        for router in routers:
+            cost, delay = uvloop.run(load.per_token(router, 200, seconds))
+            tokens[router.name].append(cost)
+            added[router.name].append((delay - floor) / 1000)
+        for router in routers:
+            requests[router.name].append(uvloop.run(load.per_request(router, 32, seconds)))
+    return tokens, requests, added
+
+
+def cells(figures: Figures, name: str) -> str:
+    """The median and range, and the ratio to the better Rust router."""
+    own = figures[name]
+    best = min((median(figures[peer]) for peer in RUST if peer in figures), default=None)
+    return f"{median(own):.1f} ({min(own):.1f}-{max(own):.1f}) | {f'{median(own) / best:.2f}' if best else '-'}"
+
+
+@click.command(help=__doc__)
+@click.option("--peers", type=Path, default=Path(".venv-peers/bin"), show_default=True, help="Holds the Rust routers.")
+@click.option("--router", "names", type=click.Choice(list(STARTERS)), multiple=True, help="Only this one; repeatable.")
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--seconds", type=click.FloatRange(0.1), default=3.0, show_default=True, help="Of each measurement.")
+@click.option("--hold", type=click.IntRange(0), default=5000, show_default=True, help="Streams for the memory figure.")
+def main(peers: Path, names: tuple[str, ...], rounds: int, seconds: float, hold: int) -> None:
+    names = names or tuple(STARTERS)
+    for name in PROGRAMS.keys() & names:
+        if not shutil.which(peers / name if name in RUST else PROGRAMS[name]):
+            raise click.UsageError(
+                f"{PROGRAMS[name]} is not installed; see docs/benchmarks.md, or choose with --router"
+            )
+    raise_file_limit()
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        launcher = Launcher(Path(folder))
+        direct = stack.enter_context(launcher.replica("--stamps"))
+        launcher.backends = [direct.url]
+        routers = [stack.enter_context(STARTERS[name](launcher, peers)) for name in names]
+        tokens, requests, added = measure(routers, direct, rounds, seconds)
+        click.echo("| Router | µs per token | Ratio | µs per request | Ratio | Added to the median token, ms |")
+        click.echo("|---|---|---|---|---|---|")
+        for name in names:
+            click.echo(f"| {name} | {cells(tokens, name)} | {cells(requests, name)} | {median(added[name]):.2f} |")
+        launcher.backends = [stack.enter_context(launcher.replica("--stamps", "--step", 1)).url]
+        if hold:
+            with STARTERS["weir"](launcher, peers) as weir:
+                click.echo(f"\nweir with {hold} open streams: {uvloop.run(load.holding(weir, hold)):.0f} MB resident")
+
+
+if __name__ == "__main__":
+    main()
