@@ -1,6 +1,6 @@
 import json
 import random
-import describe, tracemalloc
+import tracemalloc
 
 import pytest
 from click.testing import CliRunner
