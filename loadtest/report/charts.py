@@ -175,12 +175,13 @@ def _draw_row(
     svg: Element, bars: Sequence[tuple[str, float | None, str]], across: Scale, y: float, height: float, stacked: bool
 ) -> None:
     start = 0.0
+    last = max((lane for lane, (_, value, _) in enumerate(bars) if value is not None), default=None)
     for lane, (name, value, paint) in enumerate(bars):
         if value is not None:
             width = across(start + value) - across(start)
             bar = _add(svg, "rect", x=across(start), y=y, width=width, height=height - 2, rx=2, fill=paint)
             _add(bar, "title").text = f"{name}: {across.axis.show(value)}"
-            if not stacked or lane == len(bars) - 1:
+            if not stacked or lane == last:
                 _text(svg, across.axis.show(start + value), across(start + value) + 5, y + height / 2 + 3, "start")
         if stacked:
             start += value or 0.0

@@ -21,6 +21,7 @@ class Table:
     caption: str = ""
     terminal: bool = False
     highlight: int | None = None  # a row
+    folded: bool = False
     kind: Literal["table"] = "table"
 
 
@@ -36,6 +37,10 @@ class Figure:
 class Section:
     title: str
     blocks: Sequence[Table | Figure]
+
+    @property
+    def filled(self) -> list[Table | Figure]:
+        return [block for block in self.blocks if isinstance(block, Figure) or block.rows]
 
 
 @dataclass(frozen=True)

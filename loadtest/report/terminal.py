@@ -12,8 +12,8 @@ def show(page: Page) -> None:
     say(page.headline + " (Simulated.)" * page.simulated, bold=True)
     say(page.context)
     for section in page.sections:
-        for block in section.blocks:
-            if isinstance(block, Table) and block.terminal and block.rows:
+        for block in section.filled:
+            if isinstance(block, Table) and block.terminal:
                 say("")
                 _show_table(block)
     if page.notes:
@@ -22,11 +22,11 @@ def show(page: Page) -> None:
         say(f"Note: {note}")
 
 
-def say(text: str, *, bold: bool = False) -> None:
+def say(text: str, *, bold: bool = False, err: bool = False) -> None:
     """Names come from users and servers, so control characters are spelled out and not sent to the terminal."""
     printable = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = sys.stdout.encoding or "utf-8"
-    click.secho(printable.encode(encoding, "replace").decode(encoding), bold=bold or None)
+    click.secho(printable.encode(encoding, "replace").decode(encoding), bold=bold or None, err=err)
 
 
 def _show_table(table: Table) -> None:

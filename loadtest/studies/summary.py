@@ -47,7 +47,7 @@ class Summary(Struct, kw_only=True):
     max_gap_ms: Latency = field(default_factory=Latency)
     good_input_tokens_per_s: float = 0.0
     good_output_tokens_per_s: float = 0.0
-    output_tokens_per_s: float = 0.0  # of whole responses, good or not, until the last one ends
+    output_tokens_per_s: float = 0.0  # of whole responses, good or not
     cache_hit_rate: float | None = None
     outcomes: dict[str, int] = {}
     misses: dict[str, int] = {}  # by outcome, or by the first limit broken
@@ -68,8 +68,8 @@ def judge(records: Iterable[Record], slo: Slo | Settings) -> list[Judged]:
     return [Judged(record, limits.miss(record)) for record, limits in held if limits.counts(record)]
 
 
-def summarize(records: Sequence[Record], slo: Slo | Settings, window_s: float, runs: int = 1) -> Summary:
-    """`window_s` is the arrival window; for records pooled from several `runs`, the sum of their windows."""
+def summarize(records: Sequence[Record], slo: Slo | Settings, window_s: float) -> Summary:
+    """`window_s` is the arrival window; for records pooled from several runs, the sum of their windows."""
     offered = judge(records, slo)
     good = [record for record, miss in offered if miss is None]
     whole = [record for record in records if record.outcome == "ok"]
@@ -90,7 +90,7 @@ def summarize(records: Sequence[Record], slo: Slo | Settings, window_s: float, r
         max_gap_ms=_latency(record.max_gap_ms for record in whole),
         good_input_tokens_per_s=ratio(sum(record.input_tokens or 0 for record in good), window_s),
         good_output_tokens_per_s=ratio(sum(record.output_tokens or 0 for record in good), window_s),
-        output_tokens_per_s=_throughput(whole, window_s, runs),
+        output_tokens_per_s=output_rate(whole, 0.0, max(window_s, *map(end_s, whole), 0.0)),
         cache_hit_rate=cache_hit_rate(whole),
         outcomes=dict(outcomes),
         misses=dict(Counter(miss for _, miss in offered if miss)),
@@ -117,6 +117,19 @@ def end_s(record: Record) -> float:
     return record.arrival_s + (record.total_ms or record.e2e_ms or 0.0) / 1000
 
 
+def output_rate(records: Iterable[Record], start_s: float, stop_s: float) -> float:
+    """Tokens a second that whole responses delivered in that time, each at an even pace from its first to its last."""
+    tokens = 0.0
+    for record in records:
+        if record.outcome == "ok":
+            last = record.arrival_s + (record.e2e_ms or 0.0) / 1000
+            first = record.arrival_s + (record.ttft_ms or 0.0) / 1000
+            inside = min(last, stop_s) - max(first, start_s)
+            share = max(inside, 0.0) / (last - first) if last > first else start_s <= last <= stop_s
+            tokens += (record.output_tokens or 0) * share
+    return ratio(tokens, stop_s - start_s)
+
+
 def cache_hit_rate(records: Iterable[Record]) -> float | None:
     """The share of prompt tokens found in a prefix cache. None if the server did not say."""
     known = [record for record in records if record.cached_tokens is not None]
@@ -131,15 +144,6 @@ def _tokens(record: Record) -> int:
 def _latency(values: Iterable[float | None]) -> Latency:
     ordered = sorted(value for value in values if value is not None)
     return Latency(*(round(percentile(ordered, percent), 3) for percent in (50, 95, 99))) if ordered else Latency()
-
-
-def _throughput(whole: Sequence[Record], window_s: float, runs: int) -> float:
-    """An overloaded server finishes its backlog after the window. That time counts, or it would seem to keep up."""
-    if not whole:
-        return 0.0
-    ends = [end_s(record) for record in whole]
-    busy_s = max(window_s, (max(ends) - min(ends)) * runs)
-    return ratio(sum(record.output_tokens or 0 for record in whole), busy_s)
 
 
 def _reason(record: Record) -> str:

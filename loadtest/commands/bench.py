@@ -1,0 +1,36 @@
+"""`weir bench`: one workload, once."""
+
+import click
+from msgspec.structs import asdict
+
+from gateway.core.errors import InputError
+from gateway.options import policy_option
+from loadtest.commands.options import Setup, describe, study_options, warmup_option
+from loadtest.commands.output import Output
+from loadtest.commands.workload_options import workload_options
+from loadtest.report.folder import REQUESTS
+from loadtest.studies.findings import Findings, context_of
+from loadtest.studies.measure import measure
+from loadtest.studies.results import Study
+from loadtest.workload.spec import WorkloadSpec
+
+
+@click.command()
+@study_options
+@policy_option
+@workload_options
+@warmup_option
+def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> None:
+    """Send a workload to a target and measure goodput.
+
+    \b
+    weir bench --url http://localhost:8000 --workload chat --rate 5 --slo ttft=1s,tpot=50ms
+    weir bench --sim llama-8b-h100:4 --trace trace.csv --speed 10 --slo ttft=1s,tpot=50ms
+    """
+    subject, output = setup.subject(), Output(setup, "bench")
+    run = measure(subject, spec.build(setup.seed), setup.seed, warmup_s or 0.0, label=spec.label)
+    if not run.records:
+        raise KeyboardInterrupt if run.interrupted else InputError("no request started after the warm-up")
+    output.folder.append(REQUESTS, run.records)
+    study = Study(**asdict(run.result), **context_of(subject, describe(spec), [run], run.interrupted))
+    output.finish(Findings(study, {subject.name: run.detail()}), [subject], [spec])

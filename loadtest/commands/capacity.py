@@ -1,0 +1,91 @@
+"""`weir capacity`: the highest load that meets the SLO, and what it costs."""
+
+from math import inf
+
+import click
+
+from gateway.core.errors import InputError
+from gateway.options import Parsed, policy_option
+from loadtest.commands.options import SHARE, Setup, study_options, warmup_option
+from loadtest.commands.output import Output
+from loadtest.commands.workload_options import parse_number, workloads_options
+from loadtest.report.folder import REQUESTS, SWEEP
+from loadtest.studies.capacity import Needs, find_capacity
+from loadtest.studies.goal import Goal
+from loadtest.studies.sweep import Method
+from loadtest.workload.spec import WorkloadSpec
+
+
+def _price(text: str) -> float:
+    return parse_number(text.strip().removeprefix("$"))
+
+
+def _api_prices(text: str) -> tuple[float, float]:
+    prompt, comma, output = text.partition(",")
+    return _price(prompt), _price(output if comma else prompt)
+
+
+@click.command()
+@study_options
+@policy_option
+@workloads_options
+@click.option("--attainment", type=SHARE, help="The share of requests that must be good.  [default: 90%]")
+@click.option(
+    "--percentile",
+    type=Parsed("p", lambda text: parse_number(text.lower().removeprefix("p"), 1, 100)),
+    help="Hold this percentile to each limit instead, and sweep concurrency unless --rate or --speed is given.",
+)
+@click.option("--max-load", type=Parsed("load", parse_number), help="Never go above this rate, speed or concurrency.")
+@click.option("--repeats", type=click.IntRange(1, 100), default=3, show_default=True, metavar="N", help="At each load.")
+@warmup_option
+@click.option("--gpus", type=Parsed("n", parse_number), help="In the whole target.  [default: one a replica]")
+@click.option("--demand", type=Parsed("rps", parse_number), help="Count the replicas needed for this rate.")
+@click.option("--gpu-hour-price", type=Parsed("price", _price), help="Adds the cost of a million good tokens.")
+@click.option(
+    "--api-price",
+    type=Parsed("in,out", _api_prices),
+    help="A hosted API's price for a million prompt and output tokens. Adds the break-even volume.",
+)
+def command(
+    setup: Setup,
+    specs: list[WorkloadSpec],
+    attainment: float | None,
+    percentile: float | None,
+    max_load: float | None,
+    repeats: int,
+    warmup_s: float | None,
+    gpus: float | None,
+    demand: float | None,
+    gpu_hour_price: float | None,
+    api_price: tuple[float, float] | None,
+) -> None:
+    """Find the highest load that meets the SLO, in at most 10 load points.
+
+    --rate, --speed or --concurrency chooses what is varied and where the search starts.
+
+    \b
+    weir capacity --sim llama-8b-h100 --workload chat,long --slo ttft=1s,tpot=50ms --gpu-hour-price 2.50
+    weir capacity --url http://localhost:8000 --workload chat-s --slo ttft=5s --percentile 99
+    """
+    if api_price and not gpu_hour_price:
+        raise InputError("--api-price is compared with your own cost; give --gpu-hour-price too")
+    subject = setup.subject(gpus or setup.target.replicas)
+    method = Method(_goal(setup, attainment, percentile), repeats, warmup_s, max_load or inf, setup.seed)
+    output = Output(setup, "capacity", rows=SWEEP)
+    specs = list({spec.label: spec for spec in specs}.values())
+    findings, run = find_capacity(subject, specs, method, Needs(demand, gpu_hour_price, api_price), output.keep)
+    if setup.target.live and not gpus:
+        findings.study.notes.append("Each URL counts as one replica with one GPU; give --gpus if that is wrong.")
+    output.folder.append(REQUESTS, run.records)
+    output.finish(findings, [subject], specs)
+
+
+def _goal(setup: Setup, attainment: float | None, percentile: float | None) -> Goal:
+    settings = setup.settings
+    if not settings.slo and (percentile or not (settings.model_slos or settings.classes)):
+        raise InputError("capacity is the highest load within an SLO; give one, such as --slo ttft=1s,tpot=50ms")
+    if attainment is None:
+        return Goal(percentile=percentile)
+    if percentile or not attainment:
+        raise InputError("give either --percentile or an --attainment above zero")
+    return Goal(attainment)

@@ -1,0 +1,165 @@
+"""The options that every study shares: its target, the dispatcher's settings, and where its results go."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from gateway.core.errors import InputError
+from gateway.core.settings import Settings
+from gateway.options import DURATION, Parsed, admission_options, slo_option
+from loadtest.live.endpoint import Endpoint
+from loadtest.studies.measure import Subject
+from loadtest.studies.target import Target
+from loadtest.workload.spec import WorkloadSpec
+
+Command = Callable[..., Any]
+DISPATCHER_FLAGS = ("policy", "max_inflight", "max_queue", "queue_timeout", "shedding")
+ENDPOINT_FLAGS = ("model", "api_key", "extra_body", "api", "timeout_s", "max_tokens", "max_model_len")
+
+
+def parse_share(text: str) -> float:
+    """0.9, 90% and 90 are the same."""
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        value = -1.0
+    share = value / 100 if value > 1 or "%" in text else value
+    if not 0 <= share <= 1:
+        raise InputError(f"{text!r} is not a share; write it as 0.9 or 90%")
+    return share
+
+
+def parse_url(text: str) -> str:
+    if "@" in text or "?" in text:  # either may hold a secret, so the URL is not repeated
+        raise InputError("a URL takes no password and no query; give the key with --api-key")
+    [backend] = Endpoint(urls=(text,)).backends()
+    if backend.from_dns:
+        raise InputError("a study needs a fixed set of replicas; give the URL of each")
+    return backend.url
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f'write a JSON object, such as {{"temperature": 0}} ({error})') from None
+
+
+SHARE, URL = Parsed("share", parse_share), Parsed("url", parse_url)
+warmup_option = click.option(
+    "--warmup", "warmup_s", type=DURATION, help="Load before each run, left out of its results."
+)
+_OPTIONS = (
+    click.option("--url", "urls", type=URL, multiple=True, help="An OpenAI-compatible server or gateway, as it is."),
+    click.option("--backend", "backends", type=URL, multiple=True, help="A replica, to put behind a new gateway."),
+    click.option("--sim", "sims", metavar="PROFILE[:N][@SPEED]", multiple=True, help="Simulated replicas."),
+    click.option("--model", metavar="NAME", help="Needed only if the target serves several."),
+    click.option("--api-key", metavar="KEY", envvar="WEIR_TARGET_API_KEY", show_envvar=True, help="The target's key."),
+    click.option("--extra-body", type=Parsed("json", _json_object), help="Fields to add to every request."),
+    click.option("--api", type=click.Choice(["completions", "chat"]), help="Route to send to.  [default: found]"),
+    click.option("--timeout", "timeout_s", type=DURATION, help="Silence that fails a request.  [default: 60s]"),
+    click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Cap outputs; do not force them."),
+    click.option("--max-model-len", type=click.IntRange(min=2), metavar="N", help="Context, if the server hides it."),
+    click.option("--scrape", type=URL, multiple=True, help="An engine behind --url, to read its own counters."),
+    click.option("--processes", type=click.IntRange(1, 256), default=1, metavar="N", help="Cores that send load."),
+    click.option("--speed-noise", type=SHARE, help="Spread of a simulated replica's speed between runs, such as 3%."),
+    slo_option,
+    admission_options,
+    click.option(
+        "--config",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="A gateway's configuration, for its policy, SLOs, limits and classes.",
+    ),
+    click.option("--seed", type=click.IntRange(0, 2**31), default=0, metavar="N", help="For arrivals and the twin."),
+    click.option("--min-attainment", type=SHARE, help="Exit with status 1 below this, such as 95%."),
+    click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="[default: a new folder in runs/]"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The shared options as they were given."""
+
+    urls: Sequence[str] = ()
+    backends: Sequence[str] = ()
+    sims: Sequence[str] = ()
+    model: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    extra_body: dict[str, Any] | None = None
+    api: str | None = None
+    timeout_s: float | None = None
+    max_tokens: int | None = None
+    max_model_len: int | None = None
+    scrape: Sequence[str] = ()
+    processes: int = 1
+    speed_noise: float | None = None
+    config: Path | None = None
+    seed: int = 0
+    min_attainment: float | None = None
+    out: Path | None = None
+    flags: tuple[tuple[str, Any], ...] = ()  # of Settings, to lay over the configuration's
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        if self.config is None:
+            return Settings(**dict(self.flags))
+        from gateway.config.reader import read_config
+
+        return replace(read_config(self.config).settings(), **dict(self.flags))
+
+    @functools.cached_property
+    def target(self) -> Target:
+        """Only the kind that is used is imported: a load test must start within two seconds."""
+        self._check_target()
+        if self.sims:
+            from loadtest.studies.simulated import SimTarget
+            from loadtest.twin.fleet import parse_fleet
+
+            return SimTarget(parse_fleet(self.sims), self.speed_noise or 0.0)
+        from loadtest.studies.live import LiveTarget
+
+        given = {name: getattr(self, name) for name in ENDPOINT_FLAGS}
+        urls = tuple(dict.fromkeys(self.urls or self.backends))
+        endpoint = Endpoint(urls=urls, **{name: value for name, value in given.items() if value})
+        return LiveTarget(endpoint, routed=bool(self.backends), processes=self.processes, scrape=self.scrape)
+
+    def subject(self, gpus: float | None = None) -> Subject:
+        target = self.target
+        return Subject(self.settings.policy if target.routed else "target", target, self.settings, gpus)
+
+    def _check_target(self) -> None:
+        if sum(map(bool, (self.urls, self.backends, self.sims))) != 1:
+            raise InputError("give one kind of target: --url URL, --backend URL, or --sim llama-8b-h100:2 for the twin")
+        if self.urls and (unused := [name for name, _ in self.flags if name in DISPATCHER_FLAGS]):
+            flag = unused[0].replace("_", "-")
+            raise InputError(f"--{flag} is for a gateway that weir starts; give --backend or --sim instead of --url")
+        if self.scrape and not self.urls:
+            raise InputError("--scrape names the engines behind a --url")
+
+
+def study_options(command: Command) -> Command:
+    """Passes `setup`. A command adds `policy_option` itself, or takes several policies under another name."""
+
+    @functools.wraps(command)
+    def collect(**values: Any) -> Any:
+        flags = {name: values.pop(name, None) for name in ("slo", *DISPATCHER_FLAGS)}
+        shared = {each.name: values.pop(each.name) for each in fields(Setup) if each.name in values}
+        setup = Setup(**shared, flags=tuple((name, value) for name, value in flags.items() if value is not None))
+        return command(setup=setup, **values)
+
+    decorated: Command = collect
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def describe(spec: WorkloadSpec) -> str:
+    if spec.concurrency:
+        return f"{spec.label} at concurrency {spec.concurrency}"
+    return f"{spec.label} at " + (f"{spec.rate:g} requests/s" if spec.rate else f"speed {spec.speed:g}")

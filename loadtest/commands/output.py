@@ -1,0 +1,51 @@
+"""From a study's options to its run folder and exit status."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+import click
+
+from loadtest.commands.options import Setup
+from loadtest.report.answer import headline, leader
+from loadtest.report.folder import DETAILS, MANIFEST, REQUESTS, SUMMARY, RunFolder, Stored
+from loadtest.report.layout import study_page
+from loadtest.report.manifest import manifest
+from loadtest.report.terminal import say
+from loadtest.report.units import number, percent
+from loadtest.studies.findings import Findings
+from loadtest.studies.measure import Measurement, Subject
+from loadtest.workload.spec import WorkloadSpec
+
+BELOW_MINIMUM, INTERRUPTED = 1, 130
+
+
+class Output:
+    """Made before any load is sent, so that a folder that cannot be written costs no run."""
+
+    def __init__(self, setup: Setup, kind: str, rows: str = REQUESTS) -> None:
+        self.folder = RunFolder(setup.out, kind)
+        self._setup, self._rows = setup, rows
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a pipeline's time limit is as good as Ctrl-C
+
+    def keep(self, run: Measurement, name: str, repeat: int) -> None:
+        self.folder.append(self._rows, run.records, arm=name, repeat=repeat)
+        result = run.result
+        say(f"{name}, repeat {repeat}: {number(result.goodput_rps)} good/s, {percent(result.attainment)}", err=True)
+
+    def finish(self, findings: Findings, subjects: Sequence[Subject], specs: Sequence[WorkloadSpec]) -> None:
+        study = findings.study
+        study.headline = study.headline or headline(study)
+        described = manifest(subjects, specs, self._setup.seed)
+        self.folder.write_json(SUMMARY, study)
+        self.folder.write_json(MANIFEST, described)
+        self.folder.write_json(DETAILS, findings.details, indent=-1)
+        self.folder.publish(study_page(Stored(study, findings.details, described)))
+        if findings.error:
+            raise findings.error
+        if study.interrupted:
+            sys.exit(INTERRUPTED)
+        reached, least = leader(study).attainment, self._setup.min_attainment
+        if least is not None and reached < least:
+            click.echo(f"Attainment of {percent(reached)} is below --min-attainment {percent(least)}.", err=True)
+            sys.exit(BELOW_MINIMUM)

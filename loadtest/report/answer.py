@@ -1,0 +1,136 @@
+"""The sentence that a report leads with, and the few figures beside it."""
+
+from loadtest.report.page import Stat
+from loadtest.report.units import compact, count, dollars, millis, number, percent, signed
+from loadtest.studies.results import Arm, Comparison, Difference, Plan, Result, Study, Sweep
+from loadtest.studies.summary import Latency
+
+
+def headline(study: Study) -> str:
+    if study.sweeps:
+        several = len(study.sweeps) > 1
+        return " ".join(f"{sweep.workload}: " * several + _capacity_answer(sweep) for sweep in study.sweeps)
+    if study.comparison:
+        return _comparison_answer(study.comparison, leader(study))
+    if study.arms:
+        return "There is no winner: it was stopped before every arm had run."
+    if not study.outcomes.get("ok") and study.reasons:
+        return f"None of {count(study.requests, 'request')} was served; most were {next(iter(study.reasons))}."
+    met = "met the SLO" if study.slo else "were served"
+    return (
+        f"{percent(study.attainment)} of {count(study.offered or study.requests, 'request')} {met}"
+        f" ({percent(study.token_attainment)} by tokens): goodput is {number(study.goodput_rps)} requests/s."
+    )
+
+
+def leader(study: Study) -> Result:
+    """The result that the answer is about."""
+    name = study.comparison.leader if study.comparison else None
+    return next((arm for arm in study.arms if arm.name == name), study.arms[0] if study.arms else study)
+
+
+def stats(study: Study) -> list[Stat]:
+    if len(study.sweeps) > 1:
+        return [Stat(sweep.workload, _capacity_figure(sweep), "requests/s at the SLO") for sweep in study.sweeps]
+    if study.sweeps:
+        return _capacity_stats(study.sweeps[0], study)
+    if study.arms:
+        return [_arm_stat(arm) for arm in sorted(study.arms, key=lambda arm: -arm.goodput_rps)[:6]]
+    return [
+        Stat("Goodput", number(study.goodput_rps), f"of {number(study.offered_rps)} requests/s offered"),
+        Stat("Attainment", percent(study.attainment), f"{percent(study.token_attainment)} by tokens"),
+        _latency_stat("TTFT", study.ttft_ms),
+        _latency_stat("TPOT", study.tpot_ms),
+        Stat("Longest gap p99", millis(study.max_gap_ms.p99), "between two outputs"),
+        Stat("Refused", percent(study.refused_share), f"{study.outcomes.get('failed', 0):,} failed"),
+    ]
+
+
+def load_words(sweep: Sweep, load: float) -> str:
+    return {"rate": "{} requests/s", "speed": "speed {}", "concurrency": "concurrency {}"}[sweep.axis].format(
+        number(int(load) if sweep.axis == "concurrency" else load)
+    )
+
+
+def interval(difference: Difference) -> str:
+    if difference.low is None or difference.high is None:
+        return "none from one repeat"
+    return f"{signed(difference.low)} to {signed(difference.high)}"
+
+
+def gain(difference: Difference) -> str:
+    share = f" ({difference.mean / difference.base:+.1%})" if difference.base else ""
+    return signed(difference.mean) + share
+
+
+def break_even(plan: Plan) -> str:
+    volume = f"{compact(plan.break_even_tokens_per_day or 0.0)} tokens a day"
+    if (plan.break_even_share or 0) > 1:
+        return f"never: {volume} is more than it carries"
+    return f"{volume}, {percent(plan.break_even_share)} of capacity"
+
+
+def _comparison_answer(comparison: Comparison, first: Result) -> str:
+    unit = "requests/s per GPU" if comparison.per_gpu else "requests/s"
+    closest = comparison.differences[0]
+    if comparison.verdict == "no_winner":
+        closest = min(comparison.differences, key=lambda each: each.low or 0.0)
+    lead = f"goodput {gain(closest)} {unit} against {closest.against}"
+    sure = f"95% interval {interval(closest)}, {count(comparison.repeats, 'repeat')}"
+    return {
+        "winner": f"{first.name} wins, with {lead}; {sure}.",
+        "no_winner": f"There is no winner: {first.name} has {lead}, too little to be sure of; {sure}.",
+        "one_run": f"{first.name} leads, with {lead}. One repeat gives no interval, so no winner is named.",
+        "too_light": "There is no winner: load too light to tell. Too few requests missed; raise the load.",
+        "too_heavy": "There is no winner: hardly any request was good under any arm. Lower the load or ease the SLO.",
+    }[comparison.verdict]
+
+
+def _capacity_answer(sweep: Sweep) -> str:
+    point = sweep.at_capacity
+    if not sweep.points:
+        return "It was stopped before the first load point was measured, so it never found the limit."
+    if point is None:
+        lightest = sweep.points[0]
+        return (
+            f"No load that was tried reached {sweep.criterion}: attainment was {percent(lightest.attainment)}"
+            f" even at {load_words(sweep, lightest.load)}."
+        )
+    load = f"{number(point.rate_rps)} requests/s" + f" ({load_words(sweep, point.load)})" * (sweep.axis != "rate")
+    if not sweep.limit_found:
+        return f"The sweep never found the limit: {load}, the most that was tried, still had {sweep.criterion}."
+    if sweep.axis == "concurrency":
+        load = f"{load_words(sweep, point.load)} ({number(point.rate_rps)} requests/s)"
+    cost = sweep.plan and sweep.plan.cost_per_million_tokens
+    price = f" A million good tokens cost {dollars(cost)}." if cost else ""
+    return f"Capacity is {load} with {sweep.criterion}.{price}"
+
+
+def _capacity_figure(sweep: Sweep) -> str:
+    return "≥ " * (sweep.capacity_rps > 0 and not sweep.limit_found) + number(sweep.capacity_rps)
+
+
+def _capacity_stats(sweep: Sweep, at: Result) -> list[Stat]:
+    figures = [
+        Stat("Capacity", _capacity_figure(sweep), "requests/s at the SLO"),
+        Stat("Attainment there", percent(at.attainment), f"{percent(at.token_attainment)} by tokens"),
+        Stat("Peak goodput", number(sweep.peak_goodput_rps), "requests/s"),
+    ]
+    if plan := sweep.plan:
+        output = f"{number(plan.output_tokens_per_s_per_gpu)} of them output"
+        figures.append(Stat("Good tokens/s per GPU", number(plan.tokens_per_s_per_gpu), output))
+        if plan.replicas_needed:
+            demand = f"for {number(plan.demand_rps)} requests/s, with a spare"
+            figures.append(Stat("Replicas", number(plan.replicas_needed), demand))
+        if plan.cost_per_million_tokens:
+            figures.append(Stat("Cost", dollars(plan.cost_per_million_tokens), "a million good tokens"))
+    return figures
+
+
+def _arm_stat(arm: Arm) -> Stat:
+    detail = f"{percent(arm.attainment)} attainment, {percent(arm.token_attainment)} by tokens"
+    return Stat(arm.name, f"{number(arm.goodput_rps)} good/s", detail)
+
+
+def _latency_stat(name: str, latency: Latency) -> Stat:
+    return Stat(f"{name} p95", millis(latency.p95), f"p50 {millis(latency.p50)}, p99 {millis(latency.p99)}")

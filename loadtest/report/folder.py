@@ -1,0 +1,119 @@
+"""The run folder: writing one without losing what was there, and reading one of any earlier version."""
+
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from gateway.core.errors import InputError
+from gateway.core.record import Record
+from loadtest.report.page import Page, render
+from loadtest.report.terminal import say, show
+from loadtest.studies.detail import Detail
+from loadtest.studies.results import FORMAT_VERSION, Study
+
+SUMMARY, REQUESTS, REPORT = "summary.json", "requests.jsonl", "report.html"
+MANIFEST, DETAILS, SWEEP = "manifest.json", "details.json", "sweep.jsonl"
+RESULTS = (SUMMARY, REQUESTS, REPORT, MANIFEST, DETAILS, SWEEP)
+
+T = TypeVar("T")
+
+
+class RunFolder:
+    """Checked before any load is sent, and left untouched until there is something to write."""
+
+    def __init__(self, out: Path | None, kind: str, files: Sequence[str] = RESULTS) -> None:
+        """Any of `files` that an earlier run left there are moved aside."""
+        self.path = out or Path("runs", f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}")
+        self._named = out is not None
+        self._results = files
+        self._begun = False
+        self._earlier: Path | None = None
+        try:
+            nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path} ({error.strerror}); give another --out") from None
+
+    def write(self, name: str, text: str) -> None:
+        self._file(name).write_text(text, encoding="utf-8", errors="replace")
+
+    def write_json(self, name: str, content: object, indent: int = 2) -> None:
+        self._file(name).write_bytes(msgspec.json.format(msgspec.json.encode(content), indent=indent) + b"\n")
+
+    def append(self, name: str, records: Iterable[Record], **labels: object) -> None:
+        """`labels` are set on every row, to tell the runs of a study apart."""
+        with self._file(name).open("ab") as file:
+            file.writelines(msgspec.json.encode(msgspec.to_builtins(record) | labels) + b"\n" for record in records)
+
+    def publish(self, page: Page, name: str = REPORT) -> None:
+        self.write(name, render(page))
+        show(page)
+        say("")
+        if self._earlier:
+            say(f"The earlier results in {self.path} were moved to {self._earlier}")
+        say(f"Report: {self.path / name}")
+
+    def _file(self, name: str) -> Path:
+        if not self._begun:
+            self._begun = True
+            self._begin()
+        return self.path / name
+
+    def _begin(self) -> None:
+        if not self._named:
+            self.path = _new_folder(self.path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        if earlier := [self.path / name for name in self._results if (self.path / name).exists()]:
+            self._earlier = _new_folder(self.path / "earlier")
+            for file in earlier:
+                file.rename(self._earlier / file.name)
+
+
+def _new_folder(wanted: Path) -> Path:
+    """`wanted`, or the first of `wanted-2`, `wanted-3`, ... that nobody else has taken."""
+    numbers, folder = count(2), wanted
+    while True:
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            folder = wanted.with_name(f"{wanted.name}-{next(numbers)}")
+        else:
+            return folder
+
+
+@dataclass(frozen=True)
+class Stored:
+    study: Study
+    details: dict[str, Detail]
+    manifest: dict[str, Any]
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def read_folder(folder: Path) -> Stored:
+    """Only summary.json is needed. Without the other files, the report has less to show."""
+    if not (folder / SUMMARY).is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {SUMMARY}")
+    version = _read(folder / SUMMARY, _Versioned).format_version
+    if version > FORMAT_VERSION:
+        raise InputError(f"{folder} has format version {version} and this weir reads {FORMAT_VERSION}; upgrade weir")
+    return Stored(
+        _read(folder / SUMMARY, Study),
+        _read(folder / DETAILS, dict[str, Detail]) if (folder / DETAILS).is_file() else {},
+        _read(folder / MANIFEST, dict[str, Any]) if (folder / MANIFEST).is_file() else {},
+    )
+
+
+def _read(file: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{file} cannot be read: {error}") from None

@@ -1,0 +1,172 @@
+"""The tables of a report. Attainment never stands without token attainment, nor latency without gaps and refusals."""
+
+from collections.abc import Callable, Sequence
+
+from loadtest.report.answer import break_even, gain, interval, load_words
+from loadtest.report.page import Table
+from loadtest.report.units import UNKNOWN, dollars, millis, number, percent
+from loadtest.studies.results import Arm, Comparison, Plan, Point, Result, Sweep
+from loadtest.studies.summary import PROMPT_SIZES, Latency, Share
+
+
+def goodput_table(results: Sequence[Result], highlight: int | None = None) -> Table:
+    header = ("", "Goodput/s", "Offered/s", "Attainment", "By tokens", "Output tokens/s", "Cache hits")
+    rows = [
+        (
+            each.name,
+            *map(number, (each.goodput_rps, each.offered_rps)),
+            *map(percent, (each.attainment, each.token_attainment)),
+            number(each.output_tokens_per_s),
+            percent(each.cache_hit_rate),
+        )
+        for each in results
+    ]
+    caption = "Goodput is requests a second that were whole and within the SLO. Refusals and failures count against it."
+    return Table("Goodput", header, rows, caption, terminal=True, highlight=highlight)
+
+
+def latency_table(results: Sequence[Result]) -> Table:
+    header = ("ms, p50 / p95 / p99", "TTFT", "TPOT", "E2E", "Gap p99", "Refused")
+    rows = [
+        (
+            each.name,
+            *map(_percentiles, (each.ttft_ms, each.tpot_ms, each.e2e_ms)),
+            number(each.max_gap_ms.p99),
+            percent(each.refused_share),
+        )
+        for each in results
+    ]
+    caption = "Of whole responses, so read it with the refused share. The gap is a response's longest pause."
+    return Table("Latency", header, rows, caption, terminal=True)
+
+
+def size_table(results: Sequence[Result]) -> Table:
+    return _shares_table("prompt tokens", results, lambda each: each.by_prompt_size, prompt_sizes(results))
+
+
+def class_table(results: Sequence[Result]) -> Table:
+    names = sorted({share.name for each in results for share in each.by_class})
+    return _shares_table("class", results, lambda each: each.by_class, names)
+
+
+def prompt_sizes(results: Sequence[Result]) -> list[str]:
+    present = {share.name for each in results for share in each.by_prompt_size}
+    return [name for name in PROMPT_SIZES if name in present]
+
+
+def reasons_table(results: Sequence[Result]) -> Table:
+    rows = [(each.name, reason, number(many)) for each in results for reason, many in each.reasons.items()]
+    return Table("Requests that were not served", ("", "Reason", "Requests"), rows)
+
+
+def tester_table(results: Sequence[Result]) -> Table:
+    header = ("Load tester", "Send lag p50", "Send lag p99", "CPU", "Short outputs", "Bottleneck")
+    rows = [
+        (
+            each.name,
+            *map(millis, (tester.lag_p50_ms, tester.lag_p99_ms)),
+            percent(tester.cpu_share),
+            number(tester.short_outputs),
+            "YES" if tester.bottleneck else "no",
+        )
+        for each in results
+        if (tester := each.tester)
+    ]
+    caption = "Latency counts from when a request was due, so a late tester hides nothing."
+    return Table("The load tester itself", header, rows, caption, terminal=len(results) == 1)
+
+
+def difference_table(comparison: Comparison) -> Table:
+    unit = "Goodput/s per GPU" if comparison.per_gpu else "Goodput/s"
+    rows = [(each.against, gain(each), interval(each)) for each in comparison.differences]
+    caption = "Paired by repeat. The intervals hold together, over all pairs of arms and all looks at the data."
+    header = (f"{comparison.leader} against", unit, "95% interval")
+    return Table("Differences", header, rows, caption, terminal=len(rows) > 1)
+
+
+def deployment_table(arms: Sequence[Arm]) -> Table:
+    rows = [
+        (arm.name, f"{arm.gpus:g}", number(arm.goodput_per_gpu), percent(arm.scaling_efficiency))
+        for arm in arms
+        if arm.gpus
+    ]
+    caption = "Scaling efficiency is goodput per GPU over that of the first deployment with the fewest GPUs."
+    return Table("Deployments", ("", "GPUs", "Goodput/s per GPU", "Scaling efficiency"), rows, caption, terminal=True)
+
+
+def capacity_table(sweep: Sweep) -> Table:
+    """Facts that cannot be known, such as a token rate from a server without metrics, are left out."""
+    facts = {
+        "Knee": load_words(sweep, sweep.knee_load) if sweep.knee_load else "not reached",
+        "Peak goodput": f"{number(sweep.peak_goodput_rps)} requests/s",
+    }
+    if (point := sweep.at_capacity) and sweep.plan:
+        facts |= _engine_facts(point, sweep.plan) | _planning_facts(sweep.plan)
+    rows = [("Workload", sweep.workload), *facts.items()]
+    caption = "The knee is the load with the most throughput for its p95 latency. The rest is measured at capacity."
+    return Table("At capacity", (), rows, caption, terminal=True)
+
+
+def points_table(sweep: Sweep) -> Table:
+    held = list(sweep.points[0].held_ms) if sweep.points else []
+    header = (sweep.axis.title(), "Goodput/s", "Attainment", "By tokens", "TTFT p95", "TPOT p95", "Gap p99", "Refused")
+    header += (*(f"{name.upper()} {sweep.criterion.split()[0]}" for name in held), "Met")
+    rows = [
+        (
+            f"{point.load:g}",
+            number(point.goodput_rps),
+            *map(percent, (point.attainment, point.token_attainment)),
+            *map(millis, (point.ttft_ms.p95, point.tpot_ms.p95, point.max_gap_ms.p99)),
+            percent(point.refused_share),
+            *(millis(point.held_ms.get(name)) for name in held),
+            "yes" if point.passed else "no",
+        )
+        for point in sweep.points
+    ]
+    at = next((row for row, point in enumerate(sweep.points) if point is sweep.at_capacity), None)
+    caption = f"The median repeat at each load, held to {sweep.criterion}."
+    return Table(f"Load points of {sweep.workload}", header, rows, caption, highlight=at)
+
+
+def _engine_facts(point: Point, plan: Plan) -> dict[str, str]:
+    tokens, output = number(plan.tokens_per_s_per_gpu), number(plan.output_tokens_per_s_per_gpu)
+    facts = {"Good tokens/s per GPU": f"{tokens}, of which {output} output"}
+    engine = point.engine
+    if engine.output_tokens_per_s is not None:
+        prompt, output = number(engine.prompt_tokens_per_s), number(engine.output_tokens_per_s)
+        facts["Servers' own tokens/s"] = f"{prompt} prompt, {output} output"
+    if engine.kv_headroom is not None:
+        facts["KV headroom"] = f"{percent(engine.kv_headroom)} on the fullest replica"
+    return facts
+
+
+def _planning_facts(plan: Plan) -> dict[str, str]:
+    facts = {}
+    if plan.replicas_needed:
+        facts[f"Replicas for {number(plan.demand_rps)} requests/s"] = f"{plan.replicas_needed:,}, one of them spare"
+    if plan.cost_per_million_tokens and plan.gpu_hour_price:
+        facts["A million good tokens"] = (
+            f"{dollars(plan.cost_per_million_tokens)} at {dollars(plan.gpu_hour_price)} a GPU-hour"
+        )
+    if plan.cost_per_million_output_tokens:
+        facts["A million output tokens"] = (
+            f"{dollars(plan.cost_per_million_output_tokens)}, with prompts counted as free"
+        )
+    if plan.api_price_per_million_tokens:
+        facts["The hosted API"] = f"{dollars(plan.api_price_per_million_tokens)} a million tokens of this mix"
+        facts["Break-even"] = break_even(plan)
+    return facts
+
+
+def _shares_table(
+    what: str, results: Sequence[Result], shares: Callable[[Result], list[Share]], names: Sequence[str]
+) -> Table:
+    rows = []
+    for each in results if names else ():
+        found = {share.name: percent(share.attainment) for share in shares(each)}
+        rows.append((each.name, *(found.get(name, UNKNOWN) for name in names)))
+    return Table(f"Attainment by {what}", (f"Attainment by {what}", *names), rows, terminal=len(names) > 1)
+
+
+def _percentiles(latency: Latency) -> str:
+    return " / ".join(map(number, (latency.p50, latency.p95, latency.p99))) if latency.p50 is not None else UNKNOWN

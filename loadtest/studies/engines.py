@@ -1,0 +1,56 @@
+"""What the engines say of themselves during a run: token counters, cache hits and KV use."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gateway.fleet.scrape import Page
+
+
+class Reading(NamedTuple):
+    time_s: float  # from the start of the run
+    replica: str
+    page: Page
+
+
+class EngineUse(Struct, kw_only=True):
+    """Over the measured window, for the whole fleet. What the engines do not report is None."""
+
+    prompt_tokens_per_s: float | None = None
+    output_tokens_per_s: float | None = None
+    cache_hit_rate: float | None = None
+    kv_headroom: float | None = None  # free on the fullest replica at its fullest
+
+
+def engine_use(readings: Sequence[Reading], start_s: float, end_s: float) -> EngineUse:
+    by_replica: dict[str, list[Reading]] = defaultdict(list)
+    for reading in readings:
+        by_replica[reading.replica].append(reading)
+    spans = [(_nearest(each, start_s), _nearest(each, end_s)) for each in by_replica.values()]
+
+    def rate(counter: Callable[[Page], float | None]) -> float | None:
+        rates = [each for first, last in spans if (each := _growth(first, last, counter)) is not None]
+        return sum(rates) if rates and len(rates) == len(spans) else None
+
+    hits, queries = rate(lambda page: page.cache_hits), rate(lambda page: page.cache_queries)
+    usage = [r.page.kv_usage for r in readings if r.time_s >= start_s and r.page.kv_usage is not None]
+    return EngineUse(
+        prompt_tokens_per_s=rate(lambda page: page.prompt_tokens),
+        output_tokens_per_s=rate(lambda page: page.generation_tokens),
+        cache_hit_rate=min(hits / queries, 1.0) if hits is not None and queries else None,
+        kv_headroom=max(1 - max(usage), 0.0) if usage else None,
+    )
+
+
+def _nearest(readings: Sequence[Reading], time_s: float) -> Reading:
+    return min(readings, key=lambda reading: abs(reading.time_s - time_s))
+
+
+def _growth(first: Reading, last: Reading, counter: Callable[[Page], float | None]) -> float | None:
+    """A counter that fell was reset by a restart, and gives no rate."""
+    before, after = counter(first.page), counter(last.page)
+    if before is None or after is None or after < before or last.time_s <= first.time_s:
+        return None
+    return (after - before) / (last.time_s - first.time_s)

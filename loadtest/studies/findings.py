@@ -1,0 +1,62 @@
+"""A study under way and its end: every run is kept as it finishes, and stopping early loses none of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from gateway.core.errors import InputError
+from loadtest.studies.detail import Detail
+from loadtest.studies.measure import Measurement, Subject, notes_of
+from loadtest.studies.results import Study
+
+Keep = Callable[[Measurement, str, int], None]  # a finished run, the name of its arm or point, and its repeat
+
+
+def discard(run: Measurement, name: str, repeat: int) -> None:
+    """For a caller that wants only the answer."""
+
+
+@dataclass
+class Findings:
+    study: Study
+    details: dict[str, Detail] = field(default_factory=dict)
+    error: InputError | None = None  # what ended it early, unless that was the user
+
+
+@dataclass
+class EarlyEnd:
+    interrupted: bool = False
+    error: InputError | None = None
+
+    @contextmanager
+    def catching(self, measured: Sequence[object]) -> Iterator[None]:
+        """Ctrl-C or a lost target ends the block. With nothing `measured` by then, there is nothing to report."""
+        try:
+            yield
+        except (KeyboardInterrupt, InputError) as cause:
+            if not measured:
+                raise
+            self.interrupted = True
+            self.error = cause if isinstance(cause, InputError) else None
+
+
+def context_of(subject: Subject, workload: str, runs: Sequence[Measurement], interrupted: bool) -> dict[str, Any]:
+    """The fields of a Study that say what was run."""
+    settings = subject.settings
+    notes = notes_of(runs)
+    if interrupted:
+        notes.insert(0, "Stopped early: this is what had been measured by then.")
+    if not (settings.slo or settings.model_slos or settings.classes):
+        notes.append("No --slo was given, so every whole response counts as good.")
+    model = next((record.model for run in runs for record in run.records), None)
+    return {
+        "simulated": any(run.subject.target.simulated for run in runs),
+        "interrupted": interrupted,
+        "target": subject.target.label,
+        "workload": workload,
+        "slo": str(settings.slo_for(model, None)),
+        "dropped": max(run.dropped for run in runs),
+        "drawn": runs[0].drawn,
+        "notes": notes,
+    }

@@ -1,0 +1,85 @@
+"""Real servers as a target: a URL as it is, or replicas behind a gateway that each run starts anew."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from gateway.core.errors import InputError
+from gateway.core.settings import Settings
+from loadtest.live.endpoint import Endpoint, Server
+from loadtest.live.probe import probe
+from loadtest.live.run import run_load
+from loadtest.studies.own_gateway import own_gateway
+from loadtest.studies.scraper import Scraper
+from loadtest.studies.target import Run, Tester
+from loadtest.workload.model import Workload
+
+
+class LiveTarget:
+    live = True
+
+    def __init__(self, endpoint: Endpoint, *, routed: bool, processes: int = 1, scrape: Sequence[str] = ()) -> None:
+        """`scrape` names the engines behind a URL that has no engine's metrics of its own."""
+        self.endpoint, self.routed = endpoint, routed
+        self.replicas = len(scrape or endpoint.urls)
+        self._processes = processes
+        self._scraper = Scraper(replace(endpoint, urls=tuple(scrape or endpoint.urls)).backends())
+
+    @cached_property
+    def server(self) -> Server:
+        """Behind a gateway it is enough that one replica answers."""
+        errors = []
+        for urls in [(url,) for url in self.endpoint.urls] if self.routed else [self.endpoint.urls]:
+            try:
+                return probe(replace(self.endpoint, urls=urls))
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]
+
+    @property
+    def label(self) -> str:
+        return f"{self.server.model} at {', '.join(self.endpoint.urls)}"
+
+    @property
+    def simulated(self) -> bool:
+        return self.server.simulated
+
+    @property
+    def context_limit(self) -> int | None:
+        return self.server.max_model_len
+
+    def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
+        if not self.routed:
+            return self.send(workload, self.server.endpoint, label)
+        with own_gateway(self.endpoint.urls, self.endpoint.api_key, settings) as gateway:
+            keys: dict[str, Any] = {"api_key": gateway.api_key, "class_keys": gateway.class_keys}
+            run = self.send(workload, replace(self.server.endpoint, urls=(gateway.url,), **keys), label)
+        for record in run.records:
+            record.policy = settings.policy
+        return replace(run, notes=(*gateway.notes, *run.notes))
+
+    def send(self, workload: Workload, endpoint: Endpoint, label: str | None) -> Run:
+        with self._scraper.reading() as readings:
+            result = run_load(workload, replace(self.server, endpoint=endpoint), processes=self._processes, label=label)
+        origin = next((record.time - record.arrival_s for record in result.records if record.time), 0.0)
+        return Run(
+            records=result.records,
+            window_s=result.window_s,
+            interrupted=result.interrupted,
+            readings=[reading._replace(time_s=reading.time_s - origin) for reading in readings],
+            tester=msgspec.convert(result.health, Tester, from_attributes=True),
+            notes=(*self.server.notes, *result.health.warnings()),
+        )
+
+    def manifest(self) -> dict[str, Any]:
+        return {
+            "urls": list(self.endpoint.urls),
+            "own_gateway": self.routed,
+            "model": self.server.model,
+            "max_model_len": self.server.max_model_len,
+            "api": self.server.api,
+            "engines": dict(self._scraper.engines),
+        }

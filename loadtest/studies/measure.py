@@ -1,0 +1,98 @@
+"""One run of one workload, warmed up and summed up: the step that every study repeats."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from msgspec.structs import asdict
+
+from gateway.core.record import Record
+from gateway.core.settings import Settings
+from loadtest.studies.detail import Detail, detail
+from loadtest.studies.engines import EngineUse, engine_use
+from loadtest.studies.results import Result
+from loadtest.studies.summary import output_rate, summarize
+from loadtest.studies.target import Target
+from loadtest.studies.warmup import warmed, without_warmup
+from loadtest.workload.model import Workload
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is measured: a target under one set of the dispatcher's settings, whose SLO also judges the records."""
+
+    name: str
+    target: Target
+    settings: Settings
+    gpus: float | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    subject: Subject
+    records: list[Record]
+    result: Result
+    interrupted: bool = False
+    dropped: int = 0
+    drawn: int = 0
+    notes: Sequence[str] = ()
+
+    def detail(self) -> Detail:
+        return detail(self.records, self.subject.settings, self.result.window_s)
+
+
+def measure(
+    subject: Subject, workload: Workload, seed: int = 0, warmup_s: float = 0.0, label: str | None = None
+) -> Measurement:
+    target, settings = subject.target, subject.settings
+    workload = workload.within(target.context_limit)
+    run = target.run(warmed(workload, warmup_s), settings, seed, label)
+    records, start_s, window_s = without_warmup(run.records, run.window_s, warmup_s, workload.concurrency)
+    summary = summarize(records, settings, window_s)
+    if warmup_s:  # the engine was at full pace from the window's start, partly on requests of the warm-up
+        summary.output_tokens_per_s = output_rate(run.records, start_s, start_s + window_s)
+    result = Result(
+        **asdict(summary),
+        name=subject.name,
+        policy=settings.policy if target.routed else None,
+        gpus=subject.gpus,
+        goodputs=[summary.goodput_rps],
+        engine=engine_use(run.readings, start_s, start_s + window_s),
+        tester=run.tester,
+    )
+    if result.cache_hit_rate is None:  # vLLM leaves cached tokens out of `usage` unless it is told otherwise
+        result.cache_hit_rate = result.engine.cache_hit_rate
+    notes = (*workload.notes, *run.notes)
+    return Measurement(subject, records, result, run.interrupted, workload.dropped, workload.drawn, notes)
+
+
+def pooled(runs: Sequence[Measurement]) -> dict[str, Any]:
+    """The fields of a Result for several runs together. The tester is shown at its worst."""
+    results = [run.result for run in runs]
+    records = [record for run in runs for record in run.records]
+    summary = summarize(records, runs[0].subject.settings, sum(result.window_s for result in results))
+    summary.output_tokens_per_s = fmean(result.output_tokens_per_s for result in results)
+    engine = EngineUse(
+        **{name: _mean(getattr(result.engine, name) for result in results) for name in EngineUse.__struct_fields__}
+    )
+    if summary.cache_hit_rate is None:
+        summary.cache_hit_rate = engine.cache_hit_rate
+    testers = [result.tester for result in results if result.tester]
+    tester = max(testers, key=lambda each: (each.bottleneck, each.lag_p99_ms), default=None)
+    goodputs = [result.goodput_rps for result in results]
+    return asdict(results[0]) | asdict(summary) | {"goodputs": goodputs, "engine": engine, "tester": tester}
+
+
+def notes_of(runs: Iterable[Measurement]) -> list[str]:
+    """Each kind of note once, though its figures differ from run to run."""
+    kinds: dict[str, str] = {}
+    for run in runs:
+        for note in run.notes:
+            kinds.setdefault("".join(filter(str.isalpha, note)), note)
+    return list(kinds.values())
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

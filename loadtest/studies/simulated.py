@@ -1,0 +1,97 @@
+"""The twin as a target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from gateway.core.job import Job
+from gateway.core.record import Record
+from gateway.core.settings import Settings
+from gateway.fleet.scrape import Page
+from loadtest.live.progress import Counts, Progress
+from loadtest.studies.engines import Reading
+from loadtest.studies.target import Run
+from loadtest.twin.conditions import Conditions
+from loadtest.twin.fleet import ReplicaSpec
+from loadtest.twin.replica import SimReplica
+from loadtest.twin.simulation import Simulation
+from loadtest.workload.model import Workload
+
+READINGS = 200  # in the arrival window
+QUIET_S = 2.0
+
+
+@dataclass(frozen=True)
+class SimTarget:
+    fleet: Sequence[ReplicaSpec]
+    speed_noise: float = 0.0
+    routed = simulated = True
+    live = False
+
+    @property
+    def label(self) -> str:
+        kinds = [spec.profile.name + (f"@{spec.speed:g}" if spec.speed != 1 else "") for spec in self.fleet]
+        return " + ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
+
+    @property
+    def replicas(self) -> int:
+        return len(self.fleet)
+
+    @property
+    def context_limit(self) -> int:
+        return max(spec.profile.context_limit for spec in self.fleet)
+
+    def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
+        simulation = Simulation(workload, self.fleet, settings, seed, Conditions(speed_noise=self.speed_noise))
+        readings: list[Reading] = []
+
+        def read(now: float) -> None:
+            readings.extend(Reading(now, name, _page(replica)) for name, replica in simulation.replicas.items())
+
+        simulation.every(max(workload.duration_s / READINGS, 0.05) if workload.duration_s < inf else 0.5, read)
+        progress = _show_progress(simulation, label, workload)
+        try:
+            records = simulation.run()
+        except KeyboardInterrupt:
+            window_s = min(simulation.clock.now, workload.duration_s)
+            return Run(simulation.records, window_s, interrupted=True, readings=readings)
+        finally:
+            progress.clear()
+        read(simulation.clock.now)
+        return Run(records, workload.window(records), readings=readings)
+
+    def manifest(self) -> dict[str, Any]:
+        return {
+            "replicas": [{"profile": spec.profile.name, "speed": spec.speed} for spec in self.fleet],
+            "profiles": {spec.profile.name: msgspec.to_builtins(spec.profile) for spec in self.fleet},
+            "speed_noise": self.speed_noise,
+        }
+
+
+def _show_progress(simulation: Simulation, label: str | None, workload: Workload) -> Progress:
+    """Most runs are over at once, and need none. Its clock is the wall's, so the workload's length is left out."""
+    progress, counts, began = Progress(label, replace(workload, duration_s=inf)), Counts(), monotonic()
+
+    def show(record: Record, job: Job, now: float) -> None:
+        counts.add(record.outcome)
+        if monotonic() - began > QUIET_S:
+            inflight = sum(replica.inflight for replica in simulation.replicas.values())
+            counts.sent = counts.ok + counts.refused + counts.failed + inflight
+            progress.show(counts)
+
+    if label:
+        simulation.on_record.append(show)
+    return progress
+
+
+def _page(replica: SimReplica) -> Page:
+    counters = replica.engine.scheduler.counters
+    return Page(
+        kv_usage=replica.engine.kv_usage,
+        prompt_tokens=counters.prompt_tokens,
+        generation_tokens=counters.generation_tokens,
+    )

@@ -1,0 +1,141 @@
+"""The search for one workload's capacity, and the load points that it measures on the way."""
+
+from dataclasses import dataclass
+from math import inf
+from statistics import median
+
+from msgspec.structs import asdict
+
+from loadtest.studies.findings import Keep, discard
+from loadtest.studies.goal import Goal
+from loadtest.studies.loads import Loads
+from loadtest.studies.measure import Measurement, Subject, measure
+from loadtest.studies.results import Point, Sweep
+from loadtest.studies.search import MAX_POINTS, OutOfRange, find_limit
+from loadtest.studies.summary import judge, ratio
+from loadtest.studies.warmup import default_warmup
+from loadtest.workload.spec import WorkloadSpec
+
+WAVES = 2  # a wave is the time that a typical request takes
+SPARE = 1.25  # so that a slightly slower wave does not call for another run
+MOST_RERUNS = 3
+SURROUNDINGS = (0.5, 1.5, 0.75, 0.25)  # multiples of capacity, measured if points are left, for the knee and the peak
+
+
+@dataclass(frozen=True)
+class Method:
+    goal: Goal
+    repeats: int = 3
+    warmup_s: float | None = None
+    max_load: float = inf
+    seed: int = 0
+    quiet: bool = False
+
+
+class Search:
+    def __init__(self, subject: Subject, spec: WorkloadSpec, method: Method, keep: Keep = discard) -> None:
+        self.runs: dict[float, Measurement] = {}  # the median repeat at each load
+        self.label = spec.label
+        self._subject, self._method, self._keep = subject, method, keep
+        self._loads = Loads(spec, subject.target, by_concurrency=method.goal.percentile is not None)
+        self._points: dict[float, Point] = {}
+        self._bracket: tuple[float, float] | None = None
+        self._wave_s = 0.0
+
+    def run(self) -> None:
+        start, guess = self._loads.first_loads()
+        whole = self._loads.axis == "concurrency"
+        limit = find_limit(self._margin, start, guess=guess, ceiling=self._method.max_load, whole=whole)
+        self._bracket = limit.load, limit.failed
+        for multiple in SURROUNDINGS if limit.bracketed else ():
+            load = max(round(limit.load * multiple), 1) if whole else float(f"{limit.load * multiple:.3g}")
+            new = all(abs(load / other - 1) > 0.2 for other in self._points)
+            if new and len(self._points) < MAX_POINTS and load <= self._method.max_load:
+                try:
+                    self._margin(load)
+                except OutOfRange:
+                    continue
+
+    def sweep(self) -> Sweep:
+        """What is known so far."""
+        points = sorted(self._points.values(), key=lambda point: point.load)
+        passed, failed = self._bracket or (
+            max((point.load for point in points if point.passed), default=0.0),
+            min((point.load for point in points if not point.passed), default=inf),
+        )
+        served = [point for point in points if point.e2e_ms.p95]
+        knee = max(served, key=lambda point: point.output_tokens_per_s / (point.e2e_ms.p95 or inf), default=None)
+        return Sweep(
+            workload=self.label,
+            axis=self._loads.axis,
+            criterion=str(self._method.goal),
+            limit_found=passed > 0 and failed < inf,
+            capacity_load=passed,
+            capacity_rps=self._points[passed].rate_rps if passed else 0.0,
+            failed_load=failed if failed < inf else None,
+            knee_load=knee.load if knee and knee is not points[-1] else None,
+            peak_goodput_rps=max((point.goodput_rps for point in points), default=0.0),
+            points=points,
+        )
+
+    def _margin(self, load: float) -> float:
+        if self._hopeless():
+            raise OutOfRange
+        goal, name = self._method.goal, f"{self.label} {self._loads.axis}={load:g}"
+        repeats: list[tuple[Measurement, float, float]] = []
+        for repeat in range(self._method.repeats):
+            run, rate, warmup_s = self._two_waves(load, repeat, name)
+            self._keep(run, name, repeat + 1)
+            if run.interrupted:
+                if not self.runs and run.records:
+                    self.runs[load] = run  # all there is to show, but no point: it was not measured to its end
+                raise KeyboardInterrupt
+            repeats.append((run, rate, warmup_s))
+            self._note_point(load, name, repeats)
+        return goal.margin(self.runs[load])
+
+    def _note_point(self, load: float, name: str, repeats: list[tuple[Measurement, float, float]]) -> None:
+        goal = self._method.goal
+        ranked = sorted(repeats, key=lambda each: (goal.margin(each[0]), each[0].result.goodput_rps))
+        run, rate, warmup_s = ranked[(len(ranked) - 1) // 2]
+        self.runs[load] = run
+        self._points[load] = Point(
+            **asdict(run.result) | {"name": name, "goodputs": [each.result.goodput_rps for each, _, _ in repeats]},
+            load=load,
+            rate_rps=rate,
+            passed=goal.margin(run) >= 0,
+            warmup_s=warmup_s,
+            held_ms={limit: held if held < inf else None for limit, held in goal.held_ms(run).items()},
+        )
+
+    def _two_waves(self, load: float, repeat: int, name: str) -> tuple[Measurement, float, float]:
+        """A run, its arrival rate and its warm-up. One that turns out too short for its requests is run again."""
+        method, seed = self._method, self._method.seed + repeat * 100_003
+        for _ in range(1 + MOST_RERUNS):
+            workload = self._loads.build(load, seed, WAVES * SPARE * self._wave_s)
+            warmup_s = method.warmup_s
+            if warmup_s is None:
+                warmup_s = max(default_warmup(workload), SPARE * self._wave_s * (workload.duration_s < inf))
+            run = measure(self._subject, workload, seed, warmup_s, None if method.quiet else f"{name} #{repeat + 1}")
+            self._wave_s = _wave_s(run, bool(workload.concurrency)) if run.records else workload.duration_s + warmup_s
+            warm = method.warmup_s is not None or workload.concurrency or warmup_s >= self._wave_s
+            long_enough = workload.duration_s >= WAVES * self._wave_s
+            if run.interrupted or (warm and long_enough and len(run.records) >= WAVES * (workload.concurrency or 0)):
+                break
+        return run, run.result.offered_rps if workload.concurrency else workload.rate, warmup_s
+
+    def _hopeless(self) -> bool:
+        """Nothing has passed although requests hardly meet one another, so a lighter load would not help."""
+        if not self.runs or any(point.passed for point in self._points.values()):
+            return False
+        run = self.runs[min(self.runs)]
+        busy_s = sum(record.total_ms or record.e2e_ms or 0.0 for record in run.records) / 1000
+        overlap = ratio(busy_s, run.result.window_s) / self._subject.target.replicas
+        return overlap < (0.5 if run.result.attainment < 0.5 else 0.05)
+
+
+def _wave_s(run: Measurement, closed_loop: bool) -> float:
+    """In an overloaded open loop latency grows with the length of the run, so there only good requests count."""
+    judged = judge(run.records, run.subject.settings)
+    times = [record.e2e_ms for record, miss in judged if record.e2e_ms and (closed_loop or not miss)]
+    return median(times) / 1000 if times else 0.0

@@ -1,0 +1,64 @@
+"""A study asks a target to run a workload and gets records back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from gateway.core.record import Record
+from gateway.core.settings import Settings
+from loadtest.studies.engines import Reading
+from loadtest.workload.model import Workload
+
+
+class Tester(Struct, kw_only=True):
+    """How the load tester itself did."""
+
+    lag_p50_ms: float = 0.0
+    lag_p99_ms: float = 0.0
+    lag_max_ms: float = 0.0
+    cpu_share: float = 0.0
+    bottleneck: bool = False
+    short_outputs: int = 0
+    missing_tokens: int = 0
+    miscounted_prompts: int = 0
+
+
+@dataclass(frozen=True)
+class Run:
+    records: list[Record]  # in order of arrival
+    window_s: float
+    interrupted: bool = False
+    readings: Sequence[Reading] = ()
+    tester: Tester | None = None
+    notes: Sequence[str] = ()
+
+
+class Target(Protocol):
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def replicas(self) -> int:
+        """A URL counts as one, whatever is behind it."""
+
+    @property
+    def routed(self) -> bool:
+        """Whether requests pass weir's dispatcher, so that a policy applies."""
+
+    @property
+    def live(self) -> bool:
+        """Whether a run takes real time. A live target is still `simulated` if it is `weir sim`."""
+
+    @property
+    def simulated(self) -> bool: ...
+
+    @property
+    def context_limit(self) -> int | None: ...
+
+    def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
+        """Each run starts with a cold prefix cache and a new dispatcher. With a `label` it shows progress."""
+
+    def manifest(self) -> dict[str, Any]:
+        """The engines' versions and settings. Never a key."""
