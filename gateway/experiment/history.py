@@ -89,8 +89,7 @@ class History:
 
     def in_force(self) -> Experiment | None:
         """The one that runs, else the last that left an arm in force."""
-        keeping = [e for e in self.experiments.values() if e.status.kept is not None]
-        return self.running() or max(keeping, key=lambda e: e.status.changed, default=None)
+        return self.running() or self._last_kept()
 
     def merge(self, status: Status, now: float) -> Experiment:
         experiment = self.experiments.setdefault(status.id, Experiment(status, Ledger(since=now)))
@@ -125,10 +124,14 @@ class History:
             reconfigured = status.replaced != self._routing and status.changed < self._routing_since
             if overtaken or (status.kept is not None and reconfigured):
                 self.stop(experiment, now)
-        dropped = [e.status.id for e in self.newest_first()[HISTORY:] if e is not self.in_force()]
+        dropped = [e.status.id for e in self.newest_first()[HISTORY:] if e is not self._last_kept()]
         for id in dropped:
             del self.experiments[id]
         return dropped
+
+    def _last_kept(self) -> Experiment | None:
+        keeping = [e for e in self.experiments.values() if e.status.kept is not None]
+        return max(keeping, key=lambda e: e.status.changed, default=None)
 
     def _guard(self, experiment: Experiment, now: float) -> None:
         status = experiment.status

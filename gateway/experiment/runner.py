@@ -149,8 +149,11 @@ class Experiments:
 
     def _arrivals(self, experiment: Experiment) -> Iterator[float]:
         """When the experiment's unfinished requests arrived, in Unix time."""
-        offset, dispatcher = time.time() - time.monotonic(), self._dispatcher
-        first, last = experiment.own.since - offset, (experiment.status.ended or inf) - offset
-        queued = (dispatcher.queue.in_order(model) for model in dispatcher.queue.models())
-        jobs = chain(*queued, *(replica.jobs for replica in dispatcher.replicas.values()))
-        return (job.arrived + offset for job in jobs if first <= job.arrived < last)
+        offset = time.time() - time.monotonic()
+        arrivals = (arrived + offset for arrived in unfinished_arrivals(self._dispatcher))
+        return (arrived for arrived in arrivals if experiment.own.since <= arrived < (experiment.status.ended or inf))
+
+
+def unfinished_arrivals(dispatcher: Dispatcher) -> Iterator[float]:
+    jobs = chain(dispatcher.queue, *(replica.jobs for replica in dispatcher.replicas.values()))
+    return (job.arrived for job in jobs)

@@ -5,12 +5,13 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from gateway.config.values import Duration, Name, PolicyName, Section, Timeout
+from gateway.core.durations import format_duration
 from gateway.core.settings import Shedding
 from gateway.core.switchback.plan import Arm, Metric, Plan
 
 SHORTEST_SLICE = 0.1
 LONGEST_SLICE = 86400.0
-WASHOUT_SHARE = 0.25
+WASHOUT_SHARE = 0.2
 
 
 def _arm_from_text(value: object) -> object:
@@ -37,8 +38,9 @@ ArmEntry = Annotated[ArmSpec, BeforeValidator(_arm_from_text)]
 class ExperimentSpec(Section):
     arms: tuple[ArmEntry, ArmEntry]
     name: Name | None = None
-    slice: Duration = Field(60.0, ge=SHORTEST_SLICE, le=LONGEST_SLICE)
+    slice: Duration = 60.0
     washout: Duration | None = None
+    cooldown: Duration | None = None
     guardrail: float | None = Field(None, gt=0, le=1)
     duration: Timeout | None = None
     metric: Metric = "attainment"
@@ -54,8 +56,12 @@ class ExperimentSpec(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.washout is not None and self.washout >= self.slice:
-            raise ValueError("the washout leaves nothing to measure; make it shorter than the slice")
+        if not SHORTEST_SLICE <= self.slice <= LONGEST_SLICE:
+            raise ValueError(
+                f"a slice lasts from {format_duration(SHORTEST_SLICE)} to {format_duration(LONGEST_SLICE)}"
+            )
+        if self.plan().measured_s <= 0:
+            raise ValueError("washout and cooldown leave nothing to measure; make them shorter than the slice")
         first, second = self._arm_names()
         if first == second:
             raise ValueError(f"both arms are named {first!r}; give them different names")
@@ -64,11 +70,13 @@ class ExperimentSpec(Section):
     def plan(self) -> Plan:
         names = self._arm_names()
         first, second = (Arm(**{**arm.model_dump(), "name": name}) for arm, name in zip(self.arms, names, strict=True))
+        washout = self.slice * WASHOUT_SHARE if self.washout is None else self.washout
         return Plan(
             name=self.name or " vs ".join(names),
             arms=(first, second),
             slice_s=self.slice,
-            washout_s=self.slice * WASHOUT_SHARE if self.washout is None else self.washout,
+            washout_s=washout,
+            cooldown_s=min(washout, (self.slice - washout) / 4) if self.cooldown is None else self.cooldown,
             seed=self.seed,
             metric=self.metric,
             guardrail=self.guardrail,

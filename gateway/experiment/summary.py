@@ -39,6 +39,7 @@ class Summary(msgspec.Struct):
     ended: float | None
     slice_s: float
     washout_s: float
+    cooldown_s: float
     guardrail: float | None
     arms: list[ArmResult]
     difference: Difference
@@ -66,6 +67,7 @@ def summarize(experiment: Experiment, history: History, now: float) -> Summary:
         ended=status.ended,
         slice_s=plan.slice_s,
         washout_s=plan.washout_s,
+        cooldown_s=plan.cooldown_s,
         guardrail=plan.guardrail,
         arms=arms,
         difference=Difference(

@@ -135,7 +135,7 @@ def _experiment(experiments: Experiments) -> Iterator[str]:
         tallies = zip(arms, experiments.latest.own.arms, strict=True)
         samples = [(values, getattr(tally, count)) for (values, _), tally in tallies]
         yield _family(
-            f"experiment_{count}_requests_total", f"An arm's {count} requests, less wash-outs.", names, samples
+            f"experiment_{count}_requests_total", f"An arm's {count} requests, where measured.", names, samples
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,9 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def start_otel() -> Otel | None:
-    if _setting("OTEL_SDK_DISABLED") == "true":
-        return None
-    traces, metrics = _exporters("TRACES"), _exporters("METRICS")
+    traces, metrics = exporters("TRACES", os.environ), exporters("METRICS", os.environ)
     if not traces and not metrics:
         return None
     from gateway.telemetry.otel import Otel
@@ -23,22 +22,25 @@ def start_otel() -> Otel | None:
     return Otel(traces, metrics)
 
 
-def _exporters(signal: str) -> list[str]:
-    """Each is "console", "grpc" or "http". As the specification asks, an unknown value is reported and passed over."""
-    has_endpoint = _setting("OTEL_EXPORTER_OTLP_ENDPOINT") or _setting(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")
-    chosen = _setting(f"OTEL_{signal}_EXPORTER") or ("otlp" if has_endpoint else "none")
+def exporters(signal: str, environment: Mapping[str, str]) -> list[str]:
+    """Each is "console", "grpc" or "http". An unknown value is reported and passed over: it must not stop a gateway."""
+
+    def variable(name: str) -> str:
+        return environment.get(f"OTEL_{name}", "").strip().lower()
+
+    def otlp(name: str) -> str:
+        return variable(f"EXPORTER_OTLP_{signal}_{name}") or variable(f"EXPORTER_OTLP_{name}")
+
+    if variable("SDK_DISABLED") == "true":
+        return []
+    chosen = variable(f"{signal}_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none")
     names = {name.strip() for name in chosen.split(",")}
     for name in names - {"otlp", "console", "none"}:
         log.warning("OTEL_%s_EXPORTER=%s is ignored; use otlp, console or none", signal, name)
-    return [_protocol(signal) if name == "otlp" else name for name in names & {"otlp", "console"}]
+    return [_transport(otlp("PROTOCOL")) if name == "otlp" else name for name in sorted(names & {"otlp", "console"})]
 
 
-def _protocol(signal: str) -> str:
-    protocol = _setting(f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL") or _setting("OTEL_EXPORTER_OTLP_PROTOCOL")
+def _transport(protocol: str) -> str:
     if protocol not in ("", "grpc", "http/protobuf"):
         log.warning("the OTLP protocol %s is not supported; sending http/protobuf", protocol)
     return "grpc" if protocol == "grpc" else "http"
-
-
-def _setting(name: str) -> str:
-    return os.environ.get(name, "").strip().lower()

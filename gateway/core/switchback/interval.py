@@ -6,8 +6,8 @@ from math import fsum, sqrt
 import msgspec
 
 CONFIDENCE = 0.95
-# With fewer pairs, a coin that happened to favour one arm every time would be likelier than 1 - CONFIDENCE.
-MIN_PAIRS = 6
+# The interval is exact for normal values. Far from normal, a short run of equal values passes for certainty.
+MIN_PAIRS = 7
 
 
 class Estimate(msgspec.Struct):

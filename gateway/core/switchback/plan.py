@@ -35,11 +35,16 @@ class Plan(msgspec.Struct, frozen=True):
     name: str
     arms: tuple[Arm, Arm]
     slice_s: float
-    washout_s: float
+    washout_s: float  # left out after a switch, while the other arm's work drains
+    cooldown_s: float  # left out before a switch, since those requests end under the other arm
     seed: int = 0
     metric: Metric = "attainment"
     guardrail: float | None = None
     duration_s: float | None = None
+
+    @property
+    def measured_s(self) -> float:
+        return self.slice_s - self.washout_s - self.cooldown_s
 
     def slice_at(self, time: float) -> int:
         return int(time // self.slice_s)
@@ -53,10 +58,10 @@ class Plan(msgspec.Struct, frozen=True):
         return self.arms[self.arm_of(self.slice_at(time))]
 
     def window(self, number: int) -> tuple[float, float]:
-        """The measured part of a slice. An arm that follows itself has a wash-out too, which keeps slices alike."""
-        return number * self.slice_s + self.washout_s, (number + 1) * self.slice_s
+        """The measured part of a slice. It is the same when an arm follows itself, which keeps slices alike."""
+        return number * self.slice_s + self.washout_s, (number + 1) * self.slice_s - self.cooldown_s
 
     def measured_slice(self, time: float) -> int | None:
-        """The slice that a request arriving at `time` counts toward, or None in a wash-out."""
+        """The slice that a request arriving at `time` counts toward, or None if it is left out."""
         number, offset = divmod(time, self.slice_s)
-        return int(number) if offset >= self.washout_s else None
+        return int(number) if self.washout_s <= offset < self.slice_s - self.cooldown_s else None

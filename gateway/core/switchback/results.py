@@ -69,9 +69,8 @@ class Results:
     def compare(self) -> Comparison:
         """A pair of slices is one observation, however many requests it had."""
         pairs = list(self._pairs())
-        seconds = self.plan.slice_s - self.plan.washout_s
         attainment = estimate_mean(_attainment_gains(pairs))
-        goodput = estimate_mean([(b.good - a.good) / seconds for a, b in pairs])
+        goodput = estimate_mean([(b.good - a.good) / self.plan.measured_s for a, b in pairs])
         deciding = attainment if self.plan.metric == "attainment" else goodput
         return Comparison(len(pairs), attainment, goodput, _winner(deciding))
 

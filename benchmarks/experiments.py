@@ -1,0 +1,142 @@
+"""Checks switchback experiments in the twin, with the gateway's own plan, ledger and interval."""
+
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import click
+
+from gateway.core.job import Job
+from gateway.core.record import Record
+from gateway.core.settings import Settings
+from gateway.core.slo import Slo
+from gateway.core.switchback.ledger import Ledger
+from gateway.core.switchback.plan import Plan
+from gateway.core.switchback.results import Comparison, Results
+from gateway.experiment.runner import unfinished_arrivals
+from gateway.experiment.spec import ExperimentSpec
+from gateway.options import DURATION
+from loadtest.studies.summary import summarize
+from loadtest.twin.fleet import parse_fleet
+from loadtest.twin.simulation import Simulation
+from loadtest.workload.spec import WorkloadSpec
+
+SETTINGS = Settings(slo=Slo(ttft=1.0, tpot=0.05))
+
+
+@dataclass(frozen=True)
+class Trial:
+    arms: str
+    fleet: str
+    load: WorkloadSpec
+    slice_s: float
+    slices: int
+
+    def plan(self, seed: int) -> Plan:
+        return ExperimentSpec.model_validate({"arms": self.arms, "slice": self.slice_s, "seed": seed}).plan()
+
+    def simulation(self, settings: Settings, seed: int) -> Simulation:
+        workload = replace(self.load, duration_s=self.slice_s * self.slices).build(seed)
+        return Simulation(workload, parse_fleet([self.fleet]), settings, seed)
+
+
+# Short slices and bursty arrivals at capacity, so that one slice's backlog spills into the next.
+SAME = Trial("slack,slack", "qwen-27b-h100:1", WorkloadSpec(name="1024x64", rate=3.2, arrivals="gamma"), 10.0, 60)
+
+
+def switchback(trial: Trial, seed: int) -> tuple[list[Comparison], Results]:
+    """Run an experiment with a look after every slice. Gives each look, and the final results."""
+    plan, ledger, looks = trial.plan(seed), Ledger(since=0.0), []
+    simulation, end = trial.simulation(SETTINGS, seed), trial.slice_s * trial.slices
+
+    def tally(record: Record, job: Job, now: float) -> None:
+        if job.slo.counts(record):
+            ledger.add(plan, record.arrival_s, record, job.slo.miss(record) is None)
+
+    def look(now: float) -> Results:
+        ledger.count_unfinished(plan, unfinished_arrivals(simulation.dispatchers[0]), now)
+        results = Results(plan, [ledger], 0.0, min(now, end), now)
+        looks.append(results.compare())
+        return results
+
+    def switch(number: int, now: float) -> None:
+        look(now)
+        ledger.slice(number)
+        simulation.configure(plan.arms[plan.arm_of(number)].over(SETTINGS))
+
+    simulation.on_record.append(tally)
+    for number in range(trial.slices):
+        simulation.clock.at(number * trial.slice_s, partial(switch, number))
+    simulation.run()
+    return looks, look(max(simulation.clock.now, end))
+
+
+def alone(trial: Trial, policy: str, seed: int) -> float:
+    """A policy's attainment when it has the fleet for the whole of the same arrivals."""
+    records = trial.simulation(replace(SETTINGS, policy=policy), seed).run()
+    return summarize(records, SETTINGS.slo, trial.slice_s * trial.slices).attainment
+
+
+def ever_names_a_winner(trial: Trial, seed: int) -> tuple[bool, float]:
+    looks, results = switchback(trial, seed)
+    return any(look.winner is not None for look in looks), results.arm(0).attainment or 0.0
+
+
+def gain_row(trial: Trial, seed: int) -> str:
+    looks, results = switchback(trial, seed)
+    last, separate = looks[-1], [alone(trial, arm.policy, seed) for arm in results.plan.arms]
+    gain, true_gain = last.attainment, separate[1] - separate[0]
+    assert gain.estimate is not None
+    cells = (
+        f"{trial.load.label} at {trial.load.rate:g}/s on {trial.fleet}",
+        f"{trial.slices} x {trial.slice_s:g} s",
+        seed,
+        "none" if last.winner is None else results.plan.arms[last.winner].name,
+        next((number for number, look in enumerate(looks) if look.winner is not None), "-"),
+        f"{gain.estimate:.3f} ({gain.low:.3f} to {gain.high:.3f})",
+        f"{separate[1]:.3f} - {separate[0]:.3f} = {true_gain:.3f}",
+        f"{gain.estimate / true_gain - 1:+.0%}",
+    )
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.option("--experiments", type=click.IntRange(min=1), default=200)
+@click.option("--processes", type=click.IntRange(min=1), default=2)
+def same(experiments: int, processes: int) -> None:
+    """How often a policy is found to beat itself."""
+    with ProcessPoolExecutor(processes) as pool:
+        named, attainments = zip(*pool.map(partial(ever_names_a_winner, SAME), range(experiments)), strict=True)
+    click.echo(
+        f"Simulated: {sum(named)} of {experiments} experiments of {SAME.arms} ever named a winner in {SAME.slices} "
+        f"looks ({sum(named) / experiments:.1%}); median attainment {median(attainments):.1%}."
+    )
+
+
+@main.command()
+@click.option("--trace", type=click.Path(exists=True, path_type=Path), help="Add a case with this trace's lengths.")
+@click.option("--seeds", type=click.IntRange(min=1), default=3)
+@click.option("--slice", "slice_s", type=DURATION, default="60s")
+@click.option("--processes", type=click.IntRange(min=1), default=2)
+def gain(trace: Path | None, seeds: int, slice_s: float, processes: int) -> None:
+    """The estimated gain of slack over round-robin, beside that of two separate runs."""
+    loads = {"qwen-27b-h100:2": WorkloadSpec(name="1024x256", rate=7.2)}
+    if trace:
+        loads["llama-8b-h100:2"] = WorkloadSpec(trace=trace, arrivals="poisson", rate=39.0)
+    trials = [Trial("round-robin,slack", fleet, load, slice_s, 40) for fleet, load in loads.items()]
+    click.echo("| Simulated | Slices | Seed | Winner | Named after | Estimate | Separate runs | Error |")
+    click.echo("|---" * 8 + "|")
+    with ProcessPoolExecutor(processes) as pool:
+        for row in [pool.submit(gain_row, trial, seed + 1) for trial in trials for seed in range(seeds)]:
+            click.echo(row.result())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+import time
+from types import SimpleNamespace
+
+import pytest
+from pydantic import ValidationError
+
+from gateway.core.dispatcher import Dispatcher
+from gateway.core.record import Record
+from gateway.core.settings import Settings
+from gateway.experiment import runner
+from gateway.experiment.history import HISTORY, Conflict
+from gateway.experiment.runner import Experiments
+from gateway.experiment.spec import ExperimentSpec
+
+CONFIGURED = Settings(policy="kv-cost")
+SPEC = ExperimentSpec(arms="round-robin,lmetric", slice="10s")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0, monotonic=time.monotonic)
+    clock.time = lambda: clock.now
+    monkeypatch.setattr(runner, "time", clock)
+    return clock
+
+
+class Gateway:
+    def __init__(self, spec=None):
+        self.dispatcher = Dispatcher(CONFIGURED)
+        self.experiments = Experiments(self.dispatcher)
+        self.experiments.configure(CONFIGURED, spec)
+
+    async def policy(self):
+        await self.experiments.sync()
+        return self.dispatcher.settings.policy
+
+    def serve(self, arrived, good=True):
+        record = Record(arrival_s=0.0, time=arrived)
+        self.experiments.tally(record, True, good)
+        return record.arm
+
+
+async def test_gateways_with_one_config_agree_without_redis(clock):
+    first = Gateway(SPEC)
+    clock.now += 37
+    second, seen = Gateway(SPEC), []
+    for _ in range(40):
+        clock.now += 7
+        seen.append(await first.policy())
+        assert await second.policy() == seen[-1] == second.serve(clock.now)
+    assert set(seen) == {"round-robin", "lmetric"}
+    assert first.experiments.latest.status.id == second.experiments.latest.status.id
+
+
+async def test_only_requests_that_arrived_during_it_count_even_if_they_end_later(clock):
+    gateway = Gateway()
+    experiment = await gateway.experiments.start(SPEC)
+    clock.now += 20
+    await gateway.experiments.stop(experiment)
+    assert [gateway.serve(arrived) is None for arrived in (995, 1005, 1025)] == [True, False, True]
+    assert sum(tally.offered for tally in experiment.own.arms) == 1
+    assert await gateway.policy() == "kv-cost"
+
+
+async def test_a_promotion_outlasts_reloads_until_the_configured_routing_changes(clock):
+    gateway = Gateway(SPEC)
+    await gateway.experiments.promote(gateway.experiments.latest, 1)
+    clock.now += 1
+    gateway.experiments.configure(Settings(policy="kv-cost", max_queued_bytes=5), SPEC)
+    assert (await gateway.policy(), gateway.dispatcher.settings.max_queued_bytes) == ("lmetric", 5)
+    await gateway.experiments.stop(await gateway.experiments.start(SPEC))
+    assert await gateway.policy() == "lmetric"
+    for settings in (Settings(policy="cache-aware"), CONFIGURED):
+        clock.now += 1
+        gateway.experiments.configure(settings, SPEC)
+        assert await gateway.policy() == settings.policy
+
+
+async def test_the_guardrail_leaves_the_other_arm_in_force(clock):
+    gateway = Gateway(SPEC.model_copy(update={"guardrail": 0.8}))
+    clock.now += 5
+    [failing] = {gateway.serve(clock.now, good=False) for _ in range(25)}
+    for _ in range(4):
+        assert {await gateway.policy(), failing} == {"round-robin", "lmetric"}
+        clock.now += 10
+    assert gateway.experiments.latest.status.state == "guardrail"
+    await gateway.experiments.stop(gateway.experiments.latest)
+    assert await gateway.policy() == "kv-cost"
+
+
+async def test_the_config_stops_its_experiment_and_starts_it_anew(clock):
+    gateway = Gateway(SPEC)
+    for spec in (SPEC, None, SPEC):
+        clock.now += 1
+        gateway.experiments.configure(CONFIGURED, spec)
+    assert [e.status.state for e in gateway.experiments.history.newest_first()] == ["running", "stopped"]
+
+
+async def test_one_runs_at_a_time_until_its_duration_is_up(clock):
+    gateway = Gateway(SPEC.model_copy(update={"duration": 100.0}))
+    with pytest.raises(Conflict, match="is running"):
+        await gateway.experiments.start(SPEC)
+    clock.now += 100
+    assert (await gateway.policy(), gateway.experiments.latest.status.state) == ("kv-cost", "finished")
+
+
+async def test_old_experiments_are_dropped_but_not_the_one_in_force(clock):
+    gateway = Gateway()
+    await gateway.experiments.promote(await gateway.experiments.start(SPEC), 0)
+    for _ in range(2 * HISTORY):
+        clock.now += 1
+        await gateway.experiments.stop(await gateway.experiments.start(SPEC))
+    assert (len(gateway.experiments.history.experiments), await gateway.policy()) == (HISTORY + 1, "round-robin")
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"arms": "slack"}, "two arms"),
+        ({"arms": "slack,lmetric,kv-cost"}, "two arms"),
+        ({"arms": "slack,lmetrik"}, "did you mean lmetric"),
+        ({"arms": "slack,slack:max_inflite=3"}, "did you mean max_inflight"),
+        ({"arms": "slack:name=x,lmetric:name=x"}, "both arms are named"),
+        ({"arms": "slack,lmetric", "slice": 0}, "from 100ms"),
+        ({"arms": "slack,lmetric", "slice": "5s", "washout": "5s"}, "nothing to measure"),
+        ({"arms": "slack,lmetric", "slice": "5s", "washout": "9s"}, "nothing to measure"),
+        ({"arms": "slack,lmetric", "guardrail": 80}, "less than or equal to 1"),
+    ],
+)
+def test_a_bad_description_is_refused(spec, message):
+    with pytest.raises(ValidationError, match=message):
+        ExperimentSpec(**spec)
