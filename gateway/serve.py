@@ -1,6 +1,5 @@
 """`weir serve`: flags in, a running gateway out."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +88,6 @@ def run(**options: Any) -> None:
     """Serve until SIGTERM or SIGINT."""
     from gateway.service import serve  # --help and --check need no web framework
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     uvloop.run(serve(config_source(**options)))
 
 

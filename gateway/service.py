@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import sys
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 from gateway.access.access import Access
 from gateway.admin.app import admin_app
 from gateway.admin.guard import Guard, is_loopback
+from gateway.background import keep_running
 from gateway.config.reader import ConfigSource
 from gateway.config.reload import LiveConfig
 from gateway.config.schema import Config
@@ -22,7 +22,9 @@ from gateway.core.prefix import PrefixHasher
 from gateway.experiment.runner import Experiments
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.roster import Roster
-from gateway.fleet.sharing import share
+from gateway.fleet.sharing import Sharing
+from gateway.logs import start_logging
+from gateway.open_files import raise_file_limit
 from gateway.proxy.server import Proxy
 from gateway.telemetry.recorder import Telemetry
 
@@ -62,37 +64,33 @@ class Gateway:
         self.access.configure(config.callers())
         self.guard.key = config.admin_key
         self.proxy.limits = config.proxy_limits()
-        self.fleet.stall_timeout = config.stall_timeout
+        self.fleet.stalls.timeout = config.stall_timeout
         self.roster.configure(sources)
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Serve until `stop` is set, then drain; cancelling cuts that short. A background failure also drains."""
-        background = asyncio.create_task(self._background())
-        background.add_done_callback(lambda _: stop.set())
+        """Serve until `stop` is set, then drain."""
+        loops = [self.fleet.run, self.roster.run, self.live.watch]
+        if self.link:
+            loops += [self.link.run, Sharing(self.link, self.dispatcher, self.access).run]
+        background = [asyncio.create_task(keep_running(loop)) for loop in loops]
         try:
             async with self.experiments.running(), self.telemetry.running():
                 await self._first_look()
                 await self._listen()
                 await stop.wait()
-                grace = self.live.config.grace_period
-                log.info("draining: requests in flight have %g s to finish; signal again to stop now", grace)
-                try:
-                    await self.proxy.drain(grace)
-                except asyncio.CancelledError:
-                    await self.proxy.drain(0)
+                await self._drain()
         finally:
-            background.cancel()
-            with suppress(asyncio.CancelledError):
-                await background
+            for task in background:
+                task.cancel()
+            await asyncio.wait(background)
 
-    async def _background(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.fleet.run())
-            tasks.create_task(self.roster.run())
-            tasks.create_task(self.live.watch())
-            if self.link:
-                tasks.create_task(self.link.run())
-                tasks.create_task(share(self.link, self.dispatcher, self.access))
+    async def _drain(self) -> None:
+        grace = self.live.config.grace_period
+        log.info("draining: requests in flight have %g s to finish; signal again to stop now", grace)
+        try:
+            await self.proxy.drain(grace)
+        except asyncio.CancelledError:
+            await self.proxy.drain(0)
 
     async def _first_look(self) -> None:
         """So that the first requests see every replica that is up, not only the quickest."""
@@ -118,7 +116,8 @@ class Gateway:
 
 async def serve(source: ConfigSource) -> None:
     """Run a gateway as this process's main job."""
-    _raise_file_limit()
+    raise_file_limit()
+    start_logging()
     gateway = Gateway(source)
     stop = asyncio.Event()
     running = asyncio.create_task(gateway.run(stop))
@@ -136,10 +135,3 @@ def _redis_link(config: Config) -> "RedisLink | None":
     from gateway.fleet.link import RedisLink  # a gateway without Redis does not pay for the import
 
     return RedisLink(config.redis, config.redis_prefix)
-
-
-def _raise_file_limit() -> None:
-    """A stream takes two sockets, and the usual soft limit is 1024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS reports no hard limit, and refuses that
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20) if hard > 0 else 24576, hard))

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from gateway.background import pause
 from gateway.config.reader import ConfigSource
 from gateway.config.schema import Config
 from gateway.core.errors import InputError
@@ -37,10 +38,9 @@ class LiveConfig:
                 raise
 
     async def watch(self) -> None:
+        rereadable = self.source.path and self.source.path.is_file()  # not a pipe
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_INTERVAL if self.source.path else None):
-                    await self.asked.wait()
+            await pause(POLL_INTERVAL if rereadable else None, unless=self.asked)
             with suppress(InputError):  # logged by `reload`; a file that is missing for a moment is no error
                 if self.asked.is_set() or await self._file_changed():
                     self.asked.clear()

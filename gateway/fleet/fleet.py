@@ -7,38 +7,35 @@ from dataclasses import replace
 from time import monotonic
 from typing import Literal
 
+from gateway.background import keep_running
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.replica import Replica
 from gateway.fleet.backend import Backend, Source
 from gateway.fleet.health import in_rotation
 from gateway.fleet.member import Member, ReplicaStatus
+from gateway.fleet.relisting import Relisting
 from gateway.fleet.scrape import Card
 from gateway.fleet.server import Server
-from gateway.fleet.stalls import examine, held_jobs, stalled_for
+from gateway.fleet.stalls import Stalls
 
 log = logging.getLogger(__name__)
 
 CHECK_INTERVAL = 0.25
-RESCUE_AFTER = 2.0  # of quiet on a replica that is down; one that shuts down gracefully keeps advancing
-RELIST_WAIT = 1.0
-RELIST_GAP = 0.02  # for each server, so that requests for unknown models cannot flood the fleet
 
 Failure = Literal["connect", "reset", "error", "overload", "stall", "model"]
 
 
 class Fleet:
     def __init__(self, dispatcher: Dispatcher, stall_timeout: float = 30.0) -> None:
-        self.stall_timeout = stall_timeout
+        self.stalls = Stalls(stall_timeout, self._refresh)
         self.on_departure: list[Callable[[str], None]] = []
         self._dispatcher = dispatcher
         self._sources: dict[str, Source] = {}
         self._drained: Collection[str] = ()
         self._servers: dict[str, Server] = {}  # by URL
         self._members: dict[str, Member] = {}  # by name
-        self._tasks = asyncio.TaskGroup()
-        self._running: dict[Server | Member, asyncio.Task[None]] = {}  # watches and examinations
-        self._relisting: asyncio.Task[None] | None = None
-        self._next_relisting = 0.0
+        self._watches: dict[str, asyncio.Task[None]] = {}  # by URL
+        self._relisting = Relisting(self._servers.values())
         self._was_ready = False
 
     def assign(self, sources: Iterable[Source], drained: Collection[str] = ()) -> None:
@@ -48,10 +45,13 @@ class Fleet:
         self._refresh()
 
     async def run(self) -> None:
-        async with self._tasks:
-            while True:
-                self._check(monotonic())
-                await asyncio.sleep(CHECK_INTERVAL)
+        while True:
+            for server in list(self._servers.values()):
+                for member in list(server.members):
+                    self.stalls.check(member, server.prober, self._members.values(), monotonic())
+                server.check_silence()
+            self._refresh()
+            await asyncio.sleep(CHECK_INTERVAL)
 
     @property
     def looked_at(self) -> bool:
@@ -92,68 +92,23 @@ class Fleet:
         if member is None or (kind == "overload" and len(replica.jobs) > 1):
             return
         if kind == "model":
-            self.missed("")
+            self._relisting.next_round()
         elif kind == "stall":
-            self._suspect_stall(member)
+            self.stalls.stream_stalled(member, self._server_of(member).prober, monotonic())
         else:
             before = member.health.state
             member.health.failed(monotonic())
             if kind == "connect" and before == "up":
-                self._servers[member.backend.url].probe_now()
+                self._server_of(member).probe_now()
             if member.health.state != before:
                 self._refresh()
 
     def missed(self, model: str) -> asyncio.Future[None]:
-        """List the models again, in case an adapter was just loaded. Callers share one round."""
-        if self._relisting is None:
-            self._relisting = self._tasks.create_task(self._relist())
-        return asyncio.shield(self._relisting)
+        """Done once a model that was loaded just now would be known."""
+        return self._relisting.next_round()
 
-    async def _relist(self) -> None:
-        await asyncio.sleep(self._next_relisting - monotonic())
-        self._relisting = None  # a later miss needs a listing that starts after it
-        self._next_relisting = monotonic() + min(RELIST_GAP * len(self._servers), RELIST_WAIT / 2)
-        reachable = [s for s in self._servers.values() if any(member.replica.usable for member in s.members)]
-        if reachable:
-            await asyncio.wait([self._tasks.create_task(s.list_models()) for s in reachable], timeout=RELIST_WAIT / 2)
-
-    def _check(self, now: float) -> None:
-        for server in self._servers.values():
-            if server not in self._running:
-                self._running[server] = self._tasks.create_task(server.watch())
-        for member in list(self._members.values()):
-            stalled = stalled_for(member, now)
-            if stalled > RESCUE_AFTER and member.health.state == "down":
-                self._rescue(member)
-            if stalled > self.stall_timeout:
-                self._examine(member)
-        for server in self._servers.values():
-            server.check_silence()
-        self._refresh()
-
-    def _suspect_stall(self, member: Member) -> None:
-        """The stream that timed out is gone, but it was held for the whole timeout."""
-        now = monotonic()
-        stalled_for(member, now)
-        if now - member.progress.advanced > self.stall_timeout - 2 * CHECK_INTERVAL:
-            self._examine(member)
-
-    def _examine(self, member: Member) -> None:
-        def froze() -> None:
-            self._refresh()
-            for job in held_jobs(member):
-                if not job.events:
-                    job.owner.abandon("replica_frozen")
-
-        if member not in self._running or self._running[member].done():
-            prober = self._servers[member.backend.url].prober
-            self._running[member] = self._tasks.create_task(examine(member, prober, self.stall_timeout, froze))
-
-    def _rescue(self, member: Member) -> None:
-        elsewhere = {model for other in self._members.values() if other.serving for model in other.replica.models}
-        for job in list(member.replica.jobs):
-            if not job.events and not job.pinned and job.model in elsewhere:
-                job.owner.abandon("replica_dead")
+    def _server_of(self, member: Member) -> Server:
+        return self._servers[member.backend.url]
 
     def _refresh(self) -> None:
         self._enlist()
@@ -165,8 +120,11 @@ class Fleet:
     def _enlist(self) -> None:
         listed = set()
         for url, source in self._sources.items():
-            server = self._servers.get(url) or Server(source, self._dispatcher, self._refresh)
-            self._servers[url], server.source = server, source
+            if url not in self._servers:
+                self._servers[url] = Server(source, self._dispatcher, self._refresh)
+                self._watches[url] = asyncio.create_task(keep_running(self._servers[url].watch))
+            server = self._servers[url]
+            server.source = source
             for backend in _replicas_of(server):
                 listed.add(backend.name)
                 if backend.name not in self._members:
@@ -180,7 +138,7 @@ class Fleet:
         successors_known = self.looked_at  # until then those that leave keep serving, so a swap has no gap
         for name, member in self._members.items():
             gone = member.leaving and (successors_known or member.replica.draining)
-            member.replica.draining = gone or name in self._drained or self._servers[member.backend.url].source.draining
+            member.replica.draining = gone or name in self._drained or self._server_of(member).source.draining
         states = {name: (member.health.state, member.replica.models) for name, member in self._members.items()}
         chosen = in_rotation(states, {name for name, member in self._members.items() if member.replica.draining})
         for name, member in self._members.items():
@@ -191,20 +149,17 @@ class Fleet:
         self._was_ready |= successors_known and bool(chosen)
 
     def _remove(self, member: Member) -> None:
-        name, server = member.replica.name, self._servers[member.backend.url]
+        name, server = member.replica.name, self._server_of(member)
         del self._members[name]
         self._dispatcher.remove_replica(name)
         server.members.remove(member)
-        self._stop_watching(member)
+        self.stalls.forget(member)
         if not server.members:
-            self._stop_watching(self._servers.pop(member.backend.url))
+            del self._servers[member.backend.url]
+            self._watches.pop(member.backend.url).cancel()
         log.info("replica %s has left", name)
         for callback in self.on_departure:
             callback(name)
-
-    def _stop_watching(self, watched: Server | Member) -> None:
-        if task := self._running.pop(watched, None):
-            task.cancel()
 
 
 def _replicas_of(server: Server) -> list[Backend]:

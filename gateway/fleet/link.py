@@ -62,6 +62,7 @@ class RedisLink:
                     self._lost(errors.exceptions[0])
                 await asyncio.sleep(RECONNECT_PAUSE)
         finally:
+            self.up = False
             with suppress(*self.ERRORS):
                 await self.client.aclose()
 

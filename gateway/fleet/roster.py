@@ -4,9 +4,9 @@ import asyncio
 import logging
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 
+from gateway.background import pause
 from gateway.core.errors import InputError
 from gateway.fleet.backend import Source, parse_backend
 from gateway.fleet.fleet import Fleet
@@ -67,9 +67,7 @@ class Roster:
             self._addresses = {host: self._addresses[host] for host in hosts}
             self.resolved = True
             self._publish(wake=False)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(DNS_INTERVAL if hosts else None):
-                    await self._changed.wait()
+            await pause(DNS_INTERVAL if hosts else None, unless=self._changed)
 
     async def _look_up(self, host: str) -> None:
         try:

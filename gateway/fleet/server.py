@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from math import inf
 from time import monotonic
 
+from gateway.background import pause
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.replica import Load
 from gateway.fleet.backend import Source
@@ -29,10 +29,10 @@ class Server:
         self.cards: list[Card] = []
         self.engines: list[int] = []  # the data-parallel ranks on its /metrics
         self.looked_at = False  # its first probe has ended, or is overdue
+        self.answering = False
         self.prober = Prober()
         self._dispatcher = dispatcher
         self._changed = changed
-        self._answering = False
         self._listed_at = self._heard_at = -inf
         self._asked_at = inf  # of the probe under way
         self._unanswered_checks = 0
@@ -49,7 +49,7 @@ class Server:
     def adopt(self, member: Member) -> None:
         self.members.append(member)
         member.listed(self.cards)
-        if self._answering:
+        if self.answering:
             member.health.answered(monotonic())
 
     def probe_now(self) -> None:
@@ -66,9 +66,9 @@ class Server:
             for member in self.members:
                 member.health.overdue()
 
-    async def list_models(self) -> Answer:
+    async def list_models(self, timeout: float = PROBE_TIMEOUT) -> Answer:
         """A failed listing keeps the last one."""
-        answer = await self.prober.ask(self.source.backend, "/v1/models", PROBE_TIMEOUT)
+        answer = await self.prober.ask(self.source.backend, "/v1/models", timeout)
         if answer.status == 200 and (cards := read_models(answer.body)):
             self.cards, self._listed_at = cards, monotonic()
             for member in self.members:
@@ -84,9 +84,7 @@ class Server:
             if not self.looked_at:
                 self.looked_at = True
                 self._changed()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(PROBE_INTERVAL):
-                    await self._wake.wait()
+            await pause(PROBE_INTERVAL, unless=self._wake)
 
     async def _probe(self) -> None:
         # SGLang's /health generates a token and takes a second.
@@ -97,12 +95,12 @@ class Server:
             self._unreachable(f"{path}: {answer}", answer.inconclusive)
             return
         self._heard_at = monotonic()
-        if not self._answering or self._heard_at - self._listed_at > LISTING_INTERVAL:
+        if not self.answering or self._heard_at - self._listed_at > LISTING_INTERVAL:
             listing = await self.list_models()
             if not self.cards:
                 self._unreachable(_why_no_models(listing), inconclusive=False)
                 return
-        self._answering = True
+        self.answering = True
         before = [member.health.state for member in self.members]
         for member in self.members:
             member.health.answered(monotonic())
@@ -110,13 +108,13 @@ class Server:
             self._changed()
 
     def _unreachable(self, reason: str, inconclusive: bool) -> None:
-        if inconclusive and self._answering and self._heard_since(self._asked_at):
+        if inconclusive and self.answering and self._heard_since(self._asked_at):
             return
         for member in self.members:
             member.health.unreachable(reason, inconclusive=inconclusive)
-            if self._answering and not inconclusive:
+            if self.answering and not inconclusive:
                 member.replica.forget()
-        was_answering, self._answering = self._answering, False
+        was_answering, self.answering = self.answering, False
         if was_answering:
             self._changed()
 

@@ -16,17 +16,21 @@ if TYPE_CHECKING:
 # A message that changes shape takes a new topic, which older gateways in a rollout ignore.
 LOAD = "load.1"
 SPENDING = "spending.1"
-ALONE_INTERVAL = 0.25  # with nobody listening, reports only need to make this gateway known
+ALONE_INTERVAL = 0.05  # with nobody listening, reports only need to make this gateway known
 
 
-async def share(link: "RedisLink", dispatcher: Dispatcher, access: Access) -> None:
-    reports, spendings = msgpack.Decoder(Report), msgpack.Decoder(Spending)
-    link.on(LOAD, lambda payload: dispatcher.hear(reports.decode(payload), monotonic()))
-    link.on(SPENDING, lambda payload: access.hear(spendings.decode(payload), monotonic()))
-    while True:
-        # While Redis is away nothing is collected, so the first report afterwards has every prompt's prefix.
-        if link.up and (report := dispatcher.report(monotonic())):
-            link.send(LOAD, msgpack.encode(report))
-        if spending := access.report():
-            link.send(SPENDING, msgpack.encode(spending))
-        await asyncio.sleep(REPORT_INTERVAL if len(dispatcher.peers) else ALONE_INTERVAL)
+class Sharing:
+    def __init__(self, link: "RedisLink", dispatcher: Dispatcher, access: Access) -> None:
+        self._link, self._dispatcher, self._access = link, dispatcher, access
+        reports, spendings = msgpack.Decoder(Report), msgpack.Decoder(Spending)
+        link.on(LOAD, lambda payload: dispatcher.hear(reports.decode(payload), monotonic()))
+        link.on(SPENDING, lambda payload: access.hear(spendings.decode(payload), monotonic()))
+
+    async def run(self) -> None:
+        link, dispatcher = self._link, self._dispatcher
+        while True:
+            if link.up and (report := dispatcher.report(monotonic())):
+                link.send(LOAD, msgpack.encode(report))
+            if spending := self._access.report():
+                link.send(SPENDING, msgpack.encode(spending))
+            await asyncio.sleep(REPORT_INTERVAL if len(dispatcher.peers) else ALONE_INTERVAL)

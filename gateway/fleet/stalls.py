@@ -5,7 +5,7 @@ A long prefill and a long response that is not streamed are work, and pass both 
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from time import monotonic
 
 import msgspec
@@ -14,6 +14,8 @@ from gateway.core.job import Job
 from gateway.fleet.member import Member
 from gateway.fleet.probe import Prober
 
+FRESH = 0.4  # progress as recent as this spares a pass over thousands of streams
+RESCUE_AFTER = 2.0  # of quiet on a replica that is down; one that shuts down gracefully keeps advancing
 RECHECK = 1.0
 MOST_PATIENCE = 5.0
 # The least work that each kind of model accepts. A route that the model lacks answers 4xx.
@@ -24,43 +26,84 @@ TRIALS: dict[str, dict[str, object]] = {
 }
 
 
-def held_jobs(member: Member) -> list[Job]:
-    """Those that wait on the engine. One whose client has stopped reading waits on the client."""
+class Stalls:
+    def __init__(self, timeout: float, changed: Callable[[], None]) -> None:
+        self.timeout = timeout
+        self._changed = changed
+        self._examining: dict[Member, asyncio.Task[None]] = {}
+
+    def check(self, member: Member, prober: Prober, others: Collection[Member], now: float) -> None:
+        stalled = _stalled_for(member, now)
+        if stalled > RESCUE_AFTER and member.health.state == "down":
+            _rescue(member, others)
+        if stalled > self.timeout:
+            self._begin(member, prober)
+
+    def stream_stalled(self, member: Member, prober: Prober, now: float) -> None:
+        """That stream is gone by the next check, but it was held for the whole timeout."""
+        _stalled_for(member, now)
+        if now - member.progress.advanced > self.timeout - FRESH:
+            self._begin(member, prober)
+
+    def forget(self, member: Member) -> None:
+        if examination := self._examining.pop(member, None):
+            examination.cancel()
+
+    def _begin(self, member: Member, prober: Prober) -> None:
+        if member not in self._examining or self._examining[member].done():
+            self._examining[member] = asyncio.create_task(self._examine(member, prober))
+
+    async def _examine(self, member: Member, prober: Prober) -> None:
+        advanced = member.progress.advanced
+        patience = min(max(self.timeout / 4, 1.0), MOST_PATIENCE)
+        evidence = "it reports no work" if member.idle_scrapes >= 2 else None
+        evidence = evidence or await _fails_to_generate(member, prober, patience)
+        _stalled_for(member, monotonic())
+        if not evidence or member.progress.advanced > advanced:
+            await asyncio.sleep(RECHECK)
+            return
+        member.health.froze(f"nothing advanced for {self.timeout:g} s and {evidence}")
+        self._changed()
+        for job in _held(member):
+            if not job.events:
+                job.owner.abandon("replica_frozen")
+        await self._await_thaw(member, prober, patience)
+
+    async def _await_thaw(self, member: Member, prober: Prober, patience: float) -> None:
+        while member.health.state == "frozen":
+            status = 0 if await _fails_to_generate(member, prober, patience) else await _trial(member, prober, patience)
+            if 400 <= status < 500:  # it takes none of the trials, so only real requests can tell
+                await asyncio.sleep(self.timeout)
+            if 0 < status < 500:
+                member.health.thawed()
+                self._changed()
+            else:
+                await asyncio.sleep(RECHECK)
+
+
+def _held(member: Member) -> list[Job]:
+    """The requests that wait on the engine. One whose client has stopped reading waits on the client."""
     return [job for job in member.replica.jobs if not job.weightless and not job.owner.paused]
 
 
-def stalled_for(member: Member, now: float) -> float:
+def _stalled_for(member: Member, now: float) -> float:
     progress = member.progress
     if not member.replica.jobs:
         progress.hold(None)
         return 0.0
-    if now - progress.advanced < 0.4:  # spares a pass over thousands of streams
+    if now - progress.advanced < FRESH:
         return 0.0
-    jobs = held_jobs(member)
+    jobs = _held(member)
     progress.advance(max((job.last_event for job in jobs if job.events), default=0.0))
     progress.hold(jobs[0].sent if jobs else None)
     return progress.stalled_for(now)
 
 
-async def examine(member: Member, prober: Prober, stall_timeout: float, froze: Callable[[], None]) -> None:
-    """Decide on a replica that has stalled for the timeout. If it is frozen, stay until it thaws or dies."""
-    health, advanced = member.health, member.progress.advanced
-    patience = min(max(stall_timeout / 4, 1.0), MOST_PATIENCE)
-    evidence = "it reports no work" if member.idle_scrapes >= 2 else await _fails_to_generate(member, prober, patience)
-    stalled_for(member, monotonic())
-    if not evidence or member.progress.advanced > advanced:
-        await asyncio.sleep(RECHECK)
-        return
-    health.froze(f"nothing advanced for {stall_timeout:g} s and {evidence}")
-    froze()
-    while health.state == "frozen":
-        status = 0 if await _fails_to_generate(member, prober, patience) else await _trial(member, prober, patience)
-        if 400 <= status < 500:  # it takes none of the trials, so only real requests can tell
-            await asyncio.sleep(stall_timeout)
-        if 0 < status < 500:
-            health.thawed()
-        else:
-            await asyncio.sleep(RECHECK)
+def _rescue(member: Member, others: Collection[Member]) -> None:
+    elsewhere = {model for other in others if other.serving for model in other.replica.models}
+    for job in list(member.replica.jobs):
+        if not job.events and not job.pinned and job.model in elsewhere:
+            job.owner.abandon("replica_dead")
 
 
 async def _fails_to_generate(member: Member, prober: Prober, patience: float) -> str | None:

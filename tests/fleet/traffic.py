@@ -36,11 +36,9 @@ def reaches(gateway, replica, state):
     gateway.wait_for(lambda: replicas(gateway).get(replica.url, {}).get("state") == state, what=f"state {state}")
 
 
-def load_page(running=0, waiting=0, **labels):
-    series = ",".join(f'{name}="{value}"' for name, value in labels.items())
-    return (
-        f"vllm:num_requests_running{{{series}}} {running}\nvllm:num_requests_waiting{{{series}}} {waiting}\n".encode()
-    )
+def load_page(running=0, waiting=0, engine=0):
+    gauges = {"running": running, "waiting": waiting}
+    return "".join(f'vllm:num_requests_{name}{{engine="{engine}"}} {n}\n' for name, n in gauges.items()).encode()
 
 
 def answer_after(pause):
