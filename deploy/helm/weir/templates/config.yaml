@@ -1,0 +1,20 @@
+{{- $config := deepCopy .Values.gateway.config }}
+{{- $_ := set $config "host" "0.0.0.0" }}
+{{- $_ = set $config "port" 8080 }}
+{{- $_ = set $config "grace_period" (printf "%ds" (int .Values.gateway.drainSeconds)) }}
+{{- if .Values.vllm.enabled }}
+  {{- $own := printf "dns+http://%s-vllm.%s.svc:8000" .Release.Name .Release.Namespace }}
+  {{- $_ = set $config "backends" (append (default list $config.backends) $own) }}
+{{- else if not $config.backends }}
+  {{- fail "with vllm.enabled=false, list your replicas in gateway.config.backends" }}
+{{- end }}
+{{- if and .Values.redis.enabled (not $config.redis) }}
+  {{- $_ = set $config "redis" (printf "redis://%s-redis:6379" .Release.Name) }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "weir.metadata" (list $ "gateway") | nindent 2 }}
+data:
+  weir.yaml: |
+    {{- toYaml $config | nindent 4 }}

@@ -1,0 +1,23 @@
+{{- range $component := list "vllm" "redis" }}
+{{- if and $.Values.networkPolicy.enabled (get $.Values $component).enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "weir.metadata" (list $ $component) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "weir.selector" (list $ $component) | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              {{- include "weir.selector" (list $ "gateway") | nindent 14 }}
+        {{- if eq $component "vllm" }}
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ quote $.Values.networkPolicy.monitoringNamespace }}}
+        {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,10 @@
+# Values for the prometheus-adapter chart. They offer the recorded autoscaling signals to a HorizontalPodAutoscaler:
+# weir:demand_replicas:sum becomes the external metric weir_demand_replicas, and so on. KEDA needs none of this.
+rules:
+  external:
+    - seriesQuery: '{__name__=~"weir:.*:sum"}'
+      resources:
+        overrides:
+          namespace: {resource: namespace}
+      name: {matches: "^weir:(.*):sum$", as: "weir_${1}"}
+      metricsQuery: sum(<<.Series>>{<<.LabelMatchers>>})
