@@ -1,0 +1,88 @@
+"""Keeps one vLLM server running."""
+
+import asyncio
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+
+from gateway.fleet.backend import parse_backend
+from gateway.fleet.probe import Prober
+
+log = logging.getLogger(__name__)
+
+FIRST_START_TRIES = 3
+LONGEST_PAUSE = 60.0
+STOP_TIMEOUT = 20.0
+POLL = 0.25
+PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Replica:
+    name: str
+    url: str
+    command: list[str] = field(repr=False)
+    environment: dict[str, str] = field(repr=False)
+
+    async def keep_running(self) -> None:
+        """Returns only if it never came up, which no restart is likely to mend. Cancel it to stop the server."""
+        failures, has_served = 0, False
+        while True:
+            started = monotonic()
+            served, status = await self._run_once()
+            has_served |= served
+            failures = 1 if served and monotonic() - started > LONGEST_PAUSE else failures + 1
+            if not has_served and failures == FIRST_START_TRIES:
+                log.error("%s exited with %d and has failed to start %d times; giving up", self.name, status, failures)
+                return
+            pause = min(2 ** (failures - 1), LONGEST_PAUSE)
+            log.warning("%s exited with %d; restarting it in %g s", self.name, status, pause)
+            await asyncio.sleep(pause)
+
+    async def _run_once(self) -> tuple[bool, int]:
+        # Its own session keeps Ctrl-C away from it while the gateway drains, and makes its workers one group.
+        process = subprocess.Popen(
+            self.command,
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=_end_with_parent(),
+        )
+        log.info("%s is starting at %s as process %d", self.name, self.url, process.pid)
+        backend, prober, served = parse_backend(self.url), Prober(), False
+        try:
+            while (status := process.poll()) is None:
+                if not served and (served := not (await prober.ask(backend, "/health", 2)).failed):
+                    log.info("%s is up", self.name)
+                await asyncio.sleep(POLL)
+            return served, status
+        finally:
+            prober.hang_up()
+            await _stop(process)
+
+
+async def _stop(process: subprocess.Popen[bytes]) -> None:
+    deadline = monotonic() + STOP_TIMEOUT
+    process.terminate()
+    try:
+        while process.poll() is None and monotonic() < deadline:
+            await asyncio.sleep(POLL)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):  # workers outlive a killed server, and hold its GPUs
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _end_with_parent() -> Callable[[], object] | None:
+    """Has Linux stop the server even when `weir up` is killed outright."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
