@@ -24,7 +24,7 @@ from gateway.core.sizes import Sizes
 TICK = 0.02
 QUEUE_TIMEOUT = 30.0  # for a request with no limit of its own
 EASE = 5.0  # seconds over which a replica that came back regains its full share
-PASS_GAP = 0.005  # under a policy that holds requests, the queue is gone through at most this often
+PASS_GAP = 0.015  # under a policy that holds requests, the queue is gone through at most this often
 PASS_WORK = 512  # pairs of held request and replica that one pass looks at, so a deep queue costs no more
 
 NO_REPLICA = Refusal("no_replica", "No healthy replica serves this model.")
@@ -49,7 +49,7 @@ class Dispatcher:
         """What has been learned stays; requests already here keep their SLO and deadline."""
         check_policy(settings.policy)
         self.settings = settings
-        self._policy = POLICIES[settings.policy](Context(settings, self._random, self.lengths))
+        self._policy = POLICIES[settings.policy](Context(settings, self._random, self.lengths, self.queue))
 
     def add_replica(
         self, name: str, models: Iterable[str], kv_tokens: int | None = None, max_model_len: int | None = None
@@ -273,4 +273,4 @@ class Dispatcher:
             self._last_sweep = now
             self.peers.expire(now)
             for replica in self.replicas.values():
-                replica.expire_scrape(now)
+                replica.gauges.expire(now)

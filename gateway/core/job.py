@@ -78,5 +78,7 @@ class Job:
     # The timeline's own.
     first: float | None = None  # when its first token came
     origin: float = 0.0  # the replica's chunk clock one chunk before that
+    pace: float = 0.0  # seconds that a token may take
+    paced_from: float = 0.0
     launches: bool = False  # its prefill does not share a step with the one before
     mark: Any = None  # the replica's totals when it was sent, if it is not streamed

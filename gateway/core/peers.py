@@ -11,6 +11,7 @@ from math import inf
 import msgspec
 
 from gateway.core.job import Job
+from gateway.core.limits import paced_from
 from gateway.core.replica import Replica
 from gateway.core.slo import Slo
 
@@ -141,6 +142,7 @@ class Peers:
             job.events = round(flight.made * job.choices / timeline.tokens_per_chunk)
             timeline.first_token(job, now)
             job.first = now - flight.first_age
+            job.paced_from = paced_from(job, job.first)
 
 
 def _remote_job(flight: Flight, now: float) -> Job:

@@ -8,6 +8,7 @@ or another gateway's) be followed like the rest.
 
 from gateway.core.cost import CONTEXT, DECODED, LAUNCHES, PAIRS, PREFILLED, SETTLED, STEPS, Cost
 from gateway.core.job import Job
+from gateway.core.limits import first_limit, pace, paced_from
 
 WINDOW = 0.3  # busy seconds that make an observation
 LONG_WINDOW = 3.0  # after which one is taken even with a prefill under way
@@ -25,6 +26,7 @@ class Timeline:
         self.strangers = 0  # requests on the replica that no gateway has told of
         self.stretch = 1.0  # how much slower they make everything
         self.idle_since = -float("inf")
+        self.lateness = 0.0  # the median of how far first tokens come after their prediction
         self.changes = 0  # grows when anything but the time does
 
         self._streams: dict[Job, None] = {}  # the decoding requests that have a live progress cell
@@ -91,9 +93,14 @@ class Timeline:
 
     def first_token(self, job: Job, now: float) -> None:
         self.advance(now)
-        if job in self.starting:
-            self._finish_prefill(job, now)
-            self._close_window(at_first=True)
+        if job not in self.starting:
+            return
+        if job.predicted_ttft is not None and self.cost.observations >= SETTLED:
+            late = now - job.arrived - job.predicted_ttft > self.lateness
+            self.lateness = max(self.lateness + (1 if late else -1) * (0.001 + 0.05 * self.lateness), 0.0)
+        job.late = now - job.arrived > first_limit(job)
+        self._finish_prefill(job, now)
+        self._close_window(at_first=True)
 
     def end(self, job: Job, now: float, output_tokens: int | None) -> None:
         """`output_tokens` is None unless the response was whole."""
@@ -172,6 +179,7 @@ class Timeline:
         if now - self._last_first > self.cost.weights[STEPS] / 2:
             totals[LAUNCHES] += 1
         self._last_first = self._prefill_began = job.first = now
+        job.pace, job.paced_from = pace(job), paced_from(job, now)
         job.origin = self.chunks - max(job.events / job.choices, 1)
         self.decoding[job] = None
         self._count_decoding(job, 1)

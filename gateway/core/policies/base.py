@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gateway.core.job import Job, Refusal
 from gateway.core.lengths import Lengths
+from gateway.core.queue import Queue
 from gateway.core.replica import Replica
 from gateway.core.settings import Settings
 
@@ -15,6 +16,7 @@ class Context(NamedTuple):
     settings: Settings
     random: Random
     lengths: Mapping[str, Lengths]  # by model
+    queue: Queue
 
 
 class Policy(ABC):

@@ -7,4 +7,4 @@ from gateway.core.replica import Replica
 
 class QueueDepth(Policy):
     def place(self, job: Job, replicas: list[Replica], ahead: Job | None, now: float) -> Replica:
-        return self.lowest(replicas, lambda replica: (replica.waiting, replica.running))
+        return self.lowest(replicas, lambda replica: (replica.gauges.waiting, replica.gauges.running))

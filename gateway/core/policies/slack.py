@@ -1,19 +1,19 @@
 """Hold a request until its prefill fits into the time that some replica's streams have banked.
 
-A replica qualifies if the request would meet its own limits there, the KV cache has room, and the damage (the expected
-number of other requests turned bad) is small. A request that can no longer meet its limits is served only with time
-that nothing else wants. With no SLO there is nothing to protect, and it places as `lmetric`.
+A replica qualifies if the request would meet its own limits there, the engine has room for it, and the damage (the
+expected number of other requests turned bad) is small. A request that can no longer meet its limits is *late*, and is
+served only with time that nothing else wants. With no SLO there is nothing to protect, and it places as `lmetric`.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from operator import itemgetter
 from weakref import WeakKeyDictionary
 
-from gateway.core.cost import SETTLED
 from gateway.core.job import Job, Refusal
-from gateway.core.outlook import TOKEN_BUDGET, TPOT_MARGIN, Outlook, first_limit
+from gateway.core.limits import first_limit, pace
+from gateway.core.outlook import Outlook
 from gateway.core.policies.base import Context, Policy
 from gateway.core.policies.lmetric import Lmetric
 from gateway.core.replica import Replica
@@ -22,12 +22,13 @@ from gateway.core.slo import Slo
 MAX_DAMAGE = 0.1
 TTFT_AIM = 0.95
 KV_AIM = 0.95
-STEP_WEIGHT = 0.1
-BACKLOG_WEIGHT = 0.0
-DOOR = 0.3  # size-blind: arrivals are refused once the head of the queue has waited this share of its limit
-PRESSURE = 10.0  # seconds after losing a request that could have been good, during which late ones are not served
+E2E_RISK = 0.15  # the most that waiting and a busy replica may add to a request's own chance of missing its E2E limit
 SPARE = 0.6  # the share of a higher class's limits, and of the KV cache, that a lower class may fill
+DOOR = 0.3  # size-blind: arrivals are refused once the head of the queue has waited this share of its time
+PRESSURE = 10.0  # seconds after losing a request that could have been good, during which late ones are refused
+UNWANTED = 1.0  # seconds of idleness after which a replica takes a late request even so
 REMATCH = 0.25  # seconds for which a held request's cache matches are reused
+COMPARED = 4  # qualifying replicas whose damage is compared
 
 TOO_LONG = Refusal(
     "slo_unreachable", "This request cannot meet its latency limit on any replica, and would make others miss theirs."
@@ -39,128 +40,131 @@ BEHIND = Refusal("queue_slow", "The queue is too slow for this request to start 
 
 @dataclass(slots=True)
 class Memo:
-    matched: float
-    new: dict[Replica, int]
+    """What is kept about a held request."""
+
     why: Refusal = NO_SLACK
+    matched: float = -inf
+    new: dict[Replica, int] = field(default_factory=dict)
+
+    def uncached(self, job: Job, replica: Replica) -> int:
+        return self.new.get(replica) or self.new.setdefault(replica, replica.uncached(job))
+
+
+Option = tuple[float, float, Outlook]  # score before damage, seconds of prefill, where
 
 
 class Slack(Policy):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        settings = context.settings
+        settings = self._settings = context.settings
         self._classes_have_limits = any(chosen.slo for chosen in settings.classes.values())
         self.holds = self._classes_have_limits or bool(settings.slo) or any(settings.model_slos.values())
+        self._priorities = {None: 0} | {name: chosen.priority for name, chosen in settings.classes.items()}
         self._lmetric = Lmetric(context)
         self._outlooks: WeakKeyDictionary[Replica, Outlook] = WeakKeyDictionary()
         self._lost: defaultdict[str, float] = defaultdict(lambda: -inf)  # by model: when one last ran out of time
 
     def place(self, job: Job, replicas: list[Replica], ahead: Job | None, now: float) -> Replica | Refusal | None:
-        settings = self.context.settings
-        if not (job.slo or self._classes_have_limits or settings.slo_for(job.model, None)):
+        if not (job.slo or self._classes_have_limits or self._settings.slo_for(job.model, None)):
             return self._lmetric.place(job, replicas, ahead, now)
-        if job.memo is None or now - job.memo.matched > REMATCH:
-            job.memo = Memo(now, {}, job.memo.why if job.memo else NO_SLACK)
-        if not job.late:
-            if ahead and settings.shedding == "size-blind":
-                if job.entered == now and not job.tried and now - ahead.entered > DOOR * first_limit(ahead):
-                    self._lost[job.model] = now
-                    return BEHIND
-                return None
-            if chosen := self._best(job, replicas, now, self._time_left(job, now)):
-                return chosen
-            if not any(r.timeline for r in replicas):
-                job.late = True
-            elif self._in_time(job, replicas, now):
-                return None
-            else:
-                job.late = True
-                if now - job.entered > 0.1 * first_limit(job):
-                    self._lost[job.model] = now
-                else:
-                    job.memo.why = TOO_LONG
+        job.memo = job.memo or Memo()
+        if now - job.memo.matched > REMATCH:
+            job.memo.matched, job.memo.new = now, {}
+        if job.late:
+            return self._place_late(job, replicas, ahead, now)
+        if ahead and self._settings.shedding == "size-blind":
+            return self._keep_in_line(job, ahead, now)
+        if chosen := self._best(job, replicas, now):
+            return chosen
+        if _busy(replicas) and self._has_time(job, replicas, now):
+            return None
+        job.late = True
+        if now > job.entered:
+            self._lost[job.model] = now
+        else:
+            job.memo.why = TOO_LONG
         return self._place_late(job, replicas, ahead, now)
 
     def why_held(self, job: Job) -> Refusal | None:
         return job.memo.why if isinstance(job.memo, Memo) else None
 
+    def _keep_in_line(self, job: Job, ahead: Job, now: float) -> Refusal | None:
+        patience = DOOR * min(first_limit(ahead), ahead.deadline - ahead.entered)
+        if job.entered < now or job.tried or now - ahead.entered <= patience:
+            return None
+        self._lost[job.model] = now
+        return BEHIND
+
     def _place_late(self, job: Job, replicas: list[Replica], ahead: Job | None, now: float) -> Replica | Refusal | None:
-        if job.tried or not any(replica.timeline for replica in replicas):
+        if job.tried or not _busy(replicas):
             return self._lmetric.place(job, replicas, ahead, now)
         pressed = now - self._lost[job.model] < PRESSURE
         if pressed or ahead:
-            # A replica that stays idle even so is one believed slow, and only work shows whether it still is.
-            replicas = [r for r in replicas if not r.timeline and now - r.timeline.idle_since > 1.0]
+            # A replica that stays idle under pressure is one believed slow, and only work shows whether it still is.
+            replicas = [r for r in replicas if not r.timeline and now - r.timeline.idle_since > UNWANTED]
         why: Refusal = job.memo.why
-        chosen = self._best(job, replicas, now, inf)
-        job.memo.why = why
-        return chosen or (why if pressed else None)
+        return self._best(job, replicas, now) or (why if pressed else None)
 
-    def _time_left(self, job: Job, now: float) -> float:
-        return job.arrived + TTFT_AIM * first_limit(job) - now
-
-    def _in_time(self, job: Job, replicas: list[Replica], now: float) -> bool:
-        """Whether some replica could still prefill it in time, were nothing else in the way."""
-        left = self._time_left(job, now)
+    def _has_time(self, job: Job, replicas: list[Replica], now: float) -> bool:
+        """Whether some replica could still serve it well, were nothing else in the way."""
         for replica in replicas:
-            cost = replica.timeline.cost
-            trusted = cost.observations >= SETTLED
-            if cost.prefill(job.prompt_tokens, job.memo.new[replica]) * trusted < left:
+            outlook = self._outlook(replica, now)
+            first = now + outlook.least_wait(job, job.memo.uncached(job, replica))
+            if _on_time(job, outlook, first, outlook.step_alone(job)):
                 return True
         return False
 
-    def _best(self, job: Job, replicas: list[Replica], now: float, left: float) -> Replica | None:
+    def _best(self, job: Job, replicas: list[Replica], now: float) -> Replica | None:
         """The qualifying replica with the lowest score. Damage is dear to compute, so the likeliest are tried first."""
-        options = [option for replica in replicas if (option := self._option(job, replica, now, left))]
-        options.sort(key=itemgetter(0))
-        best, best_score = None, inf
-        for score, replica, outlook, seconds in options:
-            if score >= best_score:
+        options = {option: replica for replica in replicas if (option := self._option(job, replica, now))}
+        if not options and not job.late and replicas:
+            no_room = not any(_kv_fits(job, self._outlook(replica, now), KV_AIM) for replica in replicas)
+            job.memo.why = NO_KV if no_room else NO_SLACK
+        best, best_score, compared = None, inf, 0
+        for option in sorted(options, key=itemgetter(0)):
+            score, seconds, outlook = option
+            if score >= best_score or compared == COMPARED:
                 break
             enough = min(MAX_DAMAGE, best_score - score)
-            damage = outlook.damage(job, seconds, now, enough) if replica.timeline else 0.0
+            damage = outlook.damage(job, seconds, now, enough)
             if damage <= enough:
-                best, best_score = replica, score + damage
-            elif damage > MAX_DAMAGE and not self.context.settings.classes:
-                outlook.too_long = seconds
+                best, best_score = options[option], score + damage
+            elif damage > MAX_DAMAGE:
+                outlook.too_long[job.priority] = seconds
+            compared += best is not None
         return best
 
-    def _option(
-        self, job: Job, replica: Replica, now: float, left: float
-    ) -> tuple[float, Replica, Outlook, float] | None:
-        """Its score before damage and its prefill time there, if it meets its own limits."""
-        timeline, memo = replica.timeline, job.memo
-        outlook = self._outlook(replica, now)
-        new = memo.new.get(replica) or memo.new.setdefault(replica, replica.uncached(job))
-        seconds = timeline.cost.prefill(job.prompt_tokens, new) * timeline.stretch
-        if seconds > 0.9 * outlook.too_long:
+    def _option(self, job: Job, replica: Replica, now: float) -> Option | None:
+        """None unless the engine has room for it and it would meet its own limits there."""
+        outlook, new = self._outlook(replica, now), job.memo.uncached(job, replica)
+        seconds = outlook.stall(job, new, len(self.context.queue) - 1, now)
+        if seconds > 0.9 * outlook.too_long.get(job.priority, inf):
             return None
-        if timeline.launches(now, outlook.step):
-            seconds += timeline.cost.launch
-        backlog, step = outlook.backlog(now), outlook.step_with(job)
-        wait = backlog + seconds + outlook.step * (2 + new // TOKEN_BUDGET)
-        if wait > left:
+        wait, step = outlook.wait(job, new, seconds, now), outlook.step_with(job)
+        if not job.late and not _on_time(job, outlook, now + wait, step):
             return None
-        tpot = TPOT_MARGIN * (job.slo.tpot or inf)
-        if timeline:
-            if outlook.kv_free - job.prompt_tokens < (1 - KV_AIM) * outlook.kv_tokens:
-                memo.why = NO_KV
-                return None
-            if step > tpot and timeline.cost.step(0, 1) < tpot:
-                return None
-            if self.context.settings.classes and not self._leaves_room(job, outlook, wait, step):
-                return None
-        scale = min(first_limit(job), 10.0)
-        score = (seconds + BACKLOG_WEIGHT * backlog) / scale + STEP_WEIGHT * step / min(tpot, 0.1)
-        return score + 1e-6 * self.context.random.random(), replica, outlook, seconds
+        tpot = pace(job) or inf
+        if replica.timeline and not (
+            _kv_fits(job, outlook, KV_AIM)
+            and outlook.sequences + job.choices <= replica.gauges.slots(now)
+            and (step <= tpot or outlook.step_alone(job) > tpot)  # a limit that nothing could meet holds nothing back
+            and self._leaves_room(job, outlook, wait, step)
+        ):
+            return None
+        score = seconds / min(first_limit(job), 10.0) + step / min(tpot, 0.1)
+        return score + 1e-6 * self.context.random.random(), seconds, outlook
 
     def _leaves_room(self, job: Job, outlook: Outlook, wait: float, step: float) -> bool:
         """A lower class stays well inside the limits of each higher one, whose next request may come at any time."""
-        settings = self.context.settings
-        priorities = {None: 0} | {name: chosen.priority for name, chosen in settings.classes.items()}
-        higher: list[Slo] = [settings.slo_for(job.model, name) for name, p in priorities.items() if p < job.priority]
-        if higher and outlook.kv_free - job.prompt_tokens < (1 - SPARE) * outlook.kv_tokens:
-            return False
-        return all(wait <= SPARE * (slo.ttft or inf) and step <= SPARE * (slo.tpot or inf) for slo in higher)
+        for name, priority in self._priorities.items():
+            slo: Slo = self._settings.slo_for(job.model, name) if priority < job.priority else _NO_LIMITS
+            if slo and not (
+                wait <= SPARE * (slo.ttft or inf)
+                and step <= SPARE * (slo.tpot or inf)
+                and _kv_fits(job, outlook, SPARE)
+            ):
+                return False
+        return True
 
     def _outlook(self, replica: Replica, now: float) -> Outlook:
         replica.timeline.advance(now)
@@ -168,3 +172,24 @@ class Slack(Policy):
         if outlook is None or outlook.changes != replica.timeline.changes:
             outlook = self._outlooks[replica] = Outlook(replica, self.context.lengths)
         return outlook
+
+
+_NO_LIMITS = Slo()
+
+
+def _busy(replicas: list[Replica]) -> bool:
+    return any(replica.timeline for replica in replicas)
+
+
+def _kv_fits(job: Job, outlook: Outlook, share: float) -> bool:
+    return outlook.kv_used + job.prompt_tokens <= share * outlook.kv_tokens
+
+
+def _on_time(job: Job, outlook: Outlook, first: float, step: float) -> bool:
+    """Whether it would be good with its first token at `first` and the rest `step` apart."""
+    if first > job.arrived + TTFT_AIM * first_limit(job):
+        return False
+    if not job.slo.e2e:
+        return True
+    at_best = outlook.e2e_risk(job, job.arrived, outlook.step_alone(job))
+    return outlook.e2e_risk(job, first, step) <= at_best + E2E_RISK
