@@ -19,7 +19,7 @@ MAX_SHOWN = 10
 
 # Pydantic's wording where it speaks of Python, not YAML.
 _FIXES = {
-    "missing": "this key is required; add it",
+    "missing": "this is required; add it",
     "extra_forbidden": "unknown key; remove it",
     "model_type": "write a mapping of `key: value` lines here",
     "dict_type": "write a mapping of `name: settings` lines here",
@@ -34,7 +34,7 @@ _FIXES = {
     "byte_size": "write a size, such as 64MiB",
     "byte_size_unit": "write a size, such as 64MiB",
 }
-_FLAGS = {"backends": "--backend", "api_keys": "--api-key"}
+_FLAGS = {"backends": "--backend", "api_keys": "--api-key", "arms": "--experiment"}
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,19 @@ class ConfigSource:
     def _locate(self, place: Place, message: str, lines: Mapping[Place, int]) -> str:
         if not place:
             return f"{self.path}: {message}" if self.path else message
-        top = str(place[0])
-        if top in self.flags and not (top == "experiment" and place in lines):
-            return f"{_FLAGS.get(top, '--' + top.replace('_', '-'))}: {message}"
+        if key := self._flag_at(place, lines):
+            return f"{_FLAGS.get(key, '--' + key.replace('_', '-'))}: {message}"
         nearest = next(place[:length] for length in range(len(place), -1, -1) if place[:length] in lines)
         return f"{self.path}: line {lines[nearest]}: {dotted(place)}: {message}"
+
+    def _flag_at(self, place: Place, lines: Mapping[Place, int]) -> str | None:
+        """The key that a flag set there. The experiment's keys may come from both flags and the file."""
+        flag = self.flags.get(str(place[0]))
+        if not isinstance(flag, dict):
+            return None if flag is None else str(place[0])
+        if place[1:] and place[1] in flag:
+            return str(place[1])
+        return None if place[:1] in lines else str(place[0])
 
 
 def read_config(path: Path | str) -> Config:

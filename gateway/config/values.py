@@ -95,11 +95,11 @@ def _ranks(value: object) -> int | Literal["auto"]:
 
 
 def _redis_url(url: str) -> str:
-    from redis.asyncio.connection import parse_url  # a gateway without Redis does not pay for the import
+    from redis.asyncio import ConnectionPool  # a gateway without Redis does not pay for the import
 
     try:
-        parse_url(url)
-    except ValueError:
+        ConnectionPool.from_url(url).make_connection()  # type: ignore[no-untyped-call]  # opens nothing
+    except (ValueError, TypeError):
         raise InputError("write it as redis://HOST:PORT/DB, rediss://... or unix://PATH") from None
     return url
 

@@ -88,6 +88,7 @@ class Progress:
 
     advanced: float = 0.0
     held_since: float | None = None  # outlives single requests, whose clients may give up before the stall timeout
+    stream_stalled: float = 0.0  # when a stream last timed out between two outputs
 
     def advance(self, when: float) -> None:
         self.advanced = max(self.advanced, when)

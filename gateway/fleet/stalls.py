@@ -12,7 +12,7 @@ import msgspec
 
 from gateway.core.job import Job
 from gateway.fleet.member import Member
-from gateway.fleet.probe import Prober
+from gateway.fleet.probe import Answer, Prober
 
 FRESH = 0.4  # progress as recent as this spares a pass over thousands of streams
 RESCUE_AFTER = 2.0  # of quiet on a replica that is down; one that shuts down gracefully keeps advancing
@@ -42,6 +42,7 @@ class Stalls:
     def stream_stalled(self, member: Member, prober: Prober, now: float) -> None:
         """That stream is gone by the next check, but it was held for the whole timeout."""
         _stalled_for(member, now)
+        member.progress.stream_stalled = now
         if now - member.progress.advanced > self.timeout - FRESH:
             self._begin(member, prober)
 
@@ -56,8 +57,7 @@ class Stalls:
     async def _examine(self, member: Member, prober: Prober) -> None:
         advanced = member.progress.advanced
         patience = min(max(self.timeout / 4, 1.0), MOST_PATIENCE)
-        evidence = "it reports no work" if member.idle_scrapes >= 2 else None
-        evidence = evidence or await _fails_to_generate(member, prober, patience)
+        evidence = await self._evidence(member, prober, patience)
         _stalled_for(member, monotonic())
         if not evidence or member.progress.advanced > advanced:
             await asyncio.sleep(RECHECK)
@@ -69,16 +69,31 @@ class Stalls:
                 job.owner.abandon("replica_frozen")
         await self._await_thaw(member, prober, patience)
 
+    async def _evidence(self, member: Member, prober: Prober, patience: float) -> str | None:
+        if member.idle_scrapes >= 2:
+            return "it reports no work"
+        answer = await _health_generate(member, prober, patience)
+        if answer.failed:
+            return f"/health_generate failed ({answer})"
+        # An engine that froze at work shows its last gauges for ever, and older ones have no /health_generate.
+        progress = member.progress
+        if answer.status != 200 and progress.advanced < progress.stream_stalled < monotonic() - self.timeout:
+            return "a stream stalled before that"
+        return None
+
     async def _await_thaw(self, member: Member, prober: Prober, patience: float) -> None:
         while member.health.state == "frozen":
-            status = 0 if await _fails_to_generate(member, prober, patience) else await _trial(member, prober, patience)
-            if 400 <= status < 500:  # it takes none of the trials, so only real requests can tell
-                await asyncio.sleep(self.timeout)
-            if 0 < status < 500:
-                member.health.thawed()
-                self._changed()
-            else:
+            answer = await _health_generate(member, prober, patience)
+            if not answer.failed:
+                answer = await _trial(member, prober, patience)
+            if answer.failed:
                 await asyncio.sleep(RECHECK)
+                continue
+            if answer.status != 200:  # it takes none of the trials, so only real requests can tell
+                await asyncio.sleep(self.timeout)
+            member.health.thawed()
+            member.progress.advance(monotonic())
+            self._changed()
 
 
 def _held(member: Member) -> list[Job]:
@@ -106,16 +121,15 @@ def _rescue(member: Member, others: Collection[Member]) -> None:
             job.owner.abandon("replica_dead")
 
 
-async def _fails_to_generate(member: Member, prober: Prober, patience: float) -> str | None:
-    answer = await prober.ask(member.backend, f"/health_generate?timeout_s={patience:g}", patience + 1)
-    return f"/health_generate failed ({answer})" if answer.failed else None
+async def _health_generate(member: Member, prober: Prober, patience: float) -> Answer:
+    return await prober.ask(member.backend, f"/health_generate?timeout_s={patience:g}", patience + 1)
 
 
-async def _trial(member: Member, prober: Prober, patience: float) -> int:
-    """The status of a one-token request. Not every engine has /health_generate, and a client would wait long."""
+async def _trial(member: Member, prober: Prober, patience: float) -> Answer:
+    """A one-token request, since a client's that was sent on trial would wait a whole stall timeout."""
     for path, body in TRIALS.items():
         request = msgspec.json.encode({"model": member.models[0], **body})
         answer = await prober.ask(member.backend, path, patience + 1, request)
         if answer.failed or answer.status == 200:
-            return answer.status
-    return 404
+            break
+    return answer

@@ -126,7 +126,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ("limits: {max_body_bytes: big}", "limits.max_body_bytes: write a size, such as 64MiB"),
         ("backends:\n- http://a\n- ftp://b", "line 3: backends[1]: 'ftp://b' is not an http or https URL"),
         ("backends: [{url: 'https://a', ca_file: /no/such.pem}]", "cannot load certificates from /no/such.pem"),
-        ("tenants: {a: }", "tenants.a.api_keys: this key is required"),
+        ("tenants: {a: }", "tenants.a.api_keys: this is required"),
         ("tenants: {a: {api_keys: k, class: bach}}\nclasses: {batch: }", "tenants.a.class: there is no class 'bach'"),
         ("tenants: {a: {api_keys: k}, b: {api_keys: k}}", "tenants.b.api_keys: the same key is in tenants.a"),
         ("api_keys: k\nadmin_key: k", "admin_key: the same key is in api_keys"),
@@ -136,6 +136,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ("api_keys: [${KEY}]", 'put quotes around "${NAME}"'),
         ("admin_key: !ENV KEY", "write a variable as ${NAME}"),
         ("redis: localhost:6379", "redis: write it as redis://HOST:PORT"),
+        ("redis: redis://host?no_such=option", "redis: write it as"),
         ("port: 1\nport: 2", "line 2: port: already set on line 1"),
         ("limits:\n\tmax_attempts: 1", "use spaces, not tabs"),
         ("host: a\nport:\xa01", "line 2: a no-break space"),
@@ -160,8 +161,9 @@ def test_an_error_names_the_place_and_the_fix(read, content, message):
 
 def test_all_errors_are_shown_at_once_and_a_flag_is_named_as_one(read):
     with pytest.raises(InputError) as refused:
-        read("port: x\nmax_queue: y", backends=("ftp://a",))
-    assert all(place in str(refused.value) for place in ("line 1: port", "line 2: max_queue", "--backend: "))
+        read("port: x\nmax_queue: y", backends=("ftp://a",), experiment={"slice": "long"})
+    places = ("line 1: port", "line 2: max_queue", "--backend: ", "--slice: ", "--experiment: this is required")
+    assert all(place in str(refused.value) for place in places)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from tests.fleet.traffic import (
     served_by,
 )
 from tests.processes import gateway
-from tests.scripted import ScriptedReplica, answer, hang, status, stream
+from tests.scripted import ROLE, ScriptedReplica, answer, hang, status, stream, token
 
 
 def test_a_dead_replica_leaves_and_comes_back_by_itself(a, b):
@@ -93,6 +93,16 @@ def test_a_frozen_replicas_requests_move_and_it_returns_once_it_generates(a, b, 
         a.default = answer
         a.pages.pop("/health_generate", None)
         reaches(weir, a, "up")
+
+
+def test_an_older_engine_that_froze_at_work_is_found_after_a_stream_stalls(a):
+    a.pages["/metrics"] = (200, load_page(running=1))
+    a.next(stream(ROLE, token("one"), then=hang))
+    a.default = hang
+    with gateway("--stall-timeout", "0.5s", backends=[a.url]) as weir:
+        assert '"error"' in chat(weir, stream=True).text
+        assert chat(weir, stream=True).status_code == 503
+        assert replicas(weir)[a.url]["state"] == "frozen"
 
 
 def test_long_work_is_not_a_stall(a, b, background):

@@ -1,0 +1,34 @@
+"""docs/configuration.md against the schema."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from gateway.config import schema
+from gateway.config.reader import ConfigSource
+from gateway.serve import command
+
+MANUAL = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+
+
+def test_the_example_is_valid(monkeypatch):
+    example = MANUAL.split("```yaml")[1].split("```")[0]
+    for name in re.findall(r"\$\{(\w+)\}", example):
+        monkeypatch.setenv(name, name.lower())
+    config = ConfigSource(Path("weir.yaml")).parse_for_serving(example.encode())
+    assert config.settings().slo_for("qwen-27b", None).ttft == 3
+
+
+@pytest.mark.parametrize(
+    "section", [schema.Config, schema.BackendConfig, schema.ClassConfig, schema.TenantConfig, schema.LimitsConfig]
+)
+def test_every_key_is_described(section):
+    keys = [field.alias or name for name, field in section.model_fields.items()]
+    assert [key for key in keys if f"`{key}`" not in MANUAL] == []
+
+
+def test_keys_marked_as_flags_are_flags():
+    marked = {"--" + key.replace("_", "-") for key in re.findall(r"`(\w+)` ⚑", MANUAL)}
+    assert "--max-inflight" in marked
+    assert marked <= {flag for option in command.params for flag in option.opts}
