@@ -1,5 +1,6 @@
 """`weir serve`: flags in, a running gateway out."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import uvloop
 
 from gateway.config.reader import ConfigSource
 from gateway.options import DURATION, F, admission_options, policy_option, slo_option
+
+_secret = partial(click.option, metavar="KEY", show_envvar=True)
 
 # No option has a click default: only flags that were given override the file.
 _OPTIONS = (
@@ -29,38 +32,12 @@ _OPTIONS = (
     click.option("--stall-timeout", type=DURATION, help="Silence that fails a stream or a replica.  [default: 30s]"),
     click.option("--resume-streams", is_flag=True, default=None, help="Continue a cut text stream on another replica."),
     click.option("--grace-period", type=DURATION, help="Time for requests to finish after SIGTERM.  [default: 30s]"),
-    click.option(
-        "--api-key",
-        "api_keys",
-        multiple=True,
-        metavar="KEY",
-        envvar="WEIR_API_KEY",
-        show_envvar=True,
-        help="A key that clients must send; may be repeated.",
-    ),
-    click.option(
-        "--backend-api-key",
-        metavar="KEY",
-        envvar="WEIR_BACKEND_API_KEY",
-        show_envvar=True,
-        help="The key that the replicas require.",
-    ),
+    _secret("--api-key", "api_keys", multiple=True, envvar="WEIR_API_KEY", help="A key for clients; may be repeated."),
+    _secret("--backend-api-key", envvar="WEIR_BACKEND_API_KEY", help="The key that the replicas require."),
     click.option("--backend-ca-file", metavar="FILE", help="Certificates to trust for https replicas, as PEM."),
     click.option("--ranks", metavar="N|auto", help="Treat each data-parallel rank of a server as its own replica."),
-    click.option(
-        "--admin-key",
-        metavar="KEY",
-        envvar="WEIR_ADMIN_KEY",
-        show_envvar=True,
-        help="The key for /admin and /dashboard. Without one, nothing can be changed.",
-    ),
-    click.option(
-        "--redis",
-        metavar="URL",
-        envvar="WEIR_REDIS_URL",
-        show_envvar=True,
-        help="Share load, prefixes, rate limits and experiments with other gateways.",
-    ),
+    _secret("--admin-key", envvar="WEIR_ADMIN_KEY", help="The key for /admin and /dashboard."),
+    _secret("--redis", metavar="URL", envvar="WEIR_REDIS_URL", help="Share load and limits with other gateways."),
     click.option("--request-log", metavar="FILE", help="Append one JSON record a request."),
     click.option("--experiment", "arms", metavar="POLICY,POLICY", help="A/B-test these policies on live traffic."),
     click.option("--slice", metavar="DURATION", help="How long the fleet stays on one arm.  [default: 60s]"),
