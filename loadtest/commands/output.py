@@ -8,7 +8,7 @@ import click
 
 from loadtest.commands.options import Setup
 from loadtest.report.answer import headline, leader
-from loadtest.report.folder import DETAILS, MANIFEST, REQUESTS, SUMMARY, RunFolder, Stored
+from loadtest.report.folder import DETAILS, MANIFEST, REQUESTS, RESULTS, SUMMARY, RunFolder, Stored
 from loadtest.report.layout import study_page
 from loadtest.report.manifest import manifest
 from loadtest.report.terminal import say
@@ -23,8 +23,8 @@ BELOW_MINIMUM, INTERRUPTED = 1, 130
 class Output:
     """Made before any load is sent, so that a folder that cannot be written costs no run."""
 
-    def __init__(self, setup: Setup, kind: str, rows: str = REQUESTS) -> None:
-        self.folder = RunFolder(setup.out, kind)
+    def __init__(self, setup: Setup, kind: str, rows: str = REQUESTS, files: Sequence[str] = RESULTS) -> None:
+        self.folder = RunFolder(setup.out, kind, files)
         self._setup, self._rows = setup, rows
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a pipeline's time limit is as good as Ctrl-C
 

@@ -58,9 +58,12 @@ def interval(difference: Difference) -> str:
     return f"{signed(difference.low)} to {signed(difference.high)}"
 
 
-def gain(difference: Difference) -> str:
-    share = f" ({difference.mean / difference.base:+.1%})" if difference.base else ""
-    return signed(difference.mean) + share
+def gain(difference: Difference, unit: str = "") -> str:
+    share = ""
+    if difference.base:
+        relative = difference.mean / difference.base
+        share = f" ({relative:+.1%})" if relative < 1 else f" ({number(1 + relative)}x)"
+    return f"{signed(difference.mean)} {unit}".rstrip() + share
 
 
 def break_even(plan: Plan) -> str:
@@ -75,7 +78,7 @@ def _comparison_answer(comparison: Comparison, first: Result) -> str:
     closest = comparison.differences[0]
     if comparison.verdict == "no_winner":
         closest = min(comparison.differences, key=lambda each: each.low or 0.0)
-    lead = f"goodput {gain(closest)} {unit} against {closest.against}"
+    lead = f"goodput {gain(closest, unit)} against {closest.against}"
     sure = f"95% interval {interval(closest)}, {count(comparison.repeats, 'repeat')}"
     return {
         "winner": f"{first.name} wins, with {lead}; {sure}.",
@@ -117,8 +120,8 @@ def _capacity_stats(sweep: Sweep, at: Result) -> list[Stat]:
         Stat("Peak goodput", number(sweep.peak_goodput_rps), "requests/s"),
     ]
     if plan := sweep.plan:
-        output = f"{number(plan.output_tokens_per_s_per_gpu)} of them output"
-        figures.append(Stat("Good tokens/s per GPU", number(plan.tokens_per_s_per_gpu), output))
+        output = f"good; {number(plan.output_tokens_per_s_per_gpu)} are output"
+        figures.append(Stat("Tokens/s per GPU", number(plan.tokens_per_s_per_gpu), output))
         if plan.replicas_needed:
             demand = f"for {number(plan.demand_rps)} requests/s, with a spare"
             figures.append(Stat("Replicas", number(plan.replicas_needed), demand))

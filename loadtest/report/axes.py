@@ -18,7 +18,7 @@ class Axis:
 
 
 def share_axis(label: str, top: float | None = 1.0) -> Axis:
-    return Axis(label, lambda share: f"{share * 100:.3g}%", top=top)
+    return Axis(label, lambda share: f"{share * 100:.{3 if share >= 0.1 else 2}g}%", top=top)
 
 
 def millis_axis(label: str) -> Axis:

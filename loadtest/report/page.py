@@ -22,6 +22,7 @@ class Table:
     terminal: bool = False
     highlight: int | None = None  # a row
     folded: bool = False
+    narrow: bool = False  # as wide as a chart
     kind: Literal["table"] = "table"
 
 

@@ -56,7 +56,7 @@ def prompt_sizes(results: Sequence[Result]) -> list[str]:
 
 def reasons_table(results: Sequence[Result]) -> Table:
     rows = [(each.name, reason, number(many)) for each in results for reason, many in each.reasons.items()]
-    return Table("Requests that were not served", ("", "Reason", "Requests"), rows)
+    return Table("Requests that were not served", ("", "Reason", "Requests"), rows, narrow=True)
 
 
 def tester_table(results: Sequence[Result]) -> Table:
@@ -81,7 +81,7 @@ def difference_table(comparison: Comparison) -> Table:
     rows = [(each.against, gain(each), interval(each)) for each in comparison.differences]
     caption = "Paired by repeat. The intervals hold together, over all pairs of arms and all looks at the data."
     header = (f"{comparison.leader} against", unit, "95% interval")
-    return Table("Differences", header, rows, caption, terminal=len(rows) > 1)
+    return Table("Differences", header, rows, caption, terminal=len(rows) > 1 and comparison.repeats > 1)
 
 
 def deployment_table(arms: Sequence[Arm]) -> Table:
@@ -165,7 +165,7 @@ def _shares_table(
     for each in results if names else ():
         found = {share.name: percent(share.attainment) for share in shares(each)}
         rows.append((each.name, *(found.get(name, UNKNOWN) for name in names)))
-    return Table(f"Attainment by {what}", (f"Attainment by {what}", *names), rows, terminal=len(names) > 1)
+    return Table(f"By {what}", (f"Attainment by {what}", *names), rows, terminal=len(names) > 1, narrow=True)
 
 
 def _percentiles(latency: Latency) -> str:

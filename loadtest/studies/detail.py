@@ -33,12 +33,14 @@ class Detail(Struct, kw_only=True):
     inflight: dict[str, list[float]] = {}
 
 
-def detail(records: Sequence[Record], settings: Settings, window_s: float) -> Detail:
+def detail(records: Sequence[Record], settings: Settings, window_s: float, carried: Sequence[Record] = ()) -> Detail:
+    """Requests `carried` over from a warm-up are not judged, but they load the replicas."""
     if not records:
         return Detail()
     whole = [record for record in records if record.outcome == "ok"]
     step_s = max(window_s, *map(end_s, records), 1e-3) / STEPS
-    sent = [record for record in records if record.outcome != "refused"]
+    present = [*carried, *records]
+    sent = [record for record in present if record.outcome != "refused"]
     by_replica: dict[str, list[Record]] = defaultdict(list)
     for record in sent:
         by_replica[record.replica or ""].append(record)
@@ -48,9 +50,9 @@ def detail(records: Sequence[Record], settings: Settings, window_s: float) -> De
         served_share=len(whole) / max(sum(record.outcome not in ("invalid", "cancelled") for record in records), 1),
         ttft_ms=_percentiles(record.ttft_ms for record in whole),
         tpot_ms=_percentiles(record.tpot_ms for record in whole),
-        slices=_slices(records, settings, window_s),
+        slices=_slices(records, present, settings, window_s),
         step_s=step_s,
-        queued=_occupancy(((record.arrival_s, _left_queue(record)) for record in records), step_s),
+        queued=_occupancy(((record.arrival_s, _left_queue(record)) for record in present), step_s),
         starting=_occupancy(((_left_queue(r), r.arrival_s + r.ttft_ms / 1000) for r in sent if r.ttft_ms), step_s),
         inflight={
             name: _occupancy(((_left_queue(record), end_s(record)) for record in by_replica[name]), step_s)
@@ -68,7 +70,7 @@ def _percentiles(values: Iterable[float | None]) -> list[float]:
     return [round(percentile(ordered, percent), 2) for percent in range(101)] if ordered else []
 
 
-def _slices(records: Sequence[Record], settings: Settings, window_s: float) -> list[Slice]:
+def _slices(records: Sequence[Record], present: Sequence[Record], settings: Settings, window_s: float) -> list[Slice]:
     count = min(max(len(records) // SLICE_REQUESTS, 1), MOST_SLICES)
     length_s = max(window_s, 1e-3) / count
     arrived: dict[int, list[Record]] = defaultdict(list)
@@ -77,7 +79,7 @@ def _slices(records: Sequence[Record], settings: Settings, window_s: float) -> l
     slices = []
     for index in sorted(arrived):
         part = summarize(arrived[index], settings, length_s)
-        tokens_per_s = output_rate(records, index * length_s, (index + 1) * length_s)
+        tokens_per_s = output_rate(present, index * length_s, (index + 1) * length_s)
         slices.append(Slice(part.offered_rps, part.goodput_rps, tokens_per_s, part.e2e_ms.p95))
     return slices
 

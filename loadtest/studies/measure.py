@@ -37,9 +37,10 @@ class Measurement:
     dropped: int = 0
     drawn: int = 0
     notes: Sequence[str] = ()
+    carried: Sequence[Record] = ()  # over from the warm-up
 
     def detail(self) -> Detail:
-        return detail(self.records, self.subject.settings, self.result.window_s)
+        return detail(self.records, self.subject.settings, self.result.window_s, self.carried)
 
 
 def measure(
@@ -48,7 +49,7 @@ def measure(
     target, settings = subject.target, subject.settings
     workload = workload.within(target.context_limit)
     run = target.run(warmed(workload, warmup_s), settings, seed, label)
-    records, start_s, window_s = without_warmup(run.records, run.window_s, warmup_s, workload.concurrency)
+    records, start_s, window_s, carried = without_warmup(run.records, run.window_s, warmup_s, workload.concurrency)
     summary = summarize(records, settings, window_s)
     if warmup_s:  # the engine was at full pace from the window's start, partly on requests of the warm-up
         summary.output_tokens_per_s = output_rate(run.records, start_s, start_s + window_s)
@@ -64,7 +65,7 @@ def measure(
     if result.cache_hit_rate is None:  # vLLM leaves cached tokens out of `usage` unless it is told otherwise
         result.cache_hit_rate = result.engine.cache_hit_rate
     notes = (*workload.notes, *run.notes)
-    return Measurement(subject, records, result, run.interrupted, workload.dropped, workload.drawn, notes)
+    return Measurement(subject, records, result, run.interrupted, workload.dropped, workload.drawn, notes, carried)
 
 
 def pooled(runs: Sequence[Measurement]) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """Load before the measured window, so that it meets a busy engine and a cache that has none of its prompts."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil, inf
 from statistics import fmean
+from typing import NamedTuple
 
 from msgspec.structs import replace as changed
 
@@ -33,18 +35,32 @@ def warmed(workload: Workload, seconds: float) -> Workload:
     return replace(workload, requests=lead + rest, duration_s=workload.duration_s + seconds)
 
 
-def without_warmup(
-    records: Sequence[Record], window_s: float, seconds: float, concurrency: int | None
-) -> tuple[list[Record], float, float]:
-    """The measured records with their times counted from the window's start, that start, and the window's length."""
+class Window(NamedTuple):
+    """The measured part of a run. The times of its records count from `start_s`."""
+
+    records: list[Record]
+    start_s: float
+    length_s: float
+    carried: Sequence[Record] = ()  # requests of the warm-up that were still running
+
+
+def without_warmup(records: Sequence[Record], run_s: float, seconds: float, concurrency: int | None) -> Window:
     if not seconds:
-        return list(records), 0.0, window_s
-    kept = [record for record in records[concurrency or 0 :] if record.arrival_s >= seconds - SEAM_S / 2]
-    if not kept:
-        return [], seconds, 0.0
+        return Window(list(records), 0.0, run_s)
+    first = max(bisect_left(records, seconds - SEAM_S / 2, key=lambda record: record.arrival_s), concurrency or 0)
+    if not (kept := records[first:]):
+        return Window([], seconds, 0.0)
     start_s = kept[0].arrival_s if concurrency else seconds
-    length_s = _closed_window(kept, concurrency) if concurrency else max(window_s - seconds, SEAM_S)
-    return [changed(r, arrival_s=round(max(r.arrival_s - start_s, 0.0), 6)) for r in kept], start_s, length_s
+    return Window(
+        [changed(record, arrival_s=round(max(record.arrival_s - start_s, 0.0), 6)) for record in kept],
+        start_s,
+        _closed_window(kept, concurrency) if concurrency else max(run_s - seconds, SEAM_S),
+        [
+            changed(record, arrival_s=record.arrival_s - start_s)
+            for record in records[:first]
+            if end_s(record) > start_s
+        ],
+    )
 
 
 def repeated(workload: Workload, plays: int) -> Workload:
