@@ -52,6 +52,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     max_model_len: Count = 131072
     max_num_seqs: Count = 1024
     max_num_batched_tokens: Count = 8192
+    graph_tokens: Count = 512  # the largest step that has a CUDA graph
     prefix_caching: bool = True
     cold_start_s: Cost | None = None
 
@@ -63,11 +64,6 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     def sequence_overhead(self) -> int:
         """Cache a sequence takes beyond its tokens; its last block is half empty on average."""
         return self.state_tokens + self.block_tokens // 2
-
-    @property
-    def graph_tokens(self) -> int:
-        """The largest step that vLLM captures a CUDA graph for."""
-        return min(2 * self.max_num_seqs, 512)
 
     @property
     def context_limit(self) -> int:

@@ -1,0 +1,135 @@
+"""`weir fit`: an engine profile from records, or from a calibration of a live replica."""
+
+import os
+from collections.abc import Sequence
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gateway.core.errors import InputError
+from loadtest.commands.options import URL
+from loadtest.live.endpoint import Endpoint
+from loadtest.live.probe import probe
+from loadtest.report.page import Page, Section, Table
+from loadtest.report.terminal import say, show
+from loadtest.report.units import count as counted
+from loadtest.twin.fit.calibration import Calibration
+from loadtest.twin.fit.procedure import Fit, fit
+from loadtest.twin.fit.replay import Miss, misses
+from loadtest.twin.fit.stretch import Row
+from loadtest.workload.records import read_records, write_records
+
+MOST_READ = 200_000  # rows of a file
+COUNT = click.IntRange(1, 10**12)
+FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+@click.command()
+@click.argument("records", required=False, type=click.Path(path_type=Path))
+@click.option("--url", type=URL, help="Calibrate this idle replica instead; it takes about a minute.")
+@click.option("--api-key", metavar="KEY", envvar="WEIR_TARGET_API_KEY", show_envvar=True, help="The replica's key.")
+@click.option("--out", type=FILE, default="profile.json", show_default=True)
+@click.option("--save-records", type=FILE, help="Keep the calibration's records too.")
+@click.option("--name", help="The profile's name.  [default: the model's]")
+@click.option("--model", metavar="NAME", help="Needed only if there are several.")
+@click.option("--replica", metavar="NAME", help="Only this replica's records, where replicas differ.")
+@click.option("--hold-out", metavar="PATTERN", multiple=True, help="Scenarios to check the fit on, such as 'poisson*'.")
+@click.option("--kv-tokens", type=COUNT, metavar="N", help="The size of the KV cache.")
+@click.option("--block-size", "block_tokens", type=COUNT, metavar="N", help="As given to vLLM, like the next three.")
+@click.option("--max-model-len", type=COUNT, metavar="N")
+@click.option("--max-num-seqs", type=COUNT, metavar="N")
+@click.option("--max-num-batched-tokens", type=COUNT, metavar="N")
+@click.option("--state-tokens", type=COUNT, metavar="N", help="Cache that a sequence's linear-attention state takes.")
+def command(
+    records: Path | None,
+    url: str | None,
+    api_key: str | None,
+    out: Path,
+    save_records: Path | None,
+    name: str | None,
+    model: str | None,
+    replica: str | None,
+    hold_out: Sequence[str],
+    **limits: int | None,
+) -> None:
+    """Fit an engine profile to RECORDS: a run folder, a request log, or any file of records with timings.
+
+    Limits that are not given are read from the replica, inferred from the records, or assumed.
+    """
+    if (records is None) == (url is None):
+        raise InputError("give either a file of records or --url")
+    for path in filter(None, (out, save_records)):
+        _check_writable(path)
+    known: dict[str, Any] = {}
+    if url:
+        calibration = Calibration(probe(Endpoint((url,), model, api_key)))
+        rows, known = calibration.run(), calibration.limits()
+    else:
+        rows = _read(Path(records or ""), model, replica)
+    if save_records:
+        write_records(_cleared(save_records), rows)
+    known |= {limit: value for limit, value in limits.items() if value}
+    say(f"Fitting {counted(len(rows), 'record')}; this can take a minute.", err=True)
+    name = name or next((row.model for row in rows if row.model), (records or out).stem)
+    result = fit(name, rows, known, hold_out)
+    _cleared(out).write_bytes(result.profile.to_json())
+    show(_page(result, out, simulated=any(row.simulated for row in rows)))
+
+
+def _read(path: Path, model: str | None, replica: str | None) -> list[Row]:
+    if path.is_dir() and (files := sorted(path.glob("*.jsonl"))) and not (path / "requests.jsonl").exists():
+        raise InputError(f"{path} is not a run folder; fit one of its files: {', '.join(map(str, files[:8]))}")
+    wanted = (row for row in read_records(path, Row) if model in (None, row.model) and replica in (None, row.replica))
+    rows = list(islice(wanted, MOST_READ))
+    if not rows and (model or replica):
+        raise InputError(f"{path} has no record of that {'model' if model else 'replica'}")
+    if len(models := sorted({row.model for row in rows if row.model and row.outcome == "ok"})) > 1:
+        raise InputError(f"{path} holds several models; choose one with --model: {', '.join(map(repr, models[:20]))}")
+    if len(rows) == MOST_READ:
+        say(f"Reading only the first {MOST_READ:,} records.", err=True)
+    return rows
+
+
+def _check_writable(path: Path) -> None:
+    folder = next(place for place in path.absolute().parents if place.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"cannot write {path}: {folder} is not a folder that can be written to")
+
+
+def _cleared(path: Path) -> Path:
+    """The path, with any earlier file moved aside."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_file() and path.stat().st_size:
+        aside = next(p for n in count(1) if not (p := path.with_name(f"{path.name}.{n}")).exists())
+        path.rename(aside)
+        say(f"The earlier {path} was moved to {aside}", err=True)
+    return path
+
+
+def _page(result: Fit, out: Path, *, simulated: bool) -> Page:
+    profile, overall = result.profile, result.misses
+    header = ["Held out", "Requests", *(miss.label for miss in overall)]
+    parts = [(stretch.name, stretch.scored, misses(profile, [stretch])) for stretch in result.held_out]
+    held = sum(scored for _, scored, _ in parts)
+    rows = [[name, str(scored), *_cells(found, overall)] for name, scored, found in [*parts, ("all", held, overall)]]
+    worst = max(overall, key=lambda miss: abs(miss.error))
+    notes = [f"{limit} is {getattr(profile, limit):,}, inferred from the records." for limit in result.inferred]
+    if result.assumed:
+        values = ", ".join(f"--{limit.replace('_', '-')} {getattr(profile, limit)}" for limit in result.assumed)
+        notes.append(f"The records do not show these limits, so they are assumed: {values}")
+    return Page(
+        "Fit",
+        f"Wrote {out}. Its largest error on {counted(held, 'held-out request')} is {worst.error:+.1%} ({worst.label}).",
+        f"{profile.name}, fitted to {counted(sum(stretch.scored for stretch in result.fitted), 'other request')}. "
+        "Each cell is the measured time in ms, and the model's error.",
+        simulated,
+        notes=notes,
+        sections=[Section("Error", [Table("Error", header, rows, terminal=True)])],
+    )
+
+
+def _cells(found: list[Miss], columns: list[Miss]) -> list[str]:
+    cells = {miss.label: f"{miss.measured:,.1f} {miss.error:+6.1%}" for miss in found}
+    return [cells.get(column.label, "-") for column in columns]

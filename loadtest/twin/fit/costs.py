@@ -1,0 +1,141 @@
+"""The costs under which the engine model reproduces the measured timings best."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import Bounds, differential_evolution, least_squares
+
+from loadtest.twin.fit.replay import replay
+from loadtest.twin.fit.stretch import Stretch, Timing
+from loadtest.twin.profile import Costs, Profile
+
+Vector = NDArray[np.float64]
+
+NAMES = Costs.__struct_fields__
+FLOORS = {"weights_ms": 0.001, "overlap": 1.0}
+CEILINGS = {"weights_ms": 1e6, "overlap": 8.0, "launch_share": 1.0}
+SPREADS = {"weights_ms": 0.03, "token_us": 0.08, "overlap": 0.3, "context_ns": 0.3}  # left in doubt by the descent
+EFFORT = 160_000  # requests replayed for each member of the population
+WEIGHTS = Timing(ttft=1.0, tpot=2.0, e2e=2.0)
+BANDS = 6  # a group of like requests is compared at this many points of its distribution
+PULL = 0.01  # towards the first guess; it decides only what the records leave open
+NOISE = 0.03  # a relative error well beyond this counts as an outlier
+
+
+def first_guess(stretches: Sequence[Stretch]) -> Costs:
+    """The quickest requests give the cost of a step and of a token; the rest is in a usual proportion to those."""
+    sent = [request for stretch in stretches for request in stretch.sent if any(request.measured)]
+    steps = [r.measured.tpot or (r.measured.e2e or 0.0) / r.output for r in sent]
+    step_ms = float(np.percentile([step for step in steps if step] or [10.0], 5))
+    tokens = [1000 * r.measured.ttft / max(1, r.prompt - r.cached) for r in sent if r.measured.ttft]
+    token_us = 0.8 * float(np.percentile(tokens, 5)) if tokens else 3 * step_ms
+    return Costs(
+        weights_ms=0.9 * step_ms,
+        token_us=token_us,
+        sequence_us=2 * step_ms,
+        context_ns=4 * step_ms,
+        attention_ns=0.02 * token_us,
+        launch_ms=3 * step_ms,
+        graph_launch_ms=2 * step_ms,
+        mixed_launch_ms=0.5 * step_ms,
+        launch_share=0.3,
+        latency_ms=2.0,
+        request_ms=0.2,
+        intake_us=1.0,
+        detokenize_us=1.0,
+    )
+
+
+class Objective:
+    """Compares distributions of like requests, not request with request: which step one lands in is chance."""
+
+    def __init__(self, stretches: Sequence[Stretch], guess: Costs) -> None:
+        self._stretches = stretches
+        self._guess = _vector(guess)
+        self._groups = [_groups(stretch) for stretch in stretches]
+        self._measured = self._bands([[request.measured for request in stretch.sent] for stretch in stretches])
+
+    def loss(self, profile: Profile) -> float:
+        return float(np.sum(np.sqrt(1 + (self._residuals(profile) / NOISE) ** 2) - 1))
+
+    def descend(self, profile: Profile, step: float) -> Profile:
+        """Get near quickly, with slopes taken over `step` since the replay is rough at a finer scale."""
+
+        def residuals(point: Vector) -> Vector:
+            return self._residuals(_with_costs(profile, point))
+
+        start = _vector(profile.costs)
+        found = least_squares(
+            lambda shift: residuals(start + shift),
+            np.zeros_like(start),
+            jac=lambda shift: _slopes(residuals, start + shift, step),
+            loss="soft_l1",
+            f_scale=NOISE,
+            max_nfev=8,
+            ftol=1e-3,
+        )
+        return _with_costs(profile, start + found.x)
+
+    def evolve(self, profile: Profile) -> Profile:
+        """Finish without slopes: a small change can move a request to another step, so the loss has cliffs."""
+        start = _vector(profile.costs)
+        spread = np.array([SPREADS.get(name, 0.6) for name in NAMES])
+        population = start + spread * np.random.default_rng(0).standard_normal((2 * len(start), len(start)))
+        population[0] = start
+        rows = sum(len(stretch.sent) for stretch in self._stretches)
+        found = differential_evolution(
+            lambda point: self.loss(_with_costs(profile, point)),
+            Bounds(start - 5, start + 5),
+            strategy="currenttobest1bin",
+            init=population,
+            maxiter=min(max(EFFORT // rows, 20), 150),
+            mutation=(0.4, 0.9),
+            recombination=0.9,
+            tol=0.003,
+            polish=False,
+            seed=0,
+        )
+        return _with_costs(profile, found.x)
+
+    def _residuals(self, profile: Profile) -> Vector:
+        modelled = self._bands([replay(profile, stretch) for stretch in self._stretches])
+        return np.concatenate([modelled - self._measured, PULL * (_vector(profile.costs) - self._guess)])
+
+    def _bands(self, timings: list[list[Timing]]) -> Vector:
+        bands = []
+        for groups, stretch in zip(self._groups, timings, strict=True):
+            for (metric, _), members in groups.items():
+                logs = np.log(np.maximum(sorted(stretch[index][metric] for index in members), 1e-6))
+                bands.append(WEIGHTS[metric] * logs.repeat(BANDS).reshape(BANDS, -1).mean(axis=1))
+        return np.concatenate(bands)
+
+
+def _groups(stretch: Stretch) -> dict[tuple[int, int], list[int]]:
+    """The requests that have each metric, by the size of their prompt."""
+    groups = defaultdict(list)
+    for index, request in enumerate(stretch.sent):
+        for metric, value in enumerate(request.measured):
+            if value:
+                groups[metric, (request.prompt - request.cached).bit_length()].append(index)
+    return groups
+
+
+def _slopes(function: Callable[[Vector], Vector], point: Vector, step: float) -> Vector:
+    shifts = step * np.eye(len(point))
+    return np.column_stack([(function(point + shift) - function(point - shift)) / (2 * step) for shift in shifts])
+
+
+def _vector(costs: Costs) -> Vector:
+    """Logarithms, so that every cost stays positive and a step means the same for each."""
+    return np.log(np.maximum(np.array(msgspec.structs.astuple(costs), dtype=float), 1e-6))
+
+
+def _with_costs(profile: Profile, point: Vector) -> Profile:
+    values = {
+        name: float(f"{np.clip(value, FLOORS.get(name, 0.0), CEILINGS.get(name, 1e9)):.4g}")
+        for name, value in zip(NAMES, np.exp(point), strict=True)
+    }
+    return msgspec.structs.replace(profile, costs=Costs(**values))

@@ -1,0 +1,114 @@
+"""The scheduler's rules, the cache, and the engine's loop."""
+
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from loadtest.twin.engine import Engine
+from loadtest.twin.profile import Costs, Profile
+from loadtest.twin.scheduler import Scheduler
+from loadtest.twin.sequence import Sequence, chain_blocks
+
+END = sys.float_info.max
+
+
+def profile(launch_ms=0.0, **limits):
+    costs = Costs(weights_ms=10, token_us=0, launch_ms=launch_ms, graph_launch_ms=launch_ms)
+    return Profile(name="m", costs=costs, **{"kv_tokens": 10_000, "block_tokens": 1, **limits})
+
+
+def sequence(prompt, output, ids=()):
+    return Sequence(prompt, output, chain_blocks(ids, 100, prompt))
+
+
+def steps(scheduler, *sequences):
+    scheduler.waiting.extend(sequences)
+    return list(iter(scheduler.schedule, None))
+
+
+def test_decodes_go_first_and_prompts_fill_the_rest_of_the_budget():
+    batches = steps(Scheduler(profile(max_num_batched_tokens=100)), sequence(30, 3), sequence(200, 1))
+    assert [(batch.decodes, batch.prefill) for batch in batches] == [(0, 100), (1, 99), (1, 31)]
+    assert [len(batch.started) for batch in batches] == [1, 0, 1]
+
+
+def test_no_more_run_than_max_num_seqs():
+    batches = steps(Scheduler(profile(max_num_seqs=2)), *(sequence(10, 2) for _ in range(3)))
+    assert [len(batch.started) for batch in batches] == [2, 0, 1, 0]
+
+
+def test_a_prompt_that_does_not_fit_blocks_those_behind_it():
+    first, large, small = sequence(600, 5), sequence(600, 1), sequence(10, 1)
+    batches = steps(Scheduler(profile(kv_tokens=1000)), first, large, small)
+    assert (batches[0].started, batches[5].started) == ([first], [large, small])
+
+
+def test_the_newest_is_preempted_and_recomputes_only_what_was_overwritten():
+    older, newer = sequence(400, 200), sequence(400, 200)
+    scheduler = Scheduler(profile(kv_tokens=1000))
+    batches = steps(scheduler, older, newer)
+    assert [paused for batch in batches for paused in batch.paused] == [newer]
+    assert [batch.prefill for batch in batches if batch.prefill] == [800, 100]
+    assert scheduler.counters.generation_tokens == 400
+
+
+def test_a_shared_prefix_is_computed_and_held_once():
+    scheduler = Scheduler(profile())
+    sharers = [sequence(350, 5, [1, 2, 3, n]) for n in (4, 5)]
+    scheduler.waiting.extend(sharers)
+    assert scheduler.schedule().prefill == scheduler.cache.used == 400
+    assert [each.cached for each in sharers] == [0, 300]
+
+
+def test_equal_ids_after_different_heads_share_nothing():
+    later = sequence(200, 1, [9, 2])
+    steps(Scheduler(profile()), sequence(200, 1, [1, 2]), later)
+    assert later.cached == 0
+
+
+def test_other_traffic_evicts_a_prefix_tail_first():
+    scheduler, again = Scheduler(profile(kv_tokens=1000)), sequence(500, 1, range(5))
+    for each in (sequence(500, 1, range(5)), sequence(700, 1), again):
+        steps(scheduler, each)
+    assert again.cached == 300
+
+
+def test_a_slow_launch_holds_back_the_step_before_it():
+    engine, early, late = Engine(profile(launch_ms=100)), sequence(10, 1), sequence(10, 1)
+    engine.add(early, 0.0)
+    engine.add(late, 0.05)
+    times = [batch.at for batch in iter(lambda: engine.emit(END), None)]
+    assert times == pytest.approx([0.2, 0.2])
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 500), st.integers(1, 300), st.lists(st.integers(0, 1), max_size=5), st.booleans()),
+        max_size=12,
+    )
+)
+def test_every_sequence_gets_its_tokens_and_frees_its_room(shapes):
+    engine = Engine(profile(kv_tokens=900, max_num_batched_tokens=128, block_tokens=16))
+    tokens, streaming = {}, set()
+
+    def run(until):
+        while batch := engine.emit(until):
+            streaming.difference_update(batch.paused)
+            streaming.update(batch.started)
+            for each in streaming:
+                tokens[each] += 1
+            streaming.difference_update(batch.finished)
+            assert 0 <= engine.kv_usage <= 1
+
+    for index, (prompt, output, ids, leaves) in enumerate(shapes):
+        tokens[each := sequence(prompt, output, ids)] = 0
+        engine.add(each, index / 20)
+        run((index + 1) / 20)
+        if leaves:
+            engine.abort(each)
+    run(END)
+    assert all(count == each.output for each, count in tokens.items() if not each.aborted)
+    assert (engine.kv_usage, engine.scheduler.running, engine.scheduler.context) == (0, 0, 0)

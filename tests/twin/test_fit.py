@@ -1,0 +1,96 @@
+from math import inf
+from pathlib import Path
+
+import pytest
+from msgspec.structs import asdict, replace
+
+from gateway.core.errors import InputError
+from gateway.core.settings import Settings
+from loadtest.twin.fit.procedure import fit
+from loadtest.twin.fit.replay import misses
+from loadtest.twin.fit.stretch import Row, cut, split
+from loadtest.twin.fleet import parse_fleet
+from loadtest.twin.profile import load_profile
+from loadtest.twin.simulation import simulate
+from loadtest.workload.model import Request, Workload
+from loadtest.workload.records import read_records, write_records
+from loadtest.workload.spec import WorkloadSpec
+from tests.processes import run_weir, sim
+
+SMALL = str(Path(__file__).with_name("profile-v1.json"))
+H100 = Path(__file__).parents[3] / "shared" / "h100"
+
+
+def rows_of(workload, scenario=None, replicas=1, **settings):
+    records = simulate(workload, parse_fleet([f"{SMALL}:{replicas}"]), Settings(policy="round-robin", **settings))
+    return [Row(**asdict(record), scenario=scenario) for record in records]
+
+
+def poisson(rate=5, seconds=12):
+    return WorkloadSpec(name="700x40", rate=rate, duration_s=seconds).build()
+
+
+def test_the_true_profile_replays_a_gateways_log():
+    rows = rows_of(poisson(14), "log", replicas=2, max_inflight=4)
+    assert any(row.queue_ms for row in rows)
+    assert all(abs(miss.error) < 0.02 for miss in misses(load_profile(SMALL), cut(rows)))
+
+
+def test_a_fit_finds_the_costs_and_the_token_budget():
+    rows = rows_of(poisson(), "open")
+    for clients, prompt in ((1, 128), (1, 1024), (1, 8192), (6, 1024), (24, 256), (4, 4096)):
+        rows += rows_of(Workload([Request(0.0, prompt, 24)] * clients, inf, clients), f"closed-{clients}-{prompt}")
+    result = fit("small", rows, {})
+    assert [stretch.name for stretch in result.held_out] == ["open sim-0"]
+    assert all(abs(miss.error) < 0.1 for miss in result.misses)
+    assert (result.inferred, result.profile.max_num_batched_tokens) == (["max_num_batched_tokens"], 2048)
+    assert result.profile.costs.token_us == pytest.approx(50, rel=0.1)
+
+
+def test_no_request_is_both_fitted_and_checked():
+    rows = rows_of(poisson())
+    fitted, held_out = (
+        {request.at for stretch in part for request in stretch.sent if any(request.measured)}
+        for part in split(cut(rows), ())
+    )
+    assert held_out
+    assert not fitted & held_out
+    assert len(fitted | held_out) == len(rows)
+
+
+def test_a_trace_cannot_be_fitted():
+    with pytest.raises(InputError, match="no timings"):
+        cut([Row(arrival_s=second, input_tokens=10, output_tokens=10) for second in range(100)])
+
+
+def test_the_command_fits_whole_responses_and_keeps_an_earlier_profile(tmp_path):
+    workload = poisson(1, 8)
+    write_records(tmp_path / "log.jsonl", rows_of(Workload([replace(r, stream=False) for r in workload.requests], 8)))
+    (tmp_path / "p.json").write_text("mine")
+    result = run_weir("fit", tmp_path / "log.jsonl", "--out", tmp_path / "p.json")
+    assert "E2E p95" in result.stdout, result.stderr
+    assert load_profile(str(tmp_path / "p.json")).name == "small"
+    assert (tmp_path / "p.json.1").read_text() == "mine"
+
+
+def test_the_command_asks_which_model(tmp_path):
+    write_records(tmp_path / "log.jsonl", [Row(arrival_s=0, model=name) for name in "ab"])
+    result = run_weir("fit", tmp_path / "log.jsonl", "--out", tmp_path / "p.json")
+    assert (result.returncode, "--model: 'a', 'b'" in result.stderr) == (2, True)
+
+
+def test_a_live_replica_is_calibrated(tmp_path):
+    with sim(f"{SMALL}@10") as server:
+        result = run_weir("fit", "--url", server.url, "--out", tmp_path / "p.json", timeout=280)
+    assert "poisson" in result.stdout, result.stderr
+    profile = load_profile(str(tmp_path / "p.json"))
+    assert (profile.name, profile.kv_tokens, profile.max_model_len) == ("small", 100_000, 32_768)
+
+
+@pytest.mark.skipif(not H100.is_dir(), reason="needs the H100 timings")
+@pytest.mark.parametrize("model", ["llama-8b", "qwen-27b"])
+def test_the_built_in_profiles_predict_the_runs_left_out_of_their_fit(model):
+    _, held_out = split(cut(list(read_records(H100 / f"{model}.jsonl", Row))), ())
+    for stretch in held_out:
+        for miss in misses(load_profile(f"{model}-h100"), [stretch]):
+            assert abs(miss.error) < {"ttft": 0.2, "tpot": 0.1}[miss.metric], (stretch.name, miss)

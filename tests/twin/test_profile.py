@@ -1,0 +1,64 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from gateway.core.errors import InputError
+from gateway.core.settings import Settings
+from loadtest.twin.fleet import parse_fleet
+from loadtest.twin.profile import BUILT_IN, load_profile
+from loadtest.twin.simulation import simulate
+from loadtest.workload.model import Request, Workload
+
+VERSION_1 = Path(__file__).with_name("profile-v1.json")
+
+
+def edited(tmp_path, **fields):
+    path = tmp_path / "edited.json"
+    path.write_text(json.dumps(json.loads(VERSION_1.read_text()) | fields))
+    return str(path)
+
+
+def test_a_version_1_profile_keeps_its_meaning():
+    (record,) = simulate(Workload([Request(0.0, 1000, 11)], 1.0), parse_fleet([str(VERSION_1)]), Settings())
+    way_in, prefill, way_out = 2 + 0.5 + 1, 10 + 50 + 0.5, 1
+    assert record.ttft_ms == pytest.approx(way_in + prefill + way_out)
+    decode = 10 + 0.05 + 0.02 + 1004.5 * 40e-6
+    assert record.e2e_ms == pytest.approx(way_in + prefill + 10 * decode, abs=0.001)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_profile_survives_saving_with_a_byte_order_mark(name, tmp_path):
+    path = tmp_path / "saved.json"
+    path.write_bytes(b"\xef\xbb\xbf" + load_profile(name).to_json())
+    assert load_profile(str(path)) == load_profile(name)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"format_version": 2, "novelty": 1}, "upgrade weir"),
+        ({"kv_token": 5}, "unknown field `kv_token`"),
+        ({"kv_tokens": 4}, "no room"),
+        ({"costs": {"weights_ms": 0, "token_us": 1}}, "weights_ms"),
+    ],
+)
+def test_a_bad_profile_names_its_fault(tmp_path, fields, words):
+    with pytest.raises(InputError, match=words):
+        load_profile(edited(tmp_path, **fields))
+
+
+def test_a_mixed_fleet():
+    fleet = parse_fleet(["llama-8b-h100:2@1.7", "qwen-27b-h100", f"{VERSION_1}@0.5"])
+    assert [(spec.profile.name, spec.speed) for spec in fleet] == [
+        ("llama-8b-h100", 1.7),
+        ("llama-8b-h100", 1.7),
+        ("qwen-27b-h100", 1),
+        ("small", 0.5),
+    ]
+
+
+@pytest.mark.parametrize("text", ["llama", "llama-8b-h100:0", "llama-8b-h100:two", "llama-8b-h100@nan", ""])
+def test_a_bad_fleet_is_refused(text):
+    with pytest.raises(InputError):
+        parse_fleet([text])
