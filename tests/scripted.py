@@ -162,16 +162,16 @@ class Server(ThreadingHTTPServer):
 
 
 class ScriptedReplica:
-    def __init__(self, models=("m",), port=0, tls=None, base_path=""):
+    def __init__(self, models=("m",), port=0, tls=None, base_path="", host="127.0.0.1"):
         self.models, self.base_path = list(models), base_path
         self.pages = {"/health": (200, b"")}  # also /metrics and /health_generate
         self.default, self.scripts, self.received = answer, deque(), []
-        self._server = Server(("127.0.0.1", port), Turn)
+        self._server = Server((host, port), Turn)
         self._server.replica, self._server.connections = self, []
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self.port = self._server.server_port
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}{base_path}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}{base_path}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def next(self, *scripts):

@@ -140,9 +140,7 @@ class Launcher:
             free_port(),
         ]
         workers = ["--worker-startup-check-interval", 1, "--worker-urls", *self.backends]
-        with self.start(
-            name, [*command, *listen, *workers], port, HF_HUB_OFFLINE="1"
-        ) as router:
+        with self.start(name, [*command, *listen, *workers], port, HF_HUB_OFFLINE="1") as router:
             yield router
 
     @contextmanager

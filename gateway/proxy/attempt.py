@@ -5,8 +5,7 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from gateway.core.job import Refusal
-from gateway.core.record import Outcome
+from gateway.core.job import Refusal, Usage
 from gateway.proxy import headers
 from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
 from gateway.proxy.headers import Header
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from gateway.proxy.exchange import Exchange
 
 MOST_BUFFERED = 8 << 20  # a larger response is relayed as it comes, and then cannot be retried
+BYTES_PER_TOKEN = 4  # for an answer without usage
 LINGER = 1.0  # seconds for a replica to end its response after the last event
 
 
@@ -73,21 +73,28 @@ class Attempt:
         self.on_broken("stream_cut")
 
     def on_broken(self, reason: str) -> None:
-        """The response is over or given up. That is a failure unless a stream has already said all it had to."""
-        exchange, meter = self._exchange, self._meter
-        if meter and (meter.fault or meter.complete):
+        """The response is over or given up."""
+        if self.said_all:
             self._client.finish()
-            exchange.end(*self.verdict())
-        elif not exchange.retry(reason):
-            exchange.fail(Refusal(reason, _explain(reason), status=504 if reason == "stream_stalled" else 502))
+            self.conclude()
+        elif not self._exchange.retry(reason):
+            self._exchange.fail(Refusal(reason, _explain(reason), status=504 if reason == "stream_stalled" else 502))
 
-    def verdict(self) -> tuple[Outcome, str | None]:
-        """How a stream went, by what it has said so far."""
-        meter = self._meter
-        if meter and meter.fault:
-            own_fault = _clients_fault(meter.fault.status) and not meter.outputs
-            return ("invalid", "replica_rejected") if own_fault else ("failed", _reason_for(meter.fault.status))
-        return ("ok", None) if meter and meter.complete else ("cancelled", None)
+    @property
+    def said_all(self) -> bool:
+        """Whether a stream has had its last event, or an error event."""
+        return bool(self._meter and (self._meter.complete or self._meter.fault))
+
+    def conclude(self) -> None:
+        """End the exchange by what its stream said."""
+        exchange, meter = self._exchange, self._meter
+        assert meter
+        if meter.fault is None:
+            exchange.succeed(meter.usage or Usage(0, meter.outputs), meter.id)
+        elif _clients_fault(meter.fault.status) and not meter.outputs:
+            exchange.end("invalid", "replica_rejected")
+        else:
+            exchange.end("failed", _reason_for(meter.fault.status))
 
     def check(self, now: float) -> None:
         """Before its first output a replica may be silent for any time: a queue or a long prefill looks the same."""
@@ -98,7 +105,7 @@ class Attempt:
                 self._client.write(meter.release_preamble())
             return
         heard = max(self._heard, meter.heard if meter else 0.0)
-        if heard and now - heard > (LINGER if meter and (meter.fault or meter.complete) else limits.stall_timeout):
+        if heard and now - heard > (LINGER if self.said_all else limits.stall_timeout):
             self.on_broken("stream_stalled")
 
     def pause(self) -> None:
@@ -154,7 +161,9 @@ class Attempt:
                 self._headers += b"retry-after: 1\r\n"
             self._client.respond(status, self._headers + exchange.own_headers(status), body)
         if status < 300:
-            exchange.end("ok", whole=self._read_whole(body))
+            reading = self._read_whole(body)
+            guess = len(body) // BYTES_PER_TOKEN if exchange.route.generates else 0
+            exchange.succeed(reading.usage or Usage(0, guess), reading.id)
         elif status == 429:
             exchange.end("refused", "replica_overloaded")
         elif _clients_fault(status):

@@ -11,8 +11,8 @@ from gateway.proxy.dialects.base import UNREADABLE
 from gateway.proxy.limits import Limits, Rejected
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_number = msgspec.json.Decoder(int, strict=False).decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}",'))
-_NOT_OPENING = bytes(set(range(256)) - set(b"[{"))
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _TRUE = ("true", "t", "yes", "y", "on", "1", "1.0")
 
@@ -23,7 +23,7 @@ class Body:
     def __init__(self, data: bytes | bytearray, limits: Limits) -> None:
         self._data = data[3:] if data.startswith(BOM_UTF8) else data
         self._edited = False
-        if len(data) > limits.max_json_nodes or len(data.translate(None, _NOT_OPENING)) > limits.max_json_depth:
+        if len(data) > limits.max_json_nodes or _openings(data) > limits.max_json_depth:
             _check_shape(bytes(data), limits)
         try:
             self.fields = _decode_fields(self._data)
@@ -42,8 +42,8 @@ class Body:
         if name not in self.fields:
             return None
         try:
-            value = msgspec.convert(self.get(name), int, strict=False)
-        except msgspec.ValidationError:
+            value = _decode_number(self.fields[name])
+        except UNREADABLE:
             return None
         return value if 0 <= value < 1 << 31 else None
 
@@ -60,7 +60,12 @@ class Body:
 
 def is_true(value: Any) -> bool:
     """The engine's validation also takes 1 and "true"."""
-    return value is True or (isinstance(value, str | int | float) and str(value).lower() in _TRUE)
+    return value is True or (bool(value) and isinstance(value, str | int | float) and str(value).lower() in _TRUE)
+
+
+def _openings(data: bytes | bytearray) -> int:
+    """`replace` skips ahead with memchr, and is ten times as fast as `count` on text."""
+    return len(data) - len(data.replace(b"[", b"").replace(b"{", b""))
 
 
 def _check_shape(data: bytes, limits: Limits) -> None:

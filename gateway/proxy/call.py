@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
 
 from gateway.access.tenant import Tenant
 from gateway.core.job import Job
@@ -26,8 +27,7 @@ MOST_CHOICES = 4096
 AUDIO_BYTES_PER_TOKEN = 640  # 16 kHz PCM at Whisper's 50 frames a second
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     job: Job
     body: bytes | bytearray
     prompt_bytes: int = 0  # what `job.blocks` stands for
@@ -73,13 +73,15 @@ def prepare(proxy: Proxy, request: Request, route: Route, tenant: Tenant, now: f
 def _read_json(proxy: Proxy, call: Call, tenant: Tenant, route: Route, body: Body) -> None:
     job = call.job
     job.model = _find_model(proxy, tenant, body.get("model"))
-    for name in body.fields.keys() & ENGINE_CONTROLS:
+    for name in ENGINE_CONTROLS.intersection(body.fields):
         body.remove(name)
     if not route.weightless:
         _size_prompt(proxy, call, Prompt(body, route.prompt), _salt(tenant, body))
     if route.generates:
         job.stream = is_true(body.get("stream"))
-        job.max_tokens = next(filter(None, map(body.number, LENGTH_CAPS)), None)
+        for name in LENGTH_CAPS:
+            if name in body.fields:
+                job.max_tokens = job.max_tokens or body.number(name) or None
         job.choices = min(job.choices * (body.number("n") or 1), MOST_CHOICES)
     if job.stream and route.optional_usage:
         _ask_for_usage(call, route, body, resumable=proxy.limits.resume_streams and can_resume(route, body))

@@ -6,13 +6,12 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from gateway.access.access import ANYONE
-from gateway.core.job import Refusal
+from gateway.core.job import Job, Refusal, Usage
 from gateway.core.record import Outcome
 from gateway.fleet.fleet import Failure
 from gateway.proxy import answers, headers
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.call import Call, UnknownModel, prepare
-from gateway.proxy.dialects.base import Reading
 from gateway.proxy.limits import Rejected
 from gateway.proxy.meter import Meter
 from gateway.proxy.records import make_record
@@ -40,14 +39,15 @@ BLAME: dict[str, Failure] = {
 
 
 class Exchange:
-    call: Call  # once it is `admitted`
+    call: Call  # once it is `prepared`
 
     def __init__(self, proxy: Proxy, client: Client, request: Request, route: Route) -> None:
         self.proxy, self.client, self.request, self.route = proxy, client, request, route
         self.arrived = monotonic()
         self.tenant = request.tenant or ANYONE
         self.id = headers.request_id(request.header.get(b"x-request-id"))
-        self.admitted = self.ended = False
+        self.prepared = self.ended = False
+        self.job: Job | None = None  # once the dispatcher has it
         self.committed = False  # the client has output, so the request cannot start over
         self.status: int | None = None
         self.meter: Meter | None = None
@@ -75,10 +75,11 @@ class Exchange:
 
     def _admit(self, call: Call) -> None:
         proxy, job, now = self.proxy, call.job, monotonic()
+        self.call, self.prepared = call, True
         if refusal := proxy.access.admit(self.tenant, job.model, job.prompt_tokens, now):
-            self.refuse(refusal, call)
+            self.refuse(refusal)
             return
-        self.call, self.admitted, job.owner = call, True, self
+        self.job, job.owner = job, self
         self.request.body = bytearray()  # the call has it now
         proxy.dispatch(proxy.dispatcher.arrive(job, now))
 
@@ -123,7 +124,7 @@ class Exchange:
 
     def own_headers(self, status: int) -> bytes:
         self.status = status
-        return headers.own(self.id, self.call.job if self.admitted else None)
+        return headers.own(self.id, self.job)
 
     def blame(self, reason: str) -> None:
         attempt, replica = self.attempt, self.call.job.replica
@@ -171,12 +172,14 @@ class Exchange:
 
     def cancel(self, reason: str) -> None:
         """The client has gone. Many do so on the last event, before the response has formally ended."""
-        outcome, cause = self.attempt.verdict() if self.attempt else ("cancelled", None)
-        self.end(outcome, reason if outcome == "cancelled" else cause)
+        if self.attempt and self.attempt.said_all:
+            self.attempt.conclude()
+        else:
+            self.end("cancelled", reason)
 
-    def refuse(self, refusal: Refusal, call: Call | None = None) -> None:
+    def refuse(self, refusal: Refusal) -> None:
         self._tell(refusal)
-        self.end("refused" if refusal.status in (429, 503) else "invalid", refusal.reason, refused=call)
+        self.end("refused" if refusal.status in (429, 503) else "invalid", refusal.reason)
 
     def fail(self, refusal: Refusal) -> None:
         self._tell(refusal)
@@ -193,31 +196,32 @@ class Exchange:
         else:
             client.transport.abort()  # half a JSON document can only be marked by never ending it
 
-    def end(
-        self, outcome: Outcome, reason: str | None = None, *, whole: Reading | None = None, refused: Call | None = None
-    ) -> None:
+    def succeed(self, usage: Usage, response_id: str | None) -> None:
+        """The client has the whole response. A `usage` without input tokens is a guess."""
+        job = self.call.job
+        if job.replica and not job.weightless:
+            self.proxy.fleet.succeeded(job.replica)
+            self._remember(response_id)
+        self.end("ok", usage=usage)
+
+    def end(self, outcome: Outcome, reason: str | None = None, usage: Usage | None = None) -> None:
         """Every request ends here, once."""
         if self.ended:
             return
         self.ended = True
         self._hang_up()
-        proxy, now = self.proxy, monotonic()
-        usage = whole.usage if whole else self.meter.usage if self.meter and outcome == "ok" else None
-        call = self.call if self.admitted else refused
-        decided = proxy.dispatcher.end(self.call.job, now, usage) if self.admitted else []
-        record = make_record(self, call, outcome, reason, usage, now)
-        if self.admitted:
-            job = self.call.job
+        proxy, job, now = self.proxy, self.job, monotonic()
+        decided = proxy.dispatcher.end(job, now, usage) if job else []
+        record = make_record(self, outcome, reason, usage, now)
+        if job:
             job.owner = None
             ran = job.attempts and not job.weightless and (outcome in ("ok", "cancelled") or self.committed)
             used = (record.input_tokens or 0) + (record.output_tokens or 0) if ran else 0
             proxy.access.settle(self.tenant, job.prompt_tokens, used, now)
-            if outcome == "ok" and job.replica and not job.weightless:
-                proxy.fleet.succeeded(job.replica)
-                self._remember(whole.id if whole else self.meter.id if self.meter else None)
         if not self.route.weightless:
-            proxy.telemetry.finish(record, self.call.job if self.admitted else None, self.trace)
-        proxy.dispatch(decided)
+            proxy.telemetry.finish(record, job, self.trace)
+        if decided:
+            proxy.dispatch(decided)
 
     def _hang_up(self) -> None:
         if self.attempt:
@@ -227,4 +231,4 @@ class Exchange:
     def _remember(self, response_id: str | None) -> None:
         replica = self.call.job.replica
         if self.call.stores and response_id and replica:
-            self.proxy.stored.remember(response_id, Holder(replica.name, self.tenant.name))
+            self.proxy.stored.store(response_id, Holder(replica.name, self.tenant.name))

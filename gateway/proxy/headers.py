@@ -1,8 +1,9 @@
 """Which headers cross the gateway, and the ones it adds."""
 
 import re
+from binascii import hexlify
 from collections.abc import Iterable
-from random import getrandbits
+from random import randbytes
 
 from gateway.core.job import Job
 
@@ -24,20 +25,20 @@ _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 
 def to_replica(headers: Iterable[Header], *, traced: bool) -> bytes:
     dropped = _NOT_TO_REPLICA_TRACED if traced else _NOT_TO_REPLICA
-    return lines(header for header in headers if header[0] not in dropped and not header[0].endswith(_ENGINE_CONTROLS))
+    return lines([pair for pair in headers if pair[0] not in dropped and not pair[0].endswith(_ENGINE_CONTROLS)])
 
 
 def to_client(headers: Iterable[Header]) -> bytes:
-    return lines(header for header in headers if header[0] not in _NOT_TO_CLIENT)
+    return lines([pair for pair in headers if pair[0] not in _NOT_TO_CLIENT])
 
 
-def lines(headers: Iterable[Header]) -> bytes:
-    return b"".join([b"%b: %b\r\n" % header for header in headers])
+def lines(headers: list[Header]) -> bytes:
+    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
 
 
 def request_id(offered: bytes | None) -> bytes:
     """The client's own, if it is fit for a header and a log."""
-    return offered if offered and _REQUEST_ID.fullmatch(offered) else b"%032x" % getrandbits(128)
+    return offered if offered and _REQUEST_ID.fullmatch(offered) else hexlify(randbytes(16))
 
 
 def own(request_id: bytes, job: Job | None = None) -> bytes:

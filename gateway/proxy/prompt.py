@@ -58,9 +58,11 @@ class Prompt:
     def _add_object(self, value: dict[str, Any]) -> None:
         if "role" in value:
             self._text.append(f"\n{value['role']}\n")
-        if value.get("type") in ("image", "base64") or not _MEDIA_KEYS.isdisjoint(value):
+        if len(value) == 2 and "role" in value and "content" in value:  # by far the commonest
+            self._add(value["content"])
+        elif value.get("type") in ("image", "base64") or not _MEDIA_KEYS.isdisjoint(value):
             self.media += 1
             self._text.append(sha256(msgspec.json.encode(value)).hexdigest())
-            return
-        for name in sorted(value.keys() - _NOT_PROMPT):
-            self._add(value[name])
+        else:
+            for name in sorted(value.keys() - _NOT_PROMPT):
+                self._add(value[name])

@@ -16,13 +16,12 @@ if TYPE_CHECKING:
     from gateway.proxy.exchange import Exchange
 
 
-def make_record(
-    exchange: Exchange, call: Call | None, outcome: Outcome, reason: str | None, usage: Usage | None, now: float
-) -> Record:
+def make_record(exchange: Exchange, outcome: Outcome, reason: str | None, usage: Usage | None, now: float) -> Record:
+    call = exchange.call if exchange.prepared else None
     start, meter, tenant = exchange.arrived, exchange.meter, exchange.tenant
     record = Record(
-        arrival_s=round(start - exchange.proxy.telemetry.started, 6),
-        time=round(time() - (now - start), 6),
+        arrival_s=_ms(start - exchange.proxy.telemetry.started) / 1000,
+        time=time() - (now - start),
         total_ms=_ms(now - start),
         stream=meter is not None or bool(call and call.job.stream and outcome != "ok"),
         outcome=outcome,
@@ -36,7 +35,7 @@ def make_record(
     )
     if call:
         _add_job(record, call, usage)
-        if not exchange.proxy.fleet.knows(call.job.model):
+        if not exchange.job and not exchange.proxy.fleet.knows(call.job.model):
             record.model = None  # the client made it up
     if meter:
         _add_stream(record, meter, start)
@@ -50,17 +49,18 @@ def _add_job(record: Record, call: Call, usage: Usage | None) -> None:
     record.model, record.policy, record.choices = job.model, job.policy, job.choices
     record.replica = job.replica.name if job.replica else None
     record.attempts, record.queue_ms = job.attempts, _ms(job.queued)
-    if usage:
+    if usage and usage.input_tokens:
         record.input_tokens, record.output_tokens, record.cached_tokens = usage
     else:
         record.input_tokens, record.estimated = job.prompt_tokens, True
+        record.output_tokens = usage.output_tokens if usage else None
     if job.blocks:
         record.hash_ids = list(job.blocks)
         record.block_tokens = max(ceil((record.input_tokens or 0) * min(BLOCK_BYTES / call.prompt_bytes, 1.0)), 1)
 
 
 def _add_stream(record: Record, meter: Meter, start: float) -> None:
-    if record.estimated and (meter.outputs or record.outcome == "ok"):
+    if record.outcome != "ok" and meter.outputs:
         record.output_tokens = max(meter.outputs, meter.usage.output_tokens if meter.usage else 0)
     if meter.first is not None:
         record.ttft_ms, record.e2e_ms = _ms(meter.first - start), _ms(meter.last - start)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 import httptools
+from msgspec import Struct, field
 
 from gateway.core.job import Refusal
 from gateway.proxy.headers import Header, lines
@@ -27,8 +27,7 @@ class Gate(Protocol):
         """Judge a request by its head, and raise Rejected to spare its body."""
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(Struct, eq=False):
     gate: Gate
     method: bytes = b""
     target: bytes = b""
@@ -154,7 +153,7 @@ class RequestReader:
         if request.method == b"CONNECT":
             self.reject(Rejected(405, "bad_method", "CONNECT is not supported."))
             return
-        headers = lines(header for header in request.headers if header[0] != b"upgrade")
+        headers = lines([header for header in request.headers if header[0] != b"upgrade"])
         self._parser = httptools.HttpRequestParser(self)
         self.feed(b"%b %b HTTP/1.%d\r\n%b\r\n%b" % (request.method, request.target, request.http11, headers, rest))
 

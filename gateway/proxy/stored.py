@@ -1,7 +1,7 @@
 """Which replica holds a stored Response. vLLM keeps each in the memory of the one process that made it."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gateway.access.tenant import Tenant
@@ -20,10 +20,17 @@ class Holder(NamedTuple):
 class StoredResponses:
     def __init__(self) -> None:
         self._holders: OrderedDict[str, Holder] = OrderedDict()
+        self.on_stored: Callable[[str, Holder], None] = lambda response_id, holder: None  # to tell other gateways
+
+    def store(self, response_id: str, holder: Holder) -> None:
+        """A response was made through this gateway."""
+        if len(response_id) <= LONGEST_ID and self._holders.get(response_id) != holder:
+            self.remember(response_id, holder)
+            self.on_stored(response_id, holder)
 
     def remember(self, response_id: str, holder: Holder) -> None:
         # A client may choose its response's id, which must not take over another tenant's.
-        if len(response_id) <= LONGEST_ID and self._holders.get(response_id, holder).tenant == holder.tenant:
+        if self._holders.get(response_id, holder).tenant == holder.tenant:
             self._holders[response_id] = holder
             self._holders.move_to_end(response_id)
             if len(self._holders) > CAPACITY:

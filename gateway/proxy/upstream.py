@@ -178,4 +178,6 @@ def request_head(backend: Backend, method: bytes, target: bytes, headers: bytes,
 
 @lru_cache(maxsize=4096)
 def _fixed_parts(backend: Backend) -> tuple[bytes, bytes]:
-    return backend.base_path.encode(), lines((name.encode(), value.encode()) for name, value in backend.headers.items())
+    return backend.base_path.encode(), lines(
+        [(name.encode(), value.encode()) for name, value in backend.headers.items()]
+    )

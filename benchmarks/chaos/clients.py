@@ -1,0 +1,84 @@
+"""Clients that check every answer, with no help from the gateway's own meter."""
+
+import asyncio
+import json
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, Literal
+
+from benchmarks.cpu.replica import MODEL
+from gateway.fleet.backend import Backend
+from gateway.proxy.headers import Header
+from gateway.proxy.upstream import Pool, request_head
+
+PATIENCE = 60.0
+Ending = Literal["whole", "error event", "cancelled", "error without output", "wrong answer", "cut", "hung"]
+
+
+@dataclass
+class Reply:
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+    status: int = 0
+    body: bytes = b""
+    broken: bool = False
+
+    def on_head(self, status: int, headers: list[Header]) -> None:
+        self.status = status
+
+    def on_data(self, data: bytes) -> None:
+        self.body += data
+
+    def on_end(self) -> None:
+        self.done.set()
+
+    def on_broken(self, reason: str) -> None:
+        self.broken = True
+        self.done.set()
+
+
+def draw_request(random: Random) -> dict[str, Any]:
+    prompt = f"Topic {random.randrange(50)}. " * 60 + f"Question {random.random()}"
+    request = {"model": MODEL, "messages": [{"role": "user", "content": prompt}], "max_tokens": random.randint(1, 12)}
+    if random.random() < 0.7:
+        request |= {"stream": True, "stream_options": {"include_usage": True}}
+    if random.random() < 0.3:  # such a stream cannot be resumed
+        request["tools"] = [{"type": "function", "function": {"name": "f"}}]
+    return request
+
+
+async def ask(pool: Pool, gateway: Backend, number: int, random: Random) -> Ending:
+    request, reply = draw_request(random), Reply()
+    patience = random.uniform(0, 0.05) if random.random() < 0.1 else PATIENCE
+    body = json.dumps(request).encode()
+    head = request_head(gateway, b"POST", b"/v1/chat/completions", b"x-request-id: chaos-%d\r\n" % number, len(body))
+    upstream = pool.take(gateway, fresh=False)
+    upstream.send(reply, [head, body], PATIENCE)
+    try:
+        async with asyncio.timeout(patience):
+            await reply.done.wait()
+    except TimeoutError:
+        upstream.drop(reply)
+        return "hung" if patience == PATIENCE else "cancelled"
+    return judge(request, reply)
+
+
+def judge(request: dict[str, Any], reply: Reply) -> Ending:
+    if reply.broken:
+        return "cut"
+    if reply.status != 200:
+        return "error without output"
+    expected = "".join(f" {number}" for number in range(request["max_tokens"]))
+    if request.get("stream"):
+        events = [json.loads(line[6:]) for line in reply.body.splitlines() if line.startswith(b"data: {")]
+        text = "".join(choice["delta"]["content"] for event in events for choice in event.get("choices", ()))
+        last = events[-1] if events else {}
+        if "error" in last and expected.startswith(text):
+            return "error event" if text else "error without output"
+        if not reply.body.endswith(b"data: [DONE]\n\n"):
+            return "cut"
+    else:
+        last = json.loads(reply.body)
+        text = last["choices"][0]["message"]["content"]
+    prompt, made = len(request["messages"][0]["content"]) // 4, request["max_tokens"]
+    usage = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
+    return "whole" if text == expected and last.get("usage") == usage else "wrong answer"
