@@ -22,10 +22,10 @@ from gateway.core.prefix import PrefixHasher
 from gateway.experiment.runner import Experiments
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.roster import Roster
-from gateway.fleet.sharing import Sharing
 from gateway.logs import start_logging
 from gateway.open_files import raise_file_limit
 from gateway.proxy.server import Proxy
+from gateway.sharing import Sharing
 from gateway.telemetry.recorder import Telemetry
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Gateway:
         """Serve until `stop` is set, then drain."""
         loops = [self.fleet.run, self.roster.run, self.live.watch]
         if self.link:
-            loops += [self.link.run, Sharing(self.link, self.dispatcher, self.access).run]
+            loops += [self.link.run, Sharing(self.link, self.dispatcher, self.access, self.proxy.stored).run]
         background = [asyncio.create_task(keep_running(loop)) for loop in loops]
         try:
             async with self.experiments.running(), self.telemetry.running():

@@ -36,6 +36,7 @@ class Fleet:
         self._members: dict[str, Member] = {}  # by name
         self._watches: dict[str, asyncio.Task[None]] = {}  # by URL
         self._relisting = Relisting(self._servers.values())
+        self._models: set[str] = set()  # of all members, in rotation or not
         self._was_ready = False
 
     def assign(self, sources: Iterable[Source], drained: Collection[str] = ()) -> None:
@@ -67,7 +68,7 @@ class Fleet:
         return bool(self._servers) and all(server.cards for server in self._servers.values())
 
     def knows(self, model: str) -> bool:
-        return any(model in member.replica.models for member in self._members.values())
+        return model in self._models
 
     def models(self) -> list[Card]:
         """Of cards with one name, that with the longest context, since a long prompt goes where it fits."""
@@ -116,6 +117,7 @@ class Fleet:
         for member in list(self._members.values()):
             if member.leaving and member.replica.draining and not member.replica.jobs:
                 self._remove(member)
+        self._models = {model for member in self._members.values() for model in member.replica.models}
 
     def _enlist(self) -> None:
         listed = set()

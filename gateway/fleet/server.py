@@ -70,9 +70,12 @@ class Server:
         """A failed listing keeps the last one."""
         answer = await self.prober.ask(self.source.backend, "/v1/models", timeout)
         if answer.status == 200 and (cards := read_models(answer.body)):
+            before = {card["id"] for card in self.cards}
             self.cards, self._listed_at = cards, monotonic()
             for member in self.members:
                 member.listed(cards)
+            if before != {card["id"] for card in cards}:
+                self._changed()
         return answer
 
     async def _keep_probing(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import signal
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -11,6 +12,8 @@ from tests.fleet.traffic import SLOW_ANSWER, Traffic, answer_after, chat, served
 from tests.processes import free_port, gateway, redis_server
 
 pytestmark = pytest.mark.services
+
+LONG_ANSWER = answer_after(lambda: time.sleep(0.3))  # news of a request has many report intervals to travel
 
 
 @contextmanager
@@ -60,7 +63,7 @@ def test_load_is_shared_and_a_dead_gateways_expires(a, b, background):
 
 def test_a_conversation_finds_its_prefix_through_either_gateway(a, b):
     flags = ("--backend", a.url, "--backend", b.url, "--policy", "cache-aware")
-    a.default = b.default = SLOW_ANSWER
+    a.default = b.default = LONG_ANSWER
     with redis_server() as redis, two_gateways(redis.url, *flags) as (first, second):
         see((first, second), "up", 1)
         for topic in range(8):
@@ -71,7 +74,7 @@ def test_a_conversation_finds_its_prefix_through_either_gateway(a, b):
 
 
 def test_a_rate_limit_covers_both_gateways_but_not_another_fleet(a, tmp_path):
-    a.default = SLOW_ANSWER
+    a.default = LONG_ANSWER
     config = tmp_path / "weir.yaml"
     config.write_text(json.dumps({"backends": [a.url], "tenants": {"t": {"api_keys": "k", "requests_per_minute": 6}}}))
     with (
@@ -84,3 +87,14 @@ def test_a_rate_limit_covers_both_gateways_but_not_another_fleet(a, tmp_path):
         statuses = [chat(weir, key="k", stream=True).status_code for _ in range(6) for weir in pair]
         assert 6 <= statuses.count(200) <= 8  # alone, each would let all of its six in
         assert [chat(other, key="k", stream=True).status_code for _ in range(6)] == [200] * 6
+
+
+def test_a_stored_response_belongs_to_its_tenant_at_every_gateway(a, tmp_path):
+    a.default = lambda turn: turn.reply(200, {"id": "resp_1"})
+    config = tmp_path / "weir.yaml"
+    config.write_text(json.dumps({"backends": [a.url], "tenants": {"t": {"api_keys": "t"}, "u": {"api_keys": "u"}}}))
+    with redis_server() as redis, two_gateways(redis.url, "--config", config) as (first, second):
+        see((first, second), "up", 1)
+        first.http.post("/v1/responses", json={"model": "m", "input": "a"}, headers={"x-api-key": "t"})
+        second.wait_for(lambda: second.http.get("/v1/responses/resp_1", headers={"x-api-key": "u"}).status_code == 404)
+        assert second.http.get("/v1/responses/resp_1", headers={"x-api-key": "t"}).status_code == 200
