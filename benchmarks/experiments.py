@@ -12,18 +12,21 @@ from gateway.core.job import Job
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
+from gateway.core.switchback.interval import MIN_PAIRS
 from gateway.core.switchback.ledger import Ledger
 from gateway.core.switchback.plan import Plan
 from gateway.core.switchback.results import Comparison, Results
 from gateway.experiment.runner import unfinished_arrivals
 from gateway.experiment.spec import ExperimentSpec
 from gateway.options import DURATION
+from loadtest.studies.search import find_limit
 from loadtest.studies.summary import summarize
 from loadtest.twin.fleet import parse_fleet
 from loadtest.twin.simulation import Simulation
 from loadtest.workload.spec import WorkloadSpec
 
 SETTINGS = Settings(slo=Slo(ttft=1.0, tpot=0.05))
+CAPACITY_RUN_S = 400.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Trial:
 
     def plan(self, seed: int) -> Plan:
         return ExperimentSpec.model_validate({"arms": self.arms, "slice": self.slice_s, "seed": seed}).plan()
+
+    def at(self, rate: float) -> "Trial":
+        return replace(self, load=replace(self.load, rate=rate))
 
     def simulation(self, settings: Settings, seed: int) -> Simulation:
         workload = replace(self.load, duration_s=self.slice_s * self.slices).build(seed)
@@ -84,17 +90,29 @@ def ever_names_a_winner(trial: Trial, seed: int) -> tuple[bool, float]:
     return any(look.winner is not None for look in looks), results.arm(0).attainment or 0.0
 
 
-def gain_row(trial: Trial, seed: int) -> str:
+def near_capacity(case: Trial) -> list[tuple[Trial, str]]:
+    """The case at each policy's capacity, and half-way between."""
+
+    def capacity(policy: str) -> float:
+        short = replace(case, slice_s=CAPACITY_RUN_S, slices=1)
+        return find_limit(lambda rate: alone(short.at(rate), policy, 0) - 0.9, case.load.rate or 1.0).load
+
+    low, high = capacity("round-robin"), capacity("slack")
+    rates = {"round-robin's capacity": low, "between": (low + high) / 2, "slack's capacity": high}
+    return [(case.at(rate), name) for name, rate in rates.items()]
+
+
+def gain_row(trial: Trial, load: str, seed: int) -> str:
     looks, results = switchback(trial, seed)
     last, separate = looks[-1], [alone(trial, arm.policy, seed) for arm in results.plan.arms]
     gain, true_gain = last.attainment, separate[1] - separate[0]
     assert gain.estimate is not None
+    named_after = next((number for number, look in enumerate(looks) if look.winner is not None), None)
     cells = (
-        f"{trial.load.label} at {trial.load.rate:g}/s on {trial.fleet}",
-        f"{trial.slices} x {trial.slice_s:g} s",
+        f"{trial.load.label}, {trial.fleet}",
+        f"{trial.load.rate:.1f}, {load}",
         seed,
-        "none" if last.winner is None else results.plan.arms[last.winner].name,
-        next((number for number, look in enumerate(looks) if look.winner is not None), "-"),
+        "none" if last.winner is None else f"{results.plan.arms[last.winner].name}, {named_after}",
         f"{gain.estimate:.3f} ({gain.low:.3f} to {gain.high:.3f})",
         f"{separate[1]:.3f} - {separate[0]:.3f} = {true_gain:.3f}",
         f"{gain.estimate / true_gain - 1:+.0%}",
@@ -122,19 +140,21 @@ def same(experiments: int, processes: int) -> None:
 
 @main.command()
 @click.option("--trace", type=click.Path(exists=True, path_type=Path), help="Add a case with this trace's lengths.")
-@click.option("--seeds", type=click.IntRange(min=1), default=3)
+@click.option("--seeds", type=click.IntRange(min=1), default=1)
 @click.option("--slice", "slice_s", type=DURATION, default="60s")
+@click.option("--slices", type=click.IntRange(min=2 * MIN_PAIRS), default=40)
 @click.option("--processes", type=click.IntRange(min=1), default=2)
-def gain(trace: Path | None, seeds: int, slice_s: float, processes: int) -> None:
+def gain(trace: Path | None, seeds: int, slice_s: float, slices: int, processes: int) -> None:
     """The estimated gain of slack over round-robin, beside that of two separate runs."""
-    loads = {"qwen-27b-h100:2": WorkloadSpec(name="1024x256", rate=7.2)}
+    loads = {"qwen-27b-h100:2": WorkloadSpec(name="1024x256", rate=4.0)}
     if trace:
-        loads["llama-8b-h100:2"] = WorkloadSpec(trace=trace, arrivals="poisson", rate=39.0)
-    trials = [Trial("round-robin,slack", fleet, load, slice_s, 40) for fleet, load in loads.items()]
-    click.echo("| Simulated | Slices | Seed | Winner | Named after | Estimate | Separate runs | Error |")
-    click.echo("|---" * 8 + "|")
+        loads["llama-8b-h100:1"] = WorkloadSpec(trace=trace, arrivals="poisson", rate=14.0)
+    cases = [Trial("round-robin,slack", fleet, load, slice_s, slices) for fleet, load in loads.items()]
+    click.echo("| Simulated | Load, requests/s | Seed | Winner, after slices | Estimate | Separate runs | Error |")
+    click.echo("|---" * 7 + "|")
     with ProcessPoolExecutor(processes) as pool:
-        for row in [pool.submit(gain_row, trial, seed + 1) for trial in trials for seed in range(seeds)]:
+        trials = [trial for near in pool.map(near_capacity, cases) for trial in near]
+        for row in [pool.submit(gain_row, *trial, seed + 1) for trial in trials for seed in range(seeds)]:
             click.echo(row.result())
 
 

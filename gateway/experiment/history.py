@@ -3,7 +3,6 @@
 At most one runs. Every copy converges because, of two versions of an experiment, all gateways keep the same one.
 """
 
-import logging
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,8 +18,6 @@ HISTORY = 20
 MAX_SLICES = 5000
 
 State = Literal["running", "stopped", "finished", "guardrail", "promoted"]
-
-log = logging.getLogger(__name__)
 
 
 class Conflict(InputError):
@@ -134,10 +131,8 @@ class History:
         return max(keeping, key=lambda e: e.status.changed, default=None)
 
     def _guard(self, experiment: Experiment, now: float) -> None:
-        status = experiment.status
         breached = experiment.results(now).breach()
         if breached is not None:
-            log.warning("experiment %s: %s fell below the guardrail", status.id, status.plan.arms[breached].name)
             experiment.change(now, state="guardrail", breached=breached, kept=1 - breached, replaced=self._routing)
-        elif now >= status.deadline:
+        elif now >= experiment.status.deadline:
             experiment.change(now, state="finished")

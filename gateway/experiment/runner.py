@@ -39,6 +39,7 @@ class Experiments:
         self._dispatcher = dispatcher
         self._configured = dispatcher.settings
         self._plan: Plan | None = None
+        self._news = ""
         self._store = Store(link) if link else None
 
     @property
@@ -91,6 +92,7 @@ class Experiments:
             await self._store.exchange(self.history)
         dropped = self.history.review(time.time())
         self._apply(time.time())
+        self._announce()
         if self._store and dropped:
             await self._store.drop(dropped)
 
@@ -129,13 +131,21 @@ class Experiments:
         self.latest = running or next(iter(self.history.newest_first()), None)
         if running:
             running.own.slice(running.status.plan.slice_at(now))
-        arm = in_force.status.arm_at(now) if in_force else None
-        if arm and not running and arm is not self.arm:
-            log.info("arm %s of an ended experiment stands in for the configured routing", arm.name)
-        self.arm = arm
+        self.arm = arm = in_force.status.arm_at(now) if in_force else None
         settings = arm.over(self._configured) if arm else self._configured
         if settings != self._dispatcher.settings:
             self._dispatcher.configure(settings)
+
+    def _announce(self) -> None:
+        if not self.latest:
+            return
+        status = self.latest.status
+        news = f"experiment {status.id} ({status.plan.name}): {status.state}"
+        if self.arm and status.ended:
+            news += f"; arm {self.arm.name} is in force instead of the configured routing"
+        if news != self._news:
+            self._news = news
+            log.log(logging.WARNING if status.state == "guardrail" else logging.INFO, "%s", news)
 
     def _follow_config(self, plan: Plan | None, now: float) -> None:
         """The id comes from the plan, so that gateways with one config, and one restarted, share one experiment."""

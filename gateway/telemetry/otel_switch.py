@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from gateway.core.errors import InputError
+
 if TYPE_CHECKING:
     from gateway.telemetry.otel import Otel
 
@@ -19,7 +21,10 @@ def start_otel() -> Otel | None:
         return None
     from gateway.telemetry.otel import Otel
 
-    return Otel(traces, metrics)
+    try:
+        return Otel(traces, metrics)
+    except ValueError as error:
+        raise InputError(f"an OTEL_* variable has a bad value: {error}") from None
 
 
 def exporters(signal: str, environment: Mapping[str, str]) -> list[str]:

@@ -15,7 +15,7 @@ from gateway.core.record import Record
 
 BACKLOG_BYTES = 16 << 20
 FLUSH_INTERVAL = 0.05
-TAIL_BYTES = 1 << 20  # more than the longest row
+TAIL_BYTES = 1 << 20
 
 log = logging.getLogger(__name__)
 

@@ -51,6 +51,8 @@ def test_an_operator_logs_in_and_watches(page, playwright, uneven_fleet, traffic
         expect(page.locator("#misses")).to_contain_text("over the TTFT limit")
         assert "L" in page.locator("#ttft path").last.get_attribute("d")
         assert "NaN" not in page.locator("main").inner_html()
+        page.locator("#goodput svg").hover()
+        expect(page.locator("#ttft line.zero")).to_have_count(1)
 
         odd.kill()
         expect(page.locator("#replicas tr", has_text=MARKUP)).to_contain_text("down")

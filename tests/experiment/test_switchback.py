@@ -79,7 +79,7 @@ def test_a_clear_difference_is_found_within_ten_pairs_and_covered():
 
 def test_more_requests_in_a_slice_do_not_narrow_the_interval():
     def width(size):
-        gain = results(make_plan(), 20, lambda arm, number: (10 * size, (number * 7 % 10) * size)).compare().attainment
+        gain = results(make_plan(), 20, lambda arm, number: (10 * size, (number * 7 % 4) * size)).compare().attainment
         return gain.high - gain.low
 
     assert width(1) == pytest.approx(width(1000))

@@ -70,6 +70,7 @@ def _snapshot(telemetry: Telemetry, experiments: Experiments, fleet: Fleet) -> d
         "policy": settings.policy,
         "slo": slo,
         "other_slos": bool((slos | class_slos) - {slo}),
+        "simulated": any(card.get("owned_by") == "weir-sim" for card in fleet.models()),
         "queued": len(telemetry.dispatcher.queue),
         "replicas": replicas,
         "recent": telemetry.trend.recent(),

@@ -24,12 +24,10 @@ function armsTable(experiment) {
 }
 
 function intervalChart({ difference, arms }, width) {
-  const { estimate, low, high, metric } = difference;
-  const factor = metric === "attainment" ? 100 : 1;
-  const reach = 1.25 * Math.max(Math.abs(low), Math.abs(high), 0.01);
+  const { estimate, low, high } = difference;
+  const reach = 1.1 * Math.max(Math.abs(low), Math.abs(high), 0.01);
   const x = scale(-reach, reach, 0, width);
   const hue = low > 0 ? "arm1" : high < 0 ? "arm0" : "second";
-  const signed = (value) => `${value > 0 ? "+" : ""}${digits(factor * value, 1)}`;
   return svg(
     "svg",
     { height: 40, class: hue, role: "img", "aria-label": "The difference and its interval" },
@@ -37,8 +35,6 @@ function intervalChart({ difference, arms }, width) {
     line("zero", x(0), 2, x(0), 22),
     box("bar pending", x(low), 6, x(high), 18),
     svg("circle", { class: "bar", cx: x(estimate), cy: 12, r: 5 }),
-    label(x(low) - 5, 16, "end", signed(low)),
-    label(x(high) + 5, 16, "start", signed(high)),
     label(0, 35, "start", `← ${arms[0].name.slice(0, 24)} is better`),
     label(x(0), 35, "middle", "0"),
     label(width, 35, "end", `${arms[1].name.slice(0, 24)} is better →`),
@@ -46,7 +42,7 @@ function intervalChart({ difference, arms }, width) {
 }
 
 function slicesChart(experiment, width) {
-  const y = scale(0, 1, 52, 4);
+  const y = scale(0, 1, 76, 6);
   const pitch = (width - 36) / Math.max(experiment.slices.length, 20);
   const bars = experiment.slices.map((slice, index) => {
     const left = 36 + index * pitch;
@@ -60,7 +56,7 @@ function slicesChart(experiment, width) {
     label(30, y(tick) + 4, "end", percent(tick, 0)),
   ]);
   const floor = experiment.guardrail && line("limit", 36, y(experiment.guardrail), width, y(experiment.guardrail));
-  return svg("svg", { height: 56, role: "img", "aria-label": "Attainment by slice" }, axis, bars, floor);
+  return svg("svg", { height: 82, role: "img", "aria-label": "Attainment by slice" }, axis, bars, floor);
 }
 
 function drawExperiment(experiment) {
@@ -78,12 +74,10 @@ function drawExperiment(experiment) {
     `${difference.pairs} pairs`,
     ...(guardrail ? [`guardrail ${percent(guardrail, 0)}`] : []),
   ];
+  const title = html("h2", "", `Experiment: ${experiment.name}`, html("small", "", ` ${facts.join(" · ")}`));
+  const finding = html("p", `finding ${experiment.stopped_arm ? "bad" : ""}`, experiment.finding);
   const charts = html("div", "");
-  section.replaceChildren(
-    html("h2", "", `Experiment: ${experiment.name}`, html("small", "", ` ${facts.join(" · ")}`)),
-    html("p", `finding ${experiment.stopped_arm ? "bad" : ""}`, experiment.finding),
-    html("div", "panels", armsTable(experiment), charts),
-  );
+  section.replaceChildren(html("div", "panels", html("div", "", title, finding, armsTable(experiment)), charts));
   const width = charts.clientWidth;
   if (difference.low !== null) {
     const caption = `Difference in ${difference.metric}, with its ${percent(difference.confidence, 0)} interval`;

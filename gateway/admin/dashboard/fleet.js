@@ -9,7 +9,7 @@ function tile(name, value, note, tone = "") {
 
 function latencyTile(name, latency, limit, note) {
   const tone = limit === null || latency.p95 === null ? "" : latency.p95 > 1000 * limit ? "bad" : "good";
-  return tile(`${name} p95`, duration(latency.p95), `p50 ${duration(latency.p50)} · ${note}`, tone);
+  return tile(`${name} p95`, duration(latency.p95), note, tone);
 }
 
 function drawTiles({ recent, slo, queued, replicas }) {
@@ -18,8 +18,8 @@ function drawTiles({ recent, slo, queued, replicas }) {
   byId("tiles").replaceChildren(
     tile("Goodput", `${rate(recent.goodput_rps)}/s`, `of ${rate(recent.offered_rps)}/s offered`),
     tile("Attainment", percent(recent.attainment), `${percent(recent.token_attainment)} of tokens`, tone),
-    latencyTile("TTFT", recent.ttft_ms, slo.ttft, `p99 ${duration(recent.ttft_ms.p99)}`),
-    latencyTile("TPOT", recent.tpot_ms, slo.tpot, `p99 gap ${duration(recent.max_gap_ms.p99)}`),
+    latencyTile("TTFT", recent.ttft_ms, slo.ttft, `median ${duration(recent.ttft_ms.p50)}`),
+    latencyTile("TPOT", recent.tpot_ms, slo.tpot, `p99 longest gap ${duration(recent.max_gap_ms.p99)}`),
     tile("Queued now", count(queued), `${count(inflight)} in flight`),
     tile("Refused", percent(recent.refused_share), `of ${count(recent.requests)} requests`),
   );

@@ -5,11 +5,12 @@ const main = document.querySelector("main");
 let latest = null;
 let timer = null;
 
-function drawFacts({ policy, slo, other_slos, version }) {
+function drawFacts({ policy, slo, other_slos, simulated, version }) {
   const chip = (name, value) => html("span", "chip", html("span", "muted", name), html("b", "", value));
   const limits = Object.entries(slo).filter(([, limit]) => limit !== null);
   const text = limits.map(([name, limit]) => `${name.toUpperCase()} ${duration(1000 * limit)}`).join(" · ");
   byId("facts").replaceChildren(chip("Policy", policy), chip("SLO", text || "none"));
+  if (simulated) byId("facts").append(html("span", "chip warn", "Simulated replicas"));
   document.querySelector("footer").textContent = [
     `weir ${version}. Tiles cover the last 30 seconds, and requests count when they end.`,
     "Traffic is this gateway's; an experiment covers all gateways that share its Redis.",
@@ -64,5 +65,13 @@ byId("login").addEventListener("submit", (event) => {
   byId("key").value = "";
   poll();
 });
+for (const plot of document.querySelectorAll("figure svg")) {
+  for (const type of ["pointermove", "pointerleave"]) {
+    plot.addEventListener(type, (event) => {
+      pointerX = type === "pointermove" ? event.offsetX : null;
+      drawCharts(latest);
+    });
+  }
+}
 addEventListener("resize", draw);
 poll();

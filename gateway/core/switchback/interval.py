@@ -1,7 +1,7 @@
 """An interval for a mean that holds at every sample size at once, so looking often does not invalidate it."""
 
 from collections.abc import Sequence
-from math import fsum, sqrt
+from math import fsum, inf, sqrt
 
 import msgspec
 
@@ -16,12 +16,12 @@ class Estimate(msgspec.Struct):
     high: float | None = None
 
 
-def estimate_mean(values: Sequence[float]) -> Estimate:
+def estimate_mean(values: Sequence[float], bound: float = inf) -> Estimate:
     """The confidence sequence of a sequential t-test, whose effect size is mixed over a standard normal.
 
     With n values of sum S and sum of squares V, (1 - S^2 / ((n + 1) V))^(-n/2) / sqrt(n + 1) is a martingale when
     the mean is zero, whatever the variance. By Ville's inequality it ever reaches 1/alpha with probability at most
-    alpha. The interval holds the means for which it is below that now.
+    alpha. The interval holds the means for which it is below that now, and that are within `bound` of zero.
     """
     n = len(values)
     if not n:
@@ -32,4 +32,4 @@ def estimate_mean(values: Sequence[float]) -> Estimate:
     variance = fsum((value - mean) ** 2 for value in values) / n
     edge = ((1 - CONFIDENCE) ** 2 / (n + 1)) ** (1 / n)
     radius = sqrt(variance * (n + 1) * (1 - edge) / (edge * (n + 1) - 1))
-    return Estimate(mean, mean - radius, mean + radius)
+    return Estimate(mean, max(mean - radius, -bound), min(mean + radius, bound))

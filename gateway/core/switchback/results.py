@@ -69,7 +69,7 @@ class Results:
     def compare(self) -> Comparison:
         """A pair of slices is one observation, however many requests it had."""
         pairs = list(self._pairs())
-        attainment = estimate_mean(_attainment_gains(pairs))
+        attainment = estimate_mean(_attainment_gains(pairs), bound=1.0)
         goodput = estimate_mean([(b.good - a.good) / self.plan.measured_s for a, b in pairs])
         deciding = attainment if self.plan.metric == "attainment" else goodput
         return Comparison(len(pairs), attainment, goodput, _winner(deciding))
