@@ -57,10 +57,12 @@ class Turn(BaseHTTPRequestHandler):
     def do_GET(self):
         replica = self.server.replica
         path = self.path.partition("?")[0].removeprefix(replica.base_path)
-        if path == "/v1/models":
+        if path in replica.pages:
+            self.reply(*replica.pages[path])
+        elif path == "/v1/models":
             self.reply(200, {"object": "list", "data": [{"id": name, "object": "model"} for name in replica.models]})
         elif path.startswith(("/health", "/metrics", "/version")):
-            self.reply(*replica.pages.get(path, (404, b"")))
+            self.reply(404, b"")
         else:
             self.do_POST()
 
@@ -164,7 +166,7 @@ class Server(ThreadingHTTPServer):
 class ScriptedReplica:
     def __init__(self, models=("m",), port=0, tls=None, base_path="", host="127.0.0.1"):
         self.models, self.base_path = list(models), base_path
-        self.pages = {"/health": (200, b"")}  # also /metrics and /health_generate
+        self.pages = {"/health": (200, b"")}  # also /metrics, /health_generate and /v1/models
         self.default, self.scripts, self.received = answer, deque(), []
         self._server = Server((host, port), Turn)
         self._server.replica, self._server.connections = self, []

@@ -74,7 +74,7 @@ def main(peers: Path, names: tuple[str, ...], rounds: int, seconds: float, hold:
     with TemporaryDirectory() as folder, ExitStack() as stack:
         launcher = Launcher(Path(folder))
         direct = stack.enter_context(launcher.replica("--stamps"))
-        launcher.backends = [direct.url]
+        launcher.backends = [direct.url, stack.enter_context(launcher.replica("--stamps")).url]
         routers = [stack.enter_context(STARTERS[name](launcher, peers)) for name in names]
         tokens, requests, added = measure(routers, direct, rounds, seconds)
         click.echo("| Router | µs per token | Ratio | µs per request | Ratio | Added to the median token, ms |")
