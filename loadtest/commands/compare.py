@@ -52,8 +52,8 @@ class Deployment:
     def subjects(self, setup: Setup, policies: Sequence[str]) -> list[Subject]:
         """A URL is measured as it is, so a policy or a cap is for the other deployments only."""
         flags = tuple(flag for flag in setup.flags if flag[0] == "slo" or not self.urls)
-        target = {"urls": self.urls, "backends": self.backends, "sims": self.sims}
-        own = replace(setup, **target, model=self.model or setup.model, flags=flags)
+        model = self.model or setup.model
+        own = replace(setup, urls=self.urls, backends=self.backends, sims=self.sims, model=model, flags=flags)
         subject = replace(own.subject(self.gpus or own.target.replicas), name=self.name)
         if self.urls or not policies:
             return [subject]

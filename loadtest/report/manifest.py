@@ -34,7 +34,7 @@ def manifest(subjects: Sequence[Subject], specs: Sequence[WorkloadSpec], seed: i
         "workloads": [spec.manifest() for spec in specs],
         "targets": {subject.name: _target(subject) for subject in subjects},
     }
-    plain: dict[str, Any] = msgspec.to_builtins(content, enc_hook=str)
+    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(content, enc_hook=str))
     return plain
 
 

@@ -109,8 +109,8 @@ def capacity_table(sweep: Sweep) -> Table:
 
 def points_table(sweep: Sweep) -> Table:
     held = list(sweep.points[0].held_ms) if sweep.points else []
-    header = (sweep.axis.title(), "Goodput/s", "Attainment", "By tokens", "TTFT p95", "TPOT p95", "Gap p99", "Refused")
-    header += (*(f"{name.upper()} {sweep.criterion.split()[0]}" for name in held), "Met")
+    header = [sweep.axis.title(), "Goodput/s", "Attainment", "By tokens", "TTFT p95", "TPOT p95", "Gap p99", "Refused"]
+    header += [*(f"{name.upper()} {sweep.criterion.split()[0]}" for name in held), "Met"]
     rows = [
         (
             f"{point.load:g}",

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import asdict, replace
+
 from gateway.core.errors import InputError
 from loadtest.studies.findings import EarlyEnd, Findings, Keep, context_of, discard
 from loadtest.studies.measure import Measurement, Subject, measure, pooled
@@ -37,7 +39,7 @@ class Compare:
                 if repeat + 1 in self._looks and settled(self._judge()):
                     break
         study = Study(
-            **pooled(self._runs) | {"name": "", "policy": None, "gpus": None, "goodputs": []},
+            **asdict(replace(pooled(self._runs), name="", policy=None, gpus=None, goodputs=[])),
             **context_of(self.subjects[0], description, self._runs, end.interrupted),
             kind="compare",
             winner=None,
@@ -96,7 +98,7 @@ class Compare:
 
 
 def _arms(by_arm: Sequence[Sequence[Measurement]]) -> list[Arm]:
-    arms = [Arm(**pooled(runs)) for runs in by_arm]
+    arms = [Arm(**asdict(pooled(runs))) for runs in by_arm]
     for arm in arms:
         arm.goodput_per_gpu = arm.goodput_rps / arm.gpus if arm.gpus else None
     base = min(arms, key=lambda arm: arm.gpus or 0).goodput_per_gpu

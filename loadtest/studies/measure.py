@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gateway.core.record import Record
 from gateway.core.settings import Settings
@@ -68,8 +67,8 @@ def measure(
     return Measurement(subject, records, result, run.interrupted, workload.dropped, workload.drawn, notes, carried)
 
 
-def pooled(runs: Sequence[Measurement]) -> dict[str, Any]:
-    """The fields of a Result for several runs together. The tester is shown at its worst."""
+def pooled(runs: Sequence[Measurement]) -> Result:
+    """Several runs together. The tester is shown at its worst."""
     results = [run.result for run in runs]
     records = [record for run in runs for record in run.records]
     summary = summarize(records, runs[0].subject.settings, sum(result.window_s for result in results))
@@ -82,7 +81,7 @@ def pooled(runs: Sequence[Measurement]) -> dict[str, Any]:
     testers = [result.tester for result in results if result.tester]
     tester = max(testers, key=lambda each: (each.bottleneck, each.lag_p99_ms), default=None)
     goodputs = [result.goodput_rps for result in results]
-    return asdict(results[0]) | asdict(summary) | {"goodputs": goodputs, "engine": engine, "tester": tester}
+    return replace(results[0], **asdict(summary), goodputs=goodputs, engine=engine, tester=tester)
 
 
 def notes_of(runs: Iterable[Measurement]) -> list[str]:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from math import inf
 from statistics import median
+from typing import NamedTuple
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from loadtest.studies.findings import Keep, discard
 from loadtest.studies.goal import Goal
@@ -14,6 +15,7 @@ from loadtest.studies.results import Point, Sweep
 from loadtest.studies.search import MAX_POINTS, OutOfRange, find_limit
 from loadtest.studies.summary import judge, ratio
 from loadtest.studies.warmup import default_warmup
+from loadtest.workload.model import Workload
 from loadtest.workload.spec import WorkloadSpec
 
 WAVES = 2  # a wave is the time that a typical request takes
@@ -30,6 +32,12 @@ class Method:
     max_load: float = inf
     seed: int = 0
     quiet: bool = False
+
+
+class Repeat(NamedTuple):
+    run: Measurement
+    rate_rps: float
+    warmup_s: float
 
 
 class Search:
@@ -82,25 +90,25 @@ class Search:
         if self._hopeless():
             raise OutOfRange
         goal, name = self._method.goal, f"{self.label} {self._loads.axis}={load:g}"
-        repeats: list[tuple[Measurement, float, float]] = []
+        repeats: list[Repeat] = []
         for repeat in range(self._method.repeats):
-            run, rate, warmup_s = self._two_waves(load, repeat, name)
+            repeats.append(self._two_waves(load, repeat, name))
+            run = repeats[-1].run
             self._keep(run, name, repeat + 1)
             if run.interrupted:
                 if not self.runs and run.records:
                     self.runs[load] = run  # all there is to show, but no point: it was not measured to its end
                 raise KeyboardInterrupt
-            repeats.append((run, rate, warmup_s))
             self._note_point(load, name, repeats)
         return goal.margin(self.runs[load])
 
-    def _note_point(self, load: float, name: str, repeats: list[tuple[Measurement, float, float]]) -> None:
+    def _note_point(self, load: float, name: str, repeats: list[Repeat]) -> None:
         goal = self._method.goal
-        ranked = sorted(repeats, key=lambda each: (goal.margin(each[0]), each[0].result.goodput_rps))
+        ranked = sorted(repeats, key=lambda each: (goal.margin(each.run), each.run.result.goodput_rps))
         run, rate, warmup_s = ranked[(len(ranked) - 1) // 2]
         self.runs[load] = run
         self._points[load] = Point(
-            **asdict(run.result) | {"name": name, "goodputs": [each.result.goodput_rps for each, _, _ in repeats]},
+            **asdict(replace(run.result, name=name, goodputs=[each.run.result.goodput_rps for each in repeats])),
             load=load,
             rate_rps=rate,
             passed=goal.margin(run) >= 0,
@@ -108,21 +116,24 @@ class Search:
             held_ms={limit: held if held < inf else None for limit, held in goal.held_ms(run).items()},
         )
 
-    def _two_waves(self, load: float, repeat: int, name: str) -> tuple[Measurement, float, float]:
-        """A run, its arrival rate and its warm-up. One that turns out too short for its requests is run again."""
+    def _two_waves(self, load: float, repeat: int, name: str) -> Repeat:
+        """A run that turns out too short for its requests is run again."""
         method, seed = self._method, self._method.seed + repeat * 100_003
+        label = None if method.quiet else f"{name}, repeat {repeat + 1}"
         for _ in range(1 + MOST_RERUNS):
             workload = self._loads.build(load, seed, WAVES * SPARE * self._wave_s)
-            warmup_s = method.warmup_s
-            if warmup_s is None:
-                warmup_s = max(default_warmup(workload), SPARE * self._wave_s * (workload.duration_s < inf))
-            run = measure(self._subject, workload, seed, warmup_s, None if method.quiet else f"{name} #{repeat + 1}")
+            warmup_s = self._warmup_s(workload) if method.warmup_s is None else method.warmup_s
+            run = measure(self._subject, workload, seed, warmup_s, label)
             self._wave_s = _wave_s(run, bool(workload.concurrency)) if run.records else workload.duration_s + warmup_s
             warm = method.warmup_s is not None or workload.concurrency or warmup_s >= self._wave_s
             long_enough = workload.duration_s >= WAVES * self._wave_s
             if run.interrupted or (warm and long_enough and len(run.records) >= WAVES * (workload.concurrency or 0)):
                 break
-        return run, run.result.offered_rps if workload.concurrency else workload.rate, warmup_s
+        return Repeat(run, run.result.offered_rps if workload.concurrency else workload.rate, warmup_s)
+
+    def _warmup_s(self, workload: Workload) -> float:
+        """A closed loop without a duration has few rows to spare, and its first wave is left out in any case."""
+        return max(default_warmup(workload), SPARE * self._wave_s if workload.duration_s < inf else 0.0)
 
     def _hopeless(self) -> bool:
         """Nothing has passed although requests hardly meet one another, so a lighter load would not help."""

@@ -13,7 +13,7 @@ from loadtest.studies.results import Comparison, Difference, Result, Verdict
 
 ERROR = 0.05
 LEAST_GAIN = 0.01  # the twin can be exact enough to prove a gain that is of no use to anyone
-SAME_WITHIN = 0.03  # arms known to be this close are not worth more repeats
+SAME_WITHIN = 0.05  # arms known to be this close are not worth more repeats
 LIGHT, HEAVY = 0.98, 0.02  # attainment
 
 
