@@ -10,12 +10,14 @@ STEPS, CONTEXT, DECODED, PREFILLED, PAIRS, LAUNCHES = range(6)
 
 # The middle of the range from a 1B to a 70B model, in seconds. Only the proportions matter for long.
 PRIOR = (8e-3, 4e-8, 2e-5, 3e-5, 1e-9, 0.0)
+CLIP = 3.0
 SETTLED = 8  # observations after which predictions are trusted
 
 
 class Cost:
     def __init__(self) -> None:
         self.weights = list(PRIOR)
+        self.launch = 0.0  # seconds that a step takes longer for having any prefill in it
         self.observations = 0
         self._covariance = [[0.0] * 6 for _ in range(6)]
         self._lean = 0.0  # recent surprises in standard deviations: far from zero when the replica has changed
@@ -24,11 +26,6 @@ class Cost:
     def prefill(self, prompt: float, new: float) -> float:
         """Seconds to compute the last `new` tokens of a prompt."""
         return new * (self.weights[PREFILLED] + self.weights[PAIRS] * (prompt - new / 2))
-
-    @property
-    def launch(self) -> float:
-        """Seconds that a step takes longer for having any prefill in it."""
-        return max(self.weights[LAUNCHES], 0.0)
 
     def step(self, context: float, sequences: float) -> float:
         """Seconds between tokens when nothing prefills."""
@@ -46,14 +43,17 @@ class Cost:
             self._doubt(together=0.005, apart=0.005)
         gain = [_dot(row, work) for row in self._covariance]
         variance = _dot(gain, work) + (0.01 + 0.05 * seconds) ** 2
-        surprise = seconds - self.predict(work)
-        self._lean += 0.3 * (max(-3.0, min(3.0, surprise / variance**0.5)) - self._lean)
+        spread = variance**0.5
+        # One wild window, such as a cache miss, moves little. A run of them widens the doubt and then moves much.
+        surprise = max(-CLIP * spread, min(seconds - self.predict(work), CLIP * spread))
+        self._lean += 0.3 * (surprise / spread - self._lean)
         for i, row in enumerate(self._covariance):
             share = gain[i] / variance
             self.weights[i] += share * surprise
             row[:] = [value - share * other for value, other in zip(row, gain, strict=True)]
         for i in range(LAUNCHES):
             self.weights[i] = max(self.weights[i], PRIOR[i] / 100)
+        self.launch = max(self.weights[LAUNCHES], 0.0)
 
     def _doubt(self, together: float, apart: float) -> None:
         """Widen the uncertainty, by shares of each weight: of all moving as one, and of each by itself."""

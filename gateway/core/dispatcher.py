@@ -13,6 +13,7 @@ from random import Random
 from gateway.core.demand import Demand
 from gateway.core.job import Job, Refusal, Usage
 from gateway.core.lengths import Lengths
+from gateway.core.limits import set_limits
 from gateway.core.peers import Peers, Report
 from gateway.core.policies import POLICIES, check_policy
 from gateway.core.policies.base import Context
@@ -68,8 +69,9 @@ class Dispatcher:
 
     def arrive(self, job: Job, now: float) -> list[Job]:
         self._sweep(now)
-        job.slo = self.settings.slo_for(job.model, job.service_class)
-        job.priority = self._class_of(job).priority
+        set_limits(job, self.settings.slo_for(job.model, job.service_class))
+        if job.service_class:
+            job.priority = self._class_of(job).priority
         if not job.weightless:
             self._demand[job.model].arrived(job, now)
         return self._enter(job, now)
@@ -163,7 +165,7 @@ class Dispatcher:
     def _pass(self, model: str, reach: int, decided: list[Job], now: float) -> bool:
         """Whether to go round again, since none of those looked at had to stay."""
         serving = self._serving(model)
-        if serving and not self._with_room(serving):
+        if serving and all(replica.timeline.requests >= self.settings.max_inflight for replica in serving):
             return False
         head = list(islice(self.queue.in_order(model), reach))
         ahead = None
@@ -185,16 +187,15 @@ class Dispatcher:
 
     def _decide(self, job: Job, ahead: Job | None, now: float) -> bool:
         """Place or refuse it, unless it has to wait. `ahead` is the first request held before it."""
-        able = self._able(job)
         verdict: Replica | Refusal | None
-        if not able:
-            verdict = NO_REPLICA
-        elif job.weightless:
-            verdict = min(able, key=lambda replica: len(replica.jobs))
-        elif (ahead and self.queue.must_yield(job, ahead)) or not (able := self._with_room(able)):
+        if ahead and self.queue.must_yield(job, ahead):
             return False
+        if not job.weightless and (candidates := self._candidates(job, now)):
+            verdict = self._policy.place(job, candidates, ahead, now)
+        elif not (able := self._able(job)):
+            verdict = NO_REPLICA
         else:
-            verdict = self._policy.place(job, self._eased_in(able, now), ahead, now)
+            verdict = min(able, key=lambda replica: len(replica.jobs)) if job.weightless else None
         if verdict is None:
             return False
         if isinstance(verdict, Refusal):
@@ -216,14 +217,18 @@ class Dispatcher:
         # The size is an estimate, so a prompt that seems to fit nowhere is left for a replica to judge.
         return [r for r in able if job.prompt_tokens < (r.max_model_len or inf)] or able
 
-    def _with_room(self, replicas: list[Replica]) -> list[Replica]:
+    def _candidates(self, job: Job, now: float) -> list[Replica]:
+        """The able replicas with room. One that has just come back is passed over, less and less, if others have."""
         cap = self.settings.max_inflight
-        return [r for r in replicas if len(r.timeline) < cap]
-
-    def _eased_in(self, replicas: list[Replica], now: float) -> list[Replica]:
-        """Pass over a replica that has just come back, less and less often, as long as another has room."""
-        draw = self._random.random
-        return [r for r in replicas if now - r.eased >= EASE or draw() < 0.2 + 0.8 * (now - r.eased) / EASE] or replicas
+        preferred, passed_over = [], []
+        for replica in self._able(job):
+            if replica.timeline.requests < cap:
+                back = (now - replica.eased) / EASE
+                if back >= 1 or self._random.random() < 0.2 + 0.8 * back:
+                    preferred.append(replica)
+                else:
+                    passed_over.append(replica)
+        return preferred or passed_over
 
     def _send(self, job: Job, replica: Replica, now: float) -> None:
         if job in self.queue:
@@ -233,9 +238,9 @@ class Dispatcher:
         replica.jobs[job] = None
         if job.weightless:
             return
-        job.new_tokens = replica.uncached(job)
         replica.take(job, now)
-        job.predicted_ttft = now - job.arrived + replica.timeline.until_first_token(now)
+        if job.stream:
+            job.predicted_ttft = now - job.arrived + replica.timeline.until_first_token(now)
         self._demand[job.model].placed(job)
         self.peers.changed(job, now)
 

@@ -27,7 +27,7 @@ class Gauges:
 
     def drop(self) -> None:
         self.load: Load | None = None
-        self.waiting, self.running = 0.0, float(len(self._timeline))  # corrected by what was sent and ended since
+        self.waiting, self.running = 0.0, float(self._timeline.requests)  # corrected by what was sent and ended since
         self.stranger_tokens = self.strangers_waiting = 0.0
         self._read_at = -inf
         self._surplus = self._timeline.strangers = 0
@@ -38,9 +38,10 @@ class Gauges:
         if self.load and now - self._read_at > SCRAPE_LIFE:
             self.drop()
 
-    def slots(self, now: float) -> float:
-        """How many sequences the engine runs at once, as far as it has shown."""
-        return self._slots * (1 + ((now - self._slots_at) / SLOTS_DOUBLE) ** 2)
+    def has_slots(self, sequences: int, now: float) -> bool:
+        """Whether the engine would run that many more at once, as far as it has shown."""
+        wanted = self._timeline.sequences + self._timeline.strangers + sequences
+        return wanted <= self._slots or wanted <= self._slots * (1 + ((now - self._slots_at) / SLOTS_DOUBLE) ** 2)
 
     def sent(self) -> None:
         self._most_known = max(self._most_known, self._timeline.sequences)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gateway.core.slo import Slo
+import msgspec
+
+from gateway.core.slo import NO_LIMITS, Slo
 
 if TYPE_CHECKING:
     from gateway.core.replica import Replica
-
-_NO_LIMITS = Slo()
 
 
 class Usage(NamedTuple):
@@ -29,8 +29,7 @@ class Refusal(NamedTuple):
     status: int = 503
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Job:
+class Job(msgspec.Struct, eq=False, kw_only=True):
     # Set by the driver before `Dispatcher.arrive`.
     arrived: float
     model: str
@@ -57,7 +56,7 @@ class Job:
     # The dispatcher's answer: one of `replica` and `refusal`.
     replica: Replica | None = None
     refusal: Refusal | None = None
-    slo: Slo = _NO_LIMITS
+    slo: Slo = NO_LIMITS
     policy: str | None = None  # the one that decided
     attempts: int = 0
     sent: float = 0.0
@@ -67,6 +66,8 @@ class Job:
 
     # The dispatcher's own.
     priority: int = 0
+    first_limit: float = inf  # seconds from arrival within which its prefill has to end
+    pace: float = inf  # seconds that each token may take
     tried: tuple[str, ...] = ()
     entered: float = 0.0  # when it last joined the queue
     deadline: float = 0.0
@@ -78,7 +79,7 @@ class Job:
     # The timeline's own.
     first: float | None = None  # when its first token came
     origin: float = 0.0  # the replica's chunk clock one chunk before that
-    pace: float = 0.0  # seconds that a token may take
-    paced_from: float = 0.0
+    paced_from: float = inf  # with g tokens it is on pace if the next comes by this time + g * `pace`
+    prefill: float = 0.0  # predicted seconds
     launches: bool = False  # its prefill does not share a step with the one before
     mark: Any = None  # the replica's totals when it was sent, if it is not streamed

@@ -10,59 +10,60 @@ from math import inf
 from gateway.core.cost import CONTEXT, DECODED, PREFILLED
 from gateway.core.job import Job
 from gateway.core.lengths import Lengths
-from gateway.core.limits import TPOT_MARGIN, TTFT_MARGIN, first_limit, pace, paced_from
+from gateway.core.limits import TPOT_MARGIN, TTFT_MARGIN
 from gateway.core.replica import Replica
 
 TOKEN_BUDGET = 8192  # vLLM's tokens a step on an H100
 REPAY = 0.7  # of the time that a stream gains on its limit, the share that later prefills leave it
-LAUNCH_SHARE = 0.5  # vLLM launches the next step before it hands out tokens, which takes up to this share of that step
-COMPANY = 2
 E2E_PACE = 1.1  # likewise, how much longer than a bare step its remaining tokens take
+LAUNCH_SHARE = 0.5  # vLLM launches the next step before it hands out tokens, which takes up to this share of that step
+COMPANY = 2  # held requests for which one that opens a prefill step asks room too
 
 
 class Outlook:
-    """One replica's predicted state. It stands until the replica's timeline changes."""
+    """One replica's predicted state, as of the last `look`."""
 
     def __init__(self, replica: Replica, lengths: Mapping[str, Lengths]) -> None:
-        timeline = self.timeline = replica.timeline
-        gauges = replica.gauges
-        self.changes = timeline.changes
-        self.step = timeline.step
-        self.sequences = timeline.sequences + timeline.strangers
-        self.kv_used = replica.kv_used + gauges.state_tokens
-        self.kv_tokens = replica.kv_tokens or inf
+        self.replica, self.timeline = replica, replica.timeline
+        self.step = self.backlog = self.kv_used = 0.0
         self.too_long: dict[int, float] = {}  # by priority, a stall found to do too much damage; only saves work
         self._lengths = lengths
-        self._strangers_backlog = 0.0
+        self._launches = True
+        self._now, self._changes = -inf, -1
+
+    def look(self, now: float) -> None:
+        timeline, gauges = self.timeline, self.replica.gauges
+        timeline.advance(now)
+        if timeline.changes != self._changes:
+            self._changes, self.too_long = timeline.changes, {}
+            self.step, self.kv_used = timeline.step, self.replica.kv_used + gauges.state_tokens
+        elif now == self._now:
+            return
+        self._now, self.backlog, self._launches = now, timeline.backlog(now), timeline.launches(now, self.step)
         if gauges.strangers_waiting:
             # Their prompts are of unknown size: take them to be as long as those of theirs that are running.
             prompt = max(gauges.stranger_tokens / max(timeline.strangers - gauges.strangers_waiting, 1), 256)
-            self._strangers_backlog = gauges.strangers_waiting * timeline.cost.prefill(prompt, prompt)
+            self.backlog += gauges.strangers_waiting * timeline.cost.prefill(prompt, prompt)
 
-    def backlog(self, now: float) -> float:
-        return self.timeline.backlog(now) + self._strangers_backlog
-
-    def stall(self, job: Job, new: int, others_held: int, now: float) -> float:
-        """Seconds for which a prefill stops the streams.
+    def forecast(self, job: Job, new: int, others_held: int) -> tuple[float, float, float]:
+        """If it were sent now: the seconds its prefill stalls the streams, to its first token, and of a step after.
 
         Where a prefill step has a high fixed cost, sending held requests one by one as time is banked would pay it
         each time. So one that opens a step asks for room for others too, which then follow it at once.
         """
-        timeline = self.timeline
-        seconds = timeline.cost.prefill(job.prompt_tokens, new) * timeline.stretch
-        if not timeline.launches(now, self.step):
-            return seconds
-        launch = timeline.cost.launch
-        company = min(others_held, COMPANY) if others_held > 0 and timeline.decoding else 0
-        return seconds + launch + min(company * seconds, 4 * launch)
-
-    def wait(self, job: Job, new: int, stall: float, now: float) -> float:
-        """Seconds to its first token."""
-        margin = max(self.step, self.timeline.lateness)
-        return self.backlog(now) + stall + self.step * (1 + new // TOKEN_BUDGET) + margin
+        timeline, cost, step = self.timeline, self.timeline.cost, self.step
+        stall = cost.prefill(job.prompt_tokens, new) * timeline.stretch
+        if self._launches:
+            if others_held > 0 and timeline.decoding:
+                stall += min(min(others_held, COMPANY) * stall, 4 * cost.launch)
+            stall += cost.launch
+        wait = self.backlog + stall + step * (1 + new // TOKEN_BUDGET) + max(step, timeline.lateness)
+        if job.generates:
+            step += (cost.weights[CONTEXT] * job.prompt_tokens + cost.weights[DECODED] * job.choices) * timeline.stretch
+        return stall, wait, step
 
     def least_wait(self, job: Job, new: int) -> float:
-        """The same on an empty engine. Zero while the costs are only a guess."""
+        """Seconds to its first token on an empty engine. Zero while the costs are only a guess."""
         cost = self.timeline.cost
         if cost.observations < 3:
             return 0.0
@@ -75,21 +76,12 @@ class Outlook:
         """The chance that a request yet to be sent runs past its E2E limit."""
         return self._risk(job, 0, inf, first, step, REPAY)
 
-    def step_with(self, job: Job) -> float:
-        if not job.generates:
-            return self.step
-        weights = self.timeline.cost.weights
-        return (
-            self.step + (weights[CONTEXT] * job.prompt_tokens + weights[DECODED] * job.choices) * self.timeline.stretch
-        )
-
-    def damage(self, job: Job, seconds: float, now: float, enough: float) -> float:
-        """The expected number of requests that a prefill of `seconds` turns bad. Counting stops past `enough`."""
+    def damage(self, job: Job, stall: float, slower: float, enough: float) -> float:
+        """The expected number of requests that this one's prefill turns bad. Counting stops past `enough`."""
         timeline = self.timeline
-        backlog, step, slower = self.backlog(now), self.step, self.step_with(job)
-        total = self._damage_to_starting(job, seconds, now, backlog, slower)
-        before = now + backlog + step
-        after = before + seconds
+        total = self._damage_to_starting(job, stall, slower)
+        before = self._now + self.backlog + self.step  # when the next token comes without it
+        after = before + stall
         chunks, per_chunk = timeline.chunks - 1, timeline.tokens_per_chunk
         for other in reversed(timeline.decoding):  # the newest have banked least
             made = 1 + (chunks - other.origin) * per_chunk
@@ -101,28 +93,31 @@ class Outlook:
             if other.priority <= job.priority and not other.late:
                 total += self._risk(other, made, due, after, slower, REPAY)
                 if due < before or other.slo.e2e:
-                    total -= self._risk(other, made, due, before, step, 1.0)
+                    # Against the best case, or a stream that only restraint can save would count as lost already.
+                    total -= self._risk(other, made, due, before, self.step, 1.0)
         return total
 
-    def _damage_to_starting(self, job: Job, seconds: float, now: float, backlog: float, slower: float) -> float:
+    def _damage_to_starting(self, job: Job, stall: float, slower: float) -> float:
         """These have banked nothing. One that shares a step with the new prompt gets its first token later."""
-        timeline, step = self.timeline, self.step
-        full_step = timeline.cost.weights[PREFILLED] * TOKEN_BUDGET
+        now, step = self._now, self.step
+        full_step = self.timeline.cost.weights[PREFILLED] * TOKEN_BUDGET
+        all_done = now + self.backlog + stall + 3 * slower
         total = behind = 0.0  # `behind` is the prefill time of those sent after `other`
-        for other in reversed(timeline.starting):
-            own = timeline.prefill(other)
-            if other.priority <= job.priority and not other.late:
-                ahead, age = max(backlog - behind, 0.0), now - other.sent
+        for other in reversed(self.timeline.starting):
+            unhurried = not other.stream and other.paced_from > all_done and not other.slo.e2e and other.slo.tpot
+            if not unhurried and other.priority <= job.priority and not other.late:
+                ahead, age = max(self.backlog - behind, 0.0), now - other.sent
                 first = now + ahead + 2 * step
-                spare = other.arrived + TTFT_MARGIN * first_limit(other) - first
+                spare = other.arrived + TTFT_MARGIN * other.first_limit - first
                 push = 1.0 if age < step or ahead > full_step else LAUNCH_SHARE
-                if push * min(behind, full_step) <= spare < push * min(behind + seconds, full_step):
+                if push * min(behind, full_step) <= spare < push * min(behind + stall, full_step):
                     total += 1
-                resumes = first + behind - (max(full_step - own, 0.0) if age < step / 2 else 0.0)
-                due = paced_from(other, first) + pace(other)
-                total += self._risk(other, 1, due, resumes + seconds + slower, slower, REPAY)
-                total -= self._risk(other, 1, due, resumes + step, slower, REPAY)
-            behind += own
+                resumes = first + behind - (max(full_step - other.prefill, 0.0) if age < step / 2 else 0.0)
+                due = (first if other.stream else other.paced_from) + other.pace
+                if due < resumes + stall + slower or other.slo.e2e:
+                    total += self._risk(other, 1, due, resumes + stall + slower, slower, REPAY)
+                    total -= self._risk(other, 1, due, resumes + step, slower, REPAY)
+            behind += other.prefill
         return total
 
     def _risk(self, job: Job, made: float, due: float, next_token: float, step: float, repay: float) -> float:
@@ -132,7 +127,7 @@ class Outlook:
             return 0.0
         shortest, longest = made, inf  # it is good if its length is above the one and at most the other
         if next_token > due:
-            gain = repay * (pace(job) - step)
+            gain = repay * (job.pace - step)
             shortest = made + 1 + (next_token - due) / gain if gain > 0 else inf
         if job.slo.e2e:
             longest = made + 1 + (job.arrived + TPOT_MARGIN * job.slo.e2e - next_token) / (E2E_PACE * step)

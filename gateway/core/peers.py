@@ -11,7 +11,7 @@ from math import inf
 import msgspec
 
 from gateway.core.job import Job
-from gateway.core.limits import paced_from
+from gateway.core.limits import set_limits
 from gateway.core.replica import Replica
 from gateway.core.slo import Slo
 
@@ -135,6 +135,7 @@ class Peers:
         job = theirs.get(flight.id)
         if job is None:
             job = theirs[flight.id] = _remote_job(flight, now)
+            set_limits(job, Slo(*flight.slo))
             job.replica = self._replicas[flight.replica]
             job.replica.take(job, now)
         if job.replica and job.first is None and flight.first_age is not None:
@@ -142,7 +143,8 @@ class Peers:
             job.events = round(flight.made * job.choices / timeline.tokens_per_chunk)
             timeline.first_token(job, now)
             job.first = now - flight.first_age
-            job.paced_from = paced_from(job, job.first)
+            if job.stream:
+                job.paced_from = job.first
 
 
 def _remote_job(flight: Flight, now: float) -> Job:
@@ -161,7 +163,6 @@ def _remote_job(flight: Flight, now: float) -> Job:
         stream=flight.stream,
         generates=flight.generates,
         priority=flight.priority,
-        slo=Slo(*flight.slo),
     )
 
 

@@ -1,57 +1,72 @@
 """Prompts as chains of block hashes, and a replica's cache as a bounded set of them. No tokenizer is involved."""
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Sequence
 from hashlib import blake2b
+from itertools import repeat
+
+from xxhash import xxh3_64
 
 BLOCK_BYTES = 512
 BLOCK_IDS = 128  # for prompts given as token ids
+AGES = 32  # the index forgets in steps of one part in this many
 
 
 class PrefixHasher:
-    """Keyed, so that logged hashes cannot confirm a guessed prompt to someone without the key."""
+    """Keyed, so that gateways with one key agree and logged hashes mean nothing without it. Not cryptographic."""
 
     def __init__(self, key: bytes = b"weir") -> None:
-        self._start = blake2b(key=blake2b(key).digest(), digest_size=6)  # 48 bits survive any JSON reader
+        self._seed = int.from_bytes(blake2b(key, digest_size=8).digest())
 
     def chain(self, scope: bytes, prompt: bytes, block: int = BLOCK_BYTES) -> list[int]:
         """One hash a block, the last partial. Each covers `scope` (model, salt) and all of the prompt up to it."""
-        state = self._start.copy()
-        state.update(b"%d:%b" % (len(scope), scope))
-        view, hashes = memoryview(prompt), []
+        state = xxh3_64(b"%d:%b" % (len(scope), scope), self._seed)
+        hashes = []
         for start in range(0, len(prompt), block):
-            state.update(view[start : start + block])
-            hashes.append(int.from_bytes(state.digest()))
+            state.update(prompt[start : start + block])
+            hashes.append(state.intdigest() >> 16)  # 48 bits survive any JSON reader
         return hashes
 
 
 class PrefixIndex:
-    """The blocks a replica probably holds. Like vLLM it drops the least recently used, a tail before its head."""
+    """The blocks a replica probably holds. Like vLLM it drops the least recently used, never a head before its tail.
+
+    Blocks are filed by age in a few sets rather than in one ordered list, so that a whole prompt is added in one call.
+    """
 
     def __init__(self, capacity: float) -> None:
-        self.capacity = capacity
-        self.tokens = 0.0
-        self._blocks: OrderedDict[int, float] = OrderedDict()
+        self.capacity = capacity  # tokens
+        self._age_of: dict[int, set[int]] = {}
+        self._ages: deque[set[int]] = deque([set()])  # the oldest first
+        self._block_tokens = 0.0  # a running mean
+
+    def __len__(self) -> int:
+        return len(self._age_of)
 
     def match(self, blocks: Sequence[int]) -> int:
         """How many leading blocks are held. A held block implies its head, so bisection finds the edge."""
-        held = self._blocks
+        held = self._age_of
         if not blocks or blocks[0] not in held:
             return 0
         return bisect_left(blocks, True, lo=1, key=lambda block: block not in held)
 
     def add(self, blocks: Sequence[int], block_tokens: float) -> None:
-        held, size = self._blocks, max(block_tokens, 16.0)
-        for block in reversed(blocks):
-            if block in held:
-                held.move_to_end(block)
-            else:
-                held[block] = size
-                self.tokens += size
-        while self.tokens > self.capacity and held:
-            self.tokens -= held.popitem(last=False)[1]
+        if not blocks:
+            return
+        weight = min(len(blocks) / (len(self._age_of) + 1), 1.0)
+        self._block_tokens += weight * (max(block_tokens, 16.0) - self._block_tokens)
+        room = int(self.capacity / self._block_tokens)
+        blocks, newest = blocks[:room], self._ages[-1]
+        newest.update(blocks)
+        self._age_of.update(zip(blocks, repeat(newest)))
+        if len(newest) * AGES >= room:
+            self._ages.append(set())
+        while len(self._ages) > 1 and (len(self._age_of) > room or len(self._ages) > 8 * AGES):
+            oldest = self._ages.popleft()
+            for block in oldest:
+                if self._age_of[block] is oldest:
+                    del self._age_of[block]
 
     def clear(self) -> None:
-        self._blocks.clear()
-        self.tokens = 0.0
+        self._age_of, self._ages = {}, deque([set()])

@@ -1,7 +1,10 @@
 """One replica as the gateway sees it: its own requests, other gateways', and what a scrape adds."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from math import inf
+from typing import TYPE_CHECKING
 
 from gateway.core.gauges import Gauges
 from gateway.core.gauges import Load as Load
@@ -9,6 +12,10 @@ from gateway.core.job import Job
 from gateway.core.prefix import PrefixIndex
 from gateway.core.timeline import Timeline
 
+if TYPE_CHECKING:
+    from gateway.core.outlook import Outlook
+
+CACHE_SHARE = 0.9  # of the KV cache that holds prompts; outputs take the rest
 ASSUMED_CACHE = 500_000  # tokens, for a replica that does not report its KV size
 
 
@@ -25,6 +32,7 @@ class Replica:
         self.timeline = Timeline()
         self.prefixes = PrefixIndex(ASSUMED_CACHE)
         self.gauges = Gauges(self.timeline)
+        self.outlook: Outlook | None = None  # kept here for `slack`, so that it leaves with the replica
         self._sharers: dict[int, tuple[int, int]] = {}  # a cached prefix's last hash: (requests on it, its tokens)
         self._shared_tokens = 0
 
@@ -32,7 +40,7 @@ class Replica:
         self, models: Iterable[str], kv_tokens: int | None, max_model_len: int | None, prefix_caching: bool = True
     ) -> None:
         self.models, self.kv_tokens, self.max_model_len = frozenset(models), kv_tokens, max_model_len
-        self.prefixes.capacity = (kv_tokens or ASSUMED_CACHE) if prefix_caching else 0
+        self.prefixes.capacity = CACHE_SHARE * (kv_tokens or ASSUMED_CACHE) if prefix_caching else 0
 
     def forget(self) -> None:
         """The engine has restarted: its cache is empty."""
@@ -47,7 +55,7 @@ class Replica:
     @property
     def inflight(self) -> int:
         """Requests on it, whoever sent them."""
-        return len(self.timeline) + self.timeline.strangers
+        return self.timeline.requests + self.timeline.strangers
 
     @property
     def kv_used(self) -> float:
@@ -62,6 +70,8 @@ class Replica:
 
     def take(self, job: Job, now: float) -> None:
         matched = self.prefixes.match(job.blocks)
+        if not job.remote:
+            job.new_tokens = max(job.prompt_tokens - int(matched * job.block_tokens), 1)
         job.shared = job.blocks[matched - 1] if matched else None
         if job.shared is not None:
             count, tokens = self._sharers.get(job.shared) or (0, max(job.prompt_tokens - job.new_tokens, 0))

@@ -69,3 +69,6 @@ class Slo:
             return False
         ttft = elapsed if record.ttft_ms is None else record.ttft_ms / 1000
         return ttft > (self.ttft or inf) or (record.tpot_ms or 0.0) / 1000 > (self.tpot or inf)
+
+
+NO_LIMITS = Slo()

@@ -8,8 +8,8 @@ or another gateway's) be followed like the rest.
 
 from gateway.core.cost import CONTEXT, DECODED, LAUNCHES, PAIRS, PREFILLED, SETTLED, STEPS, Cost
 from gateway.core.job import Job
-from gateway.core.limits import first_limit, pace, paced_from
 
+RESOLUTION = 0.001
 WINDOW = 0.3  # busy seconds that make an observation
 LONG_WINDOW = 3.0  # after which one is taken even with a prefill under way
 
@@ -21,6 +21,7 @@ class Timeline:
         self.decoding: dict[Job, None] = {}
         self.chunks = 0.0
         self.tokens_per_chunk = 1.0
+        self.requests = 0
         self.sequences = 0  # choices of all requests
         self.pending = 0  # uncached tokens of the starting requests
         self.strangers = 0  # requests on the replica that no gateway has told of
@@ -31,9 +32,8 @@ class Timeline:
 
         self._streams: dict[Job, None] = {}  # the decoding requests that have a live progress cell
         self._prompts = 0
-        self._decoding_prompts = self._decoding_sequences = 0
-        self._origins = self._pending_pairs = 0.0
-        self._pending_launches = 0
+        self._starting_prompts = self._decoding_sequences = 0
+        self._origins = self._prefill_work = 0.0
         self._chunk_sums = (1.0, 1.0)  # decayed tokens and chunks of finished streams
         self._now = self._prefill_began = self._last_first = self._last_whole = -float("inf")
         self._totals = [0.0] * 6  # all work so far, in the cost model's terms
@@ -41,13 +41,10 @@ class Timeline:
         self._window_busy = 0.0
         self._window_blind = False
 
-    def __len__(self) -> int:
-        return len(self.starting) + len(self.decoding)
-
     @property
     def context(self) -> float:
         """Prompt and output tokens of all requests."""
-        return self._prompts + self._generated()
+        return self._prompts + (self._decoding_sequences * self.chunks - self._origins) * self.tokens_per_chunk
 
     @property
     def step(self) -> float:
@@ -62,11 +59,8 @@ class Timeline:
         """Seconds of prefill still to do. An overdue prefill is expected to take the longer, the later it is."""
         if not self.starting:
             return 0.0
-        weights = self.cost.weights
-        work = weights[PREFILLED] * self.pending + weights[PAIRS] * self._pending_pairs
-        work = (work + self.cost.launch * self._pending_launches) * self.stretch
-        left = work - (now - self._prefill_began)
-        return max(left, 0.1 * work, -0.5 * left)
+        left = self._prefill_work - (now - self._prefill_began)
+        return max(left, 0.1 * self._prefill_work, -0.5 * left)
 
     def until_first_token(self, now: float) -> float:
         """Seconds that the request sent last has to wait."""
@@ -76,29 +70,26 @@ class Timeline:
         """Whether a prompt sent now needs a step of its own, rather than sharing the last one's."""
         return not self.starting or now - next(reversed(self.starting)).sent >= step / 2
 
-    def prefill(self, job: Job) -> float:
-        """Seconds that a starting request's prefill takes."""
-        return (self.cost.prefill(job.prompt_tokens, job.new_tokens) + self.cost.launch * job.launches) * self.stretch
-
     def send(self, job: Job, now: float) -> None:
         self.advance(now)
         step = self.step
         if not self.starting:
             self._prefill_began = now + (step if self.decoding else 0.0)
         job.first, job.launches = None, self.launches(now, step)
+        job.prefill = self._predict_prefill(job)
         job.mark = None if job.stream or job.remote else self._totals.copy()
         self.starting[job] = None
         self._count(job, 1)
         self._count_pending(job, 1)
 
     def first_token(self, job: Job, now: float) -> None:
-        self.advance(now)
+        self.advance(now, 0.0)
         if job not in self.starting:
             return
         if job.predicted_ttft is not None and self.cost.observations >= SETTLED:
             late = now - job.arrived - job.predicted_ttft > self.lateness
             self.lateness = max(self.lateness + (1 if late else -1) * (0.001 + 0.05 * self.lateness), 0.0)
-        job.late = now - job.arrived > first_limit(job)
+        job.late = now - job.arrived > job.first_limit
         self._finish_prefill(job, now)
         self._close_window(at_first=True)
 
@@ -118,16 +109,16 @@ class Timeline:
             self._streams.pop(job, None)
             self._count_decoding(job, -1)
         self._count(job, -1)
-        if not self.starting and not self.decoding:
-            self.idle_since, self._origins, self._pending_pairs = now, 0.0, 0.0
+        if not self.requests:
+            self.idle_since, self._origins, self._prefill_work = now, 0.0, 0.0
         self._close_window()
 
-    def advance(self, now: float) -> None:
-        """Account for the time since the last call."""
+    def advance(self, now: float, least: float = RESOLUTION) -> None:
+        """Account for the time since the last call, unless that is too little to be worth the work."""
         elapsed = now - self._now
-        if elapsed <= 0:
+        if elapsed <= least:
             return
-        if not self.starting and not self.decoding:
+        if not self.requests:
             self._now = now
             return
         chunks = self._chunks_in(elapsed)
@@ -137,7 +128,7 @@ class Timeline:
             steps, totals = chunks * self.tokens_per_chunk, self._totals
             decoded = steps * self._decoding_sequences
             totals[STEPS] += steps
-            totals[CONTEXT] += steps * (self._decoding_prompts + self._generated() + decoded / 2)
+            totals[CONTEXT] += steps * (self.context - self._starting_prompts + decoded / 2)
             totals[DECODED] += decoded
             self.chunks += chunks
             self.changes += 1
@@ -145,6 +136,9 @@ class Timeline:
             self._assume_prefills(now)
         else:
             self._close_window()
+
+    def _predict_prefill(self, job: Job) -> float:
+        return (self.cost.prefill(job.prompt_tokens, job.new_tokens) + self.cost.launch * job.launches) * self.stretch
 
     def _chunks_in(self, elapsed: float) -> float:
         if self._streams:
@@ -160,7 +154,7 @@ class Timeline:
         """A response that is not streamed shows no first token, so it is taken to have come when predicted."""
         while self.starting:
             job = next(iter(self.starting))
-            if job.stream or not job.generates or (done := self._prefill_began + self.prefill(job)) > now:
+            if job.stream or not job.generates or (done := self._prefill_began + job.prefill) > now:
                 return
             self._start_decoding(job, done)
 
@@ -179,7 +173,8 @@ class Timeline:
         if now - self._last_first > self.cost.weights[STEPS] / 2:
             totals[LAUNCHES] += 1
         self._last_first = self._prefill_began = job.first = now
-        job.pace, job.paced_from = pace(job), paced_from(job, now)
+        if job.stream:
+            job.paced_from = now
         job.origin = self.chunks - max(job.events / job.choices, 1)
         self.decoding[job] = None
         self._count_decoding(job, 1)
@@ -228,22 +223,22 @@ class Timeline:
             # Strangers' work is not ours to learn costs from; only how much it slows us.
             floor = 1.0 if self.cost.observations >= SETTLED else 0.1
             self.stretch += 0.2 * (min(max(seconds / expected, floor), 20.0) - self.stretch)
-
-    def _generated(self) -> float:
-        return (self._decoding_sequences * self.chunks - self._origins) * self.tokens_per_chunk
+        for job in self.starting:
+            job.prefill = self._predict_prefill(job)
+        self._prefill_work = sum(job.prefill for job in self.starting)
 
     def _count(self, job: Job, sign: int) -> None:
+        self.requests += sign
         self._prompts += sign * job.prompt_tokens
         self.sequences += sign * job.choices
         self.changes += 1
 
     def _count_pending(self, job: Job, sign: int) -> None:
         self.pending += sign * job.new_tokens
-        self._pending_pairs += sign * job.new_tokens * (job.prompt_tokens - job.new_tokens / 2)
-        self._pending_launches += sign * job.launches
+        self._starting_prompts += sign * job.prompt_tokens
+        self._prefill_work += sign * job.prefill
 
     def _count_decoding(self, job: Job, sign: int) -> None:
-        self._decoding_prompts += sign * job.prompt_tokens
         self._decoding_sequences += sign * job.choices
         self._origins += sign * job.choices * job.origin
         self.changes += 1

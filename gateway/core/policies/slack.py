@@ -9,15 +9,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 from operator import itemgetter
-from weakref import WeakKeyDictionary
 
 from gateway.core.job import Job, Refusal
-from gateway.core.limits import first_limit, pace
 from gateway.core.outlook import Outlook
 from gateway.core.policies.base import Context, Policy
 from gateway.core.policies.lmetric import Lmetric
 from gateway.core.replica import Replica
-from gateway.core.slo import Slo
 
 MAX_DAMAGE = 0.1
 TTFT_AIM = 0.95
@@ -42,15 +39,13 @@ BEHIND = Refusal("queue_slow", "The queue is too slow for this request to start 
 class Memo:
     """What is kept about a held request."""
 
+    matched: float
+    new: dict[Replica, int] = field(default_factory=dict)  # its uncached tokens there
     why: Refusal = NO_SLACK
-    matched: float = -inf
-    new: dict[Replica, int] = field(default_factory=dict)
-
-    def uncached(self, job: Job, replica: Replica) -> int:
-        return self.new.get(replica) or self.new.setdefault(replica, replica.uncached(job))
 
 
-Option = tuple[float, float, Outlook]  # score before damage, seconds of prefill, where
+Option = tuple[float, float, float, Outlook]  # score before damage, stall, step with it, where
+_SCORE = itemgetter(0)
 
 
 class Slack(Policy):
@@ -60,15 +55,16 @@ class Slack(Policy):
         self._classes_have_limits = any(chosen.slo for chosen in settings.classes.values())
         self.holds = self._classes_have_limits or bool(settings.slo) or any(settings.model_slos.values())
         self._priorities = {None: 0} | {name: chosen.priority for name, chosen in settings.classes.items()}
+        self._top_priority = min(self._priorities.values())
         self._lmetric = Lmetric(context)
-        self._outlooks: WeakKeyDictionary[Replica, Outlook] = WeakKeyDictionary()
         self._lost: defaultdict[str, float] = defaultdict(lambda: -inf)  # by model: when one last ran out of time
 
     def place(self, job: Job, replicas: list[Replica], ahead: Job | None, now: float) -> Replica | Refusal | None:
-        if not (job.slo or self._classes_have_limits or self._settings.slo_for(job.model, None)):
+        if not (self.holds and (job.slo or self._classes_have_limits or self._settings.slo_for(job.model, None))):
             return self._lmetric.place(job, replicas, ahead, now)
-        job.memo = job.memo or Memo()
-        if now - job.memo.matched > REMATCH:
+        if job.memo is None:
+            job.memo = Memo(now)
+        elif now - job.memo.matched > REMATCH:
             job.memo.matched, job.memo.new = now, {}
         if job.late:
             return self._place_late(job, replicas, ahead, now)
@@ -81,6 +77,8 @@ class Slack(Policy):
         job.late = True
         if now > job.entered:
             self._lost[job.model] = now
+            if not any(_kv_fits(job, self._outlook(replica, now), KV_AIM) for replica in replicas):
+                job.memo.why = NO_KV
         else:
             job.memo.why = TOO_LONG
         return self._place_late(job, replicas, ahead, now)
@@ -89,7 +87,7 @@ class Slack(Policy):
         return job.memo.why if isinstance(job.memo, Memo) else None
 
     def _keep_in_line(self, job: Job, ahead: Job, now: float) -> Refusal | None:
-        patience = DOOR * min(first_limit(ahead), ahead.deadline - ahead.entered)
+        patience = DOOR * min(ahead.first_limit, ahead.deadline - ahead.entered)
         if job.entered < now or job.tried or now - ahead.entered <= patience:
             return None
         self._lost[job.model] = now
@@ -101,7 +99,7 @@ class Slack(Policy):
         pressed = now - self._lost[job.model] < PRESSURE
         if pressed or ahead:
             # A replica that stays idle under pressure is one believed slow, and only work shows whether it still is.
-            replicas = [r for r in replicas if not r.timeline and now - r.timeline.idle_since > UNWANTED]
+            replicas = [r for r in replicas if not r.timeline.requests and now - r.timeline.idle_since > UNWANTED]
         why: Refusal = job.memo.why
         return self._best(job, replicas, now) or (why if pressed else None)
 
@@ -109,85 +107,75 @@ class Slack(Policy):
         """Whether some replica could still serve it well, were nothing else in the way."""
         for replica in replicas:
             outlook = self._outlook(replica, now)
-            first = now + outlook.least_wait(job, job.memo.uncached(job, replica))
+            first = now + outlook.least_wait(job, job.memo.new[replica])
             if _on_time(job, outlook, first, outlook.step_alone(job)):
                 return True
         return False
 
     def _best(self, job: Job, replicas: list[Replica], now: float) -> Replica | None:
         """The qualifying replica with the lowest score. Damage is dear to compute, so the likeliest are tried first."""
-        options = {option: replica for replica in replicas if (option := self._option(job, replica, now))}
-        if not options and not job.late and replicas:
-            no_room = not any(_kv_fits(job, self._outlook(replica, now), KV_AIM) for replica in replicas)
-            job.memo.why = NO_KV if no_room else NO_SLACK
+        others_held = len(self.context.queue) - 1
+        options = [option for replica in replicas if (option := self._option(job, replica, others_held, now))]
+        options.sort(key=_SCORE)
         best, best_score, compared = None, inf, 0
-        for option in sorted(options, key=itemgetter(0)):
-            score, seconds, outlook = option
+        for score, stall, step, outlook in options:
             if score >= best_score or compared == COMPARED:
                 break
             enough = min(MAX_DAMAGE, best_score - score)
-            damage = outlook.damage(job, seconds, now, enough)
+            damage = outlook.damage(job, stall, step, enough)
             if damage <= enough:
-                best, best_score = options[option], score + damage
+                best, best_score = outlook.replica, score + damage
             elif damage > MAX_DAMAGE:
-                outlook.too_long[job.priority] = seconds
+                outlook.too_long[job.priority] = stall
             compared += best is not None
         return best
 
-    def _option(self, job: Job, replica: Replica, now: float) -> Option | None:
+    def _option(self, job: Job, replica: Replica, others_held: int, now: float) -> Option | None:
         """None unless the engine has room for it and it would meet its own limits there."""
-        outlook, new = self._outlook(replica, now), job.memo.uncached(job, replica)
-        seconds = outlook.stall(job, new, len(self.context.queue) - 1, now)
-        if seconds > 0.9 * outlook.too_long.get(job.priority, inf):
+        outlook, timeline = self._outlook(replica, now), replica.timeline
+        new = job.memo.new.get(replica) or job.memo.new.setdefault(replica, replica.uncached(job))
+        stall, wait, step = outlook.forecast(job, new, others_held)
+        if stall > 0.9 * outlook.too_long.get(job.priority, inf):
             return None
-        wait, step = outlook.wait(job, new, seconds, now), outlook.step_with(job)
         if not job.late and not _on_time(job, outlook, now + wait, step):
             return None
-        tpot = pace(job) or inf
-        if replica.timeline and not (
+        if timeline.requests and not (
             _kv_fits(job, outlook, KV_AIM)
-            and outlook.sequences + job.choices <= replica.gauges.slots(now)
-            and (step <= tpot or outlook.step_alone(job) > tpot)  # a limit that nothing could meet holds nothing back
-            and self._leaves_room(job, outlook, wait, step)
+            and replica.gauges.has_slots(job.choices, now)
+            and (step <= job.pace or outlook.step_alone(job) > job.pace)  # a limit beyond reach holds nothing back
+            and (job.priority == self._top_priority or self._leaves_room(job, outlook, wait, step))
         ):
             return None
-        score = seconds / min(first_limit(job), 10.0) + step / min(tpot, 0.1)
-        return score + 1e-6 * self.context.random.random(), seconds, outlook
+        score = stall / min(job.first_limit, 10.0) + step / min(job.pace, 0.1)
+        return score + 1e-6 * self.context.random.random(), stall, step, outlook
 
     def _leaves_room(self, job: Job, outlook: Outlook, wait: float, step: float) -> bool:
         """A lower class stays well inside the limits of each higher one, whose next request may come at any time."""
-        for name, priority in self._priorities.items():
-            slo: Slo = self._settings.slo_for(job.model, name) if priority < job.priority else _NO_LIMITS
-            if slo and not (
-                wait <= SPARE * (slo.ttft or inf)
-                and step <= SPARE * (slo.tpot or inf)
-                and _kv_fits(job, outlook, SPARE)
-            ):
-                return False
-        return True
+        higher = (name for name, priority in self._priorities.items() if priority < job.priority)
+        return all(
+            wait <= SPARE * (slo.ttft or inf) and step <= SPARE * (slo.tpot or inf) and _kv_fits(job, outlook, SPARE)
+            for name in higher
+            if (slo := self._settings.slo_for(job.model, name))
+        )
 
     def _outlook(self, replica: Replica, now: float) -> Outlook:
-        replica.timeline.advance(now)
-        outlook = self._outlooks.get(replica)
-        if outlook is None or outlook.changes != replica.timeline.changes:
-            outlook = self._outlooks[replica] = Outlook(replica, self.context.lengths)
-        return outlook
-
-
-_NO_LIMITS = Slo()
+        if replica.outlook is None:
+            replica.outlook = Outlook(replica, self.context.lengths)
+        replica.outlook.look(now)
+        return replica.outlook
 
 
 def _busy(replicas: list[Replica]) -> bool:
-    return any(replica.timeline for replica in replicas)
+    return any(replica.timeline.requests for replica in replicas)
 
 
 def _kv_fits(job: Job, outlook: Outlook, share: float) -> bool:
-    return outlook.kv_used + job.prompt_tokens <= share * outlook.kv_tokens
+    return outlook.kv_used + job.prompt_tokens <= share * (outlook.replica.kv_tokens or inf)
 
 
 def _on_time(job: Job, outlook: Outlook, first: float, step: float) -> bool:
     """Whether it would be good with its first token at `first` and the rest `step` apart."""
-    if first > job.arrived + TTFT_AIM * first_limit(job):
+    if first > job.arrived + TTFT_AIM * job.first_limit:
         return False
     if not job.slo.e2e:
         return True
