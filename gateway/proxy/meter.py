@@ -76,14 +76,14 @@ class Meter:
 
     def feed(self, data: bytes, now: float) -> bytes:
         self.heard = now
-        if not self._partial and self._fits_mould(data):
-            self._count_output(now)
-            return data
+        if not self._partial and (token := self._take_token(data, now)):
+            return token
         partial, passed, start = self._partial, [], 0
         searched = max(len(partial) - 2, 0)
         partial += data
         while end := _EVENT_END.search(partial, max(start, searched)):
-            passed.append(self._take(bytes(partial[start : end.end()]), now))
+            event = bytes(partial[start : end.end()])
+            passed.append(self._take_token(event, now) or self._take(event, now))
             start = end.end()
         del partial[:start]
         if len(partial) + len(self._preamble) > LARGEST_EVENT:
@@ -109,16 +109,19 @@ class Meter:
         withheld, self._withheld, self.open = self._withheld, None, True
         return self.release_preamble() + (withheld or b"")
 
-    def _fits_mould(self, event: bytes) -> bool:
-        """Whether this is one event that differs from an earlier output only in its text, so needs no decoding."""
-        head, tail = self._head, self._tail
-        start, end = len(head), len(event) - len(tail)
-        return start < end and event.startswith(head) and event.endswith(tail) and event.find(10, start, end) < 0
+    def _take_token(self, event: bytes, now: float) -> bytes | None:
+        """Pass one event that differs from an earlier output only in its text, without decoding it."""
+        head, tail, transcript = self._head, self._tail, self._transcript
+        shown = transcript.without_usage(event) if transcript else event
+        start, end = len(head), len(shown) - len(tail)
+        if start >= end or not shown.startswith(head) or not shown.endswith(tail) or 10 in shown[start:end]:
+            return None
+        if transcript:
+            transcript.extend(shown[start:end], event)
+        self._count_output(now)
+        return shown
 
     def _take(self, event: bytes, now: float) -> bytes:
-        if self._fits_mould(event):
-            self._count_output(now)
-            return event
         if self._withheld is not None:
             self._withheld += event
             return b""
@@ -128,9 +131,10 @@ class Meter:
         if reading.fault and not self.complete:
             self._stop(reading.fault, event)
             return b""
-        if self._transcript:
-            event = self._transcript.note(event, reading)
-        elif reading.text and not (reading.finishes or reading.usage):
+        transcript = self._transcript
+        if transcript:
+            event = transcript.note(event, reading)
+        if reading.text and not reading.finishes and (transcript.only_strips if transcript else not reading.usage):
             self._take_mould(event, reading.text)
         self._measure(reading, now)
         return b"" if reading.usage_only and self._hide_usage else self._pass(event, reading)

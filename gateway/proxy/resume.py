@@ -7,7 +7,7 @@ import msgspec
 
 from gateway.core.job import Usage
 from gateway.proxy.body import Body, is_true
-from gateway.proxy.dialects.base import Reading
+from gateway.proxy.dialects.base import UNREADABLE, Reading
 from gateway.proxy.routes import CHAT, COMPLETIONS, Route
 
 # With any of these a continuation would start a grammar anew, repeat the prompt, or report on other tokens.
@@ -20,6 +20,7 @@ UNSAFE_FIELDS = frozenset(
     )
 )
 DEFAULT_COMPLETION_TOKENS = 16
+_COMPLETION_TOKENS = re.compile(rb'(?<!\\)"completion_tokens":(\d{1,9})')
 _USAGE = re.compile(rb'(, ?)?"usage": ?(\{(?:[^{}]|\{[^{}]*\})*+\})(?(1)|(?:, ?)?)')
 
 
@@ -46,10 +47,28 @@ class Transcript:
         self.plain = True  # nothing but answer text so far
         self.tokens = 0
         self._route, self._body, self._hide_running_usage = route, body, hide_running_usage
-        self._text = bytearray()
+        self._text = bytearray()  # as it is written inside a JSON string
+        self._last_output = b""  # if its usage has not been read
         self._earlier_tokens = 0  # from replicas before this one
         self._prompt_tokens: int | None = None
         self._id: str | None = None
+
+    @property
+    def only_strips(self) -> bool:
+        """Whether `without_usage` and `extend` can stand in for `note` on an event of plain text."""
+        return self._hide_running_usage and not self._earlier_tokens
+
+    @staticmethod
+    def without_usage(event: bytes) -> bytes:
+        """For usage as vLLM writes it. Other forms come out as nothing that looks like an earlier event."""
+        start = event.rfind(b',"usage":{"')
+        end = event.find(b"}", start) + 1
+        return event[:start] + event[end:] if 0 < start < end and 10 not in event[start:end] else event
+
+    def extend(self, escaped_text: bytes, event: bytes) -> None:
+        self._text += escaped_text
+        self.tokens += 1
+        self._last_output = event
 
     def note(self, event: bytes, reading: Reading) -> bytes:
         """Remember an event, and return it as it would read in an unbroken stream. Corrects `reading.usage` too."""
@@ -60,7 +79,7 @@ class Transcript:
             self._prompt_tokens = reading.usage.input_tokens
         if reading.output:
             self.plain &= bool(reading.text)
-            self._text += reading.text.encode()
+            self._text += msgspec.json.encode(reading.text)[1:-1]
             self.tokens = max(reading.usage.output_tokens if reading.usage else 0, self.tokens + 1)
             self._id = self._id or reading.id
         if self._id and reading.id and reading.id != self._id:
@@ -71,7 +90,13 @@ class Transcript:
 
     def continuation(self) -> bytes | None:
         """The body that asks for the rest, or None if there can be none."""
-        body, text = self._body, self._text.decode()
+        body = self._body
+        try:
+            text = msgspec.json.decode(b'"%b"' % self._text)
+        except UNREADABLE:  # an event held more than text
+            return None
+        if counted := _COMPLETION_TOKENS.search(self._last_output):
+            self.tokens = max(self.tokens, int(counted[1]))
         edits: dict[str, Any] = {}
         for name in ("max_tokens", "max_completion_tokens"):
             if cap := body.number(name):

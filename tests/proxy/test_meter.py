@@ -31,9 +31,9 @@ RECORDINGS = {  # dialect, outputs, usage
 }
 
 
-def new_meter(dialect=OPENAI, hide_usage=False, resumable=False):
-    transcript = Transcript(CHAT, Body(b"{}", Limits()), hide_running_usage=True) if resumable else None
-    return Meter(dialect, Job(arrived=0, model="m", prompt_tokens=1), hide_usage=hide_usage, transcript=transcript)
+def new_meter(dialect=OPENAI, hide_usage=False, resumable=False, kind=Meter):
+    transcript = Transcript(CHAT, Body(b'{"messages":[]}', Limits()), hide_running_usage=True) if resumable else None
+    return kind(dialect, Job(arrived=0, model="m", prompt_tokens=1), hide_usage=hide_usage, transcript=transcript)
 
 
 def measure(meter, timed_pieces):
@@ -124,14 +124,16 @@ def test_any_split_gives_the_same_bytes_and_measurements(reads, hide_usage, resu
 
 
 @PROPERTY
-@given(st.lists(chat_events, max_size=12))
-def test_skipping_the_decoding_changes_nothing(events):
+@given(st.lists(chat_events, max_size=12), st.booleans())
+def test_skipping_the_decoding_changes_nothing(events, resumable):
     class AlwaysDecodes(Meter):
         def _take_mould(self, event, text):
             pass
 
-    reference = AlwaysDecodes(OPENAI, Job(arrived=0, model="m", prompt_tokens=1), hide_usage=False)
-    assert measure(new_meter(), by_event(events)) == measure(reference, by_event(events))
+    meters = [new_meter(resumable=resumable, kind=kind) for kind in (Meter, AlwaysDecodes)]
+    assert measure(meters[0], by_event(events))[:2] == measure(meters[1], by_event(events))[:2]
+    assert len({(meter.first, meter.last, meter.max_gap, meter.complete, meter.finishes) for meter in meters}) == 1
+    assert not resumable or len({meter._transcript.continuation() for meter in meters}) == 1
 
 
 @PROPERTY
