@@ -49,8 +49,9 @@ def command() -> None:
 @connection_options
 def start(arms: tuple[str, ...], url: str, admin_key: str | None, as_json: bool, **options: object) -> None:
     """Start an experiment. An arm is a policy, or one with settings: lmetric:max_inflight=64."""
+    listed = [arm for given in arms for arm in given.split(",") if arm.strip()]
     spec = {name: value for name, value in options.items() if value is not None}
-    _show(_ask(url, admin_key, "POST", "", {"arms": ",".join(arms), **spec}), as_json)
+    _show(_ask(url, admin_key, "POST", "", {"arms": listed, **spec}), as_json)
 
 
 @command.command()
@@ -93,19 +94,29 @@ def _path(experiment: str) -> str:
 
 
 def _ask(url: str, admin_key: str | None, method: str, path: str, body: Json | None = None) -> Any:
-    gateway = parse_backend(url, admin_key)
-    address = f"{gateway.url}/admin/experiments{path}"
+    """One experiment, or a list of them."""
+    gateway = parse_backend(url).url
+    headers = {b"authorization": f"Bearer {admin_key.strip()}".encode()} if admin_key else None
     try:
-        response = httpx.request(method, address, json=body, headers=gateway.headers, timeout=15)
-        answer = response.json()
-    except httpx.HTTPError as error:
-        raise InputError(f"no gateway answers at {gateway.url} ({error}); give its address with --url") from None
-    except ValueError:
-        raise InputError(f"{gateway.url} does not answer as a weir gateway; give one with --url") from None
+        response = httpx.request(method, f"{gateway}/admin/experiments{path}", json=body, headers=headers, timeout=15)
+    except httpx.TransportError as error:
+        cause = type(error).__name__  # its message may quote a header
+        raise InputError(f"no gateway answers at {gateway} ({cause}); give its address with --url") from None
     if response.status_code == 401:
         raise InputError("the admin key is missing or wrong; give it with --admin-key or WEIR_ADMIN_KEY")
-    if not response.is_success:
-        raise InputError(answer.get("detail") or answer.get("error", {}).get("message") or response.text)
+    try:
+        answer = response.json()
+    except ValueError:
+        answer = None
+    match answer:
+        case [] | [{"finding": _}, *_] | {"finding": _}:
+            pass
+        case {"detail": str(message)} if message != "Not Found":
+            raise InputError(message)
+        case _:
+            raise InputError(
+                f"{gateway} does not answer as a weir gateway (status {response.status_code}); check --url"
+            )
     if warning := response.headers.get("x-weir-warning"):
         click.echo(f"Warning: {warning}", err=True)
     return answer

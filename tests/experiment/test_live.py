@@ -99,6 +99,7 @@ def test_the_command_explains_what_it_cannot_do(uneven_fleet):
         assert "there is no winner; wait for one, or name the arm to promote: [red]x or lmetric-b" in refused.stderr
         assert "In force: [red]x" in experiment(weir, "promote", "[red]x", "--experiment", "a/b").stdout
         assert "--admin-key" in run_weir("experiment", "status", "--url", weir.url).stderr
+    assert "does not answer as a weir gateway" in run_weir("experiment", "stop", "--url", uneven_fleet[1]).stderr
 
 
 def test_the_api_refuses_bad_requests_and_strangers(uneven_fleet):
