@@ -5,28 +5,37 @@ import re
 from collections.abc import Callable
 from math import isfinite
 from time import monotonic
+from typing import NamedTuple
 
 from gateway.core.record import Outcome, Record
 from gateway.fleet.backend import Backend
 from gateway.proxy.headers import Header
-from gateway.proxy.upstream import Pool, request_head
+from gateway.proxy.upstream import request_head
 from loadtest.live.answer import Answer, error_field, error_message, printable
+from loadtest.live.connections import CONNECT_TIMEOUT_S, Connections
+from loadtest.live.pacer import Pacer
 from loadtest.live.payload import Payload
 
-CONNECT_TIMEOUT_S = 30.0
+STALE_WITHIN_S = 1.0  # a used connection that closes this soon was closed as idle, before the request reached it
 _HEADERS = b"content-type: application/json\r\naccept-encoding: identity\r\nuser-agent: weir-bench\r\n"
+
+
+class Line(NamedTuple):
+    """What a process's calls have in common."""
+
+    connections: Connections
+    pacer: Pacer
+    ended: Callable[["Call"], None]
 
 
 class Call:
     """`record` comes with the lengths that were asked for, and keeps them unless the answer is whole."""
 
-    def __init__(
-        self, record: Record, payload: Payload, due: float, pool: Pool, backend: Backend, done: Callable[["Call"], None]
-    ) -> None:
+    def __init__(self, record: Record, payload: Payload, due: float, backend: Backend, line: Line) -> None:
         self.record, self.payload = record, payload
         self.problem: str | None = None  # in the server's words
         self.answer = Answer(streamed=payload.stream)
-        self._pool, self._backend, self._done = pool, backend, done
+        self._backend, self._line, self._pacer = backend, line, line.pacer
         self.sent = monotonic()
         self._start = min(due, self.sent)  # a timer may fire a fraction of a millisecond early
         self._send(fresh=False)
@@ -40,7 +49,7 @@ class Call:
     def _send(self, *, fresh: bool) -> None:
         body = self.payload.body
         head = request_head(self._backend, b"POST", self.payload.path.encode(), _HEADERS, len(body))
-        self._upstream = self._pool.take(self._backend, fresh=fresh)
+        self._upstream = self._line.connections.take(self._backend, fresh=fresh)
         self._upstream.send(self, [head, body], CONNECT_TIMEOUT_S)
 
     def on_head(self, status: int, headers: list[Header]) -> None:
@@ -56,6 +65,8 @@ class Call:
     def on_data(self, data: bytes) -> None:
         answer = self.answer
         answer.feed(data, monotonic())
+        if self._pacer.armed:
+            self._pacer.pause_after_this_poll()
         if answer.meter.fault:
             self._upstream.drop(self)
             self.on_end()
@@ -73,7 +84,8 @@ class Call:
             self._end("ok")
 
     def on_broken(self, reason: str) -> None:
-        if reason == "stale_connection":  # the server closed it while it was idle, and has not seen this request
+        if reason == "stale_connection" and monotonic() - self.sent < STALE_WITHIN_S:
+            self.record.attempts = 2
             self._send(fresh=True)
         elif self.answer.meter.complete or self.record.status not in (None, 200):
             self.on_end()
@@ -105,7 +117,7 @@ class Call:
             record.max_gap_ms = round(meter.max_gap * 1000, 3) if meter.outputs > 1 else None
         if outcome == "ok":
             self._measure_whole()
-        self._done(self)
+        self._line.ended(self)
 
     def _measure_whole(self) -> None:
         record, answer = self.record, self.answer

@@ -2,60 +2,42 @@
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable
 from math import inf
 
 from gateway.core.record import Record
-from gateway.proxy.upstream import Pool
-from loadtest.live.call import Call
-from loadtest.live.endpoint import Server
+from loadtest.live.call import Call, Line
+from loadtest.live.connections import Connections
 from loadtest.live.health import Measured
-from loadtest.live.payload import Payload, payload
+from loadtest.live.pacer import Pacer
 from loadtest.live.progress import Counts
-from loadtest.workload.model import Workload
+from loadtest.live.schedule import Schedule, Share, Written
 
 TICK_S = 0.1
-AHEAD_REQUESTS, AHEAD_BYTES = 128, 16 << 20  # prompts are written before they are due, so that a burst leaves at once
+CONNECT_AHEAD_S = 0.25
 TIMER_STEP_S = 0.001
 SLOWEST_TOKEN_S = 0.1  # what an answer that is not streamed may take for each token before it counts as silent
-
-
-@dataclass(frozen=True)
-class Share:
-    """Every `parts`-th session of a run, from the `part`-th."""
-
-    workload: Workload
-    server: Server
-    salt: bytes
-    part: int = 0
-    parts: int = 1
 
 
 class Driver:
     def __init__(self, share: Share) -> None:
         self._share, self._requests = share, share.workload.requests
-        self._measured = Measured()
-        self._pool = Pool()
-        self._calls: dict[Call, int] = {}  # in flight, with the request's index
+        self._schedule = Schedule(share)
+        self._line = Line(Connections(), Pacer(), self._ended)
+        self._calls: dict[Call, int] = {}  # in flight, with the request's row
         self._thinking: dict[int, asyncio.TimerHandle] = {}
-        self._next_turn = {r.follows: index for index, r in enumerate(self._requests) if r.follows is not None}
-        self._openers = self._own_openers()
-        self._ready: deque[tuple[int, Payload]] = deque()
-        self._ready_bytes = 0
-        endpoint = share.server.endpoint
-        self._backends = {name: endpoint.backends(name) for name in (None, *endpoint.class_keys)}
-        self._counts = Counts()
+        self._next_turn = {r.follows: row for row, r in enumerate(self._requests) if r.follows is not None}
+        self._measured, self._counts = Measured(), Counts()
         self._origin = self._unix_origin = self._last_output = 0.0
         self._stopped = False
-        while not share.workload.concurrency and self._write_ahead():
-            pass
 
-    def _own_openers(self) -> Iterator[int]:
-        openers = (index for index, request in enumerate(self._requests) if request.follows is None)
-        return islice(openers, self._share.part, None, self._share.parts)
+    async def prepare(self) -> None:
+        """What can be done before the clock starts."""
+        while not self._share.workload.concurrency and self._schedule.write_ahead():
+            pass
+        self._line.connections.expect(self._schedule.backends_until(CONNECT_AHEAD_S))
+        if opening := list(self._line.connections.opening):
+            await asyncio.wait(opening, timeout=CONNECT_AHEAD_S)
 
     async def run(self, origin: float, go_on: Callable[[Counts], bool]) -> Measured:
         """`origin` is on the monotonic clock. `go_on` is asked every tick, and a no cancels what is in flight."""
@@ -73,28 +55,20 @@ class Driver:
         return self._measured
 
     async def _open_loop(self) -> None:
-        while self._ready or self._write_ahead():
-            due = self._origin + self._requests[self._ready[0][0]].arrival_s
-            wait = due - time.monotonic()
+        schedule = self._schedule
+        while schedule.has_more():
+            wait = self._origin + schedule.next_arrival_s - time.monotonic()
             if wait < TIMER_STEP_S / 2:
-                index, written = self._ready.popleft()
-                self._ready_bytes -= len(written.body)
-                self._send(index, due, written)
-                if not self._ready:  # behind the schedule, and answers must still be read
-                    await asyncio.sleep(0)
-            elif wait > 2 * TIMER_STEP_S and self._write_ahead():
+                self._send_those_due()
+                await asyncio.sleep(0)  # they leave when the loop has its turn
+            elif wait > 2 * TIMER_STEP_S and schedule.write_ahead():
                 await asyncio.sleep(0)
             else:
                 await asyncio.sleep(wait)
 
-    def _write_ahead(self) -> bool:
-        full = len(self._ready) >= AHEAD_REQUESTS or self._ready_bytes >= AHEAD_BYTES
-        index = None if full else next(self._openers, None)
-        if index is not None:
-            written = self._payload(index)
-            self._ready.append((index, written))
-            self._ready_bytes += len(written.body)
-        return index is not None
+    def _send_those_due(self) -> None:
+        while (due := self._origin + self._schedule.next_arrival_s) - time.monotonic() < TIMER_STEP_S / 2:
+            self._send(self._schedule.take(), due)
 
     async def _closed_loop(self) -> None:
         for _ in range(self._share.part, self._share.workload.concurrency or 0, self._share.parts):
@@ -102,65 +76,62 @@ class Driver:
             await asyncio.sleep(0)
 
     def _open_session(self, now: float) -> None:
-        if self._may_start(now) and (index := next(self._openers, None)) is not None:
-            self._send(index, now, self._payload(index))
+        if self._may_start(now) and self._schedule.has_more():
+            self._send(self._schedule.take(), now)
 
     def _may_start(self, due: float) -> bool:
         workload = self._share.workload
         return not self._stopped and due - self._origin < (workload.duration_s if workload.concurrency else inf)
 
-    def _payload(self, index: int) -> Payload:
-        return payload(self._requests[index], index, self._share.server, self._share.salt)
-
-    def _send(self, index: int, due: float, written: Payload) -> None:
-        request, server = self._requests[index], self._share.server
+    def _send(self, written: Written, due: float) -> None:
+        request, server, payload = self._requests[written.row], self._share.server, written.payload
         record = Record(
             arrival_s=round(due - self._origin, 6),
             input_tokens=request.input_tokens,
-            output_tokens=request.output_tokens * written.choices,
+            output_tokens=request.output_tokens * payload.choices,
             time=round(self._unix_origin + due - self._origin, 6),
             hash_ids=list(request.hash_ids) or None,
             block_tokens=request.block_tokens,
             estimated=request.body is not None,
-            stream=written.stream,
-            choices=written.choices,
-            route=written.path,
+            stream=payload.stream,
+            choices=payload.choices,
+            route=payload.path,
             model=server.model,
             tenant=request.tenant,
             service_class=request.service_class,
             simulated=server.simulated,
         )
-        backends = self._backends.get(request.service_class) or self._backends[None]
-        backend = backends[(self._counts.sent + self._share.part) % len(backends)]
         self._counts.sent += 1
-        self._calls[Call(record, written, due, self._pool, backend, self._ended)] = index
+        self._calls[Call(record, payload, due, written.backend, self._line)] = written.row
 
     def _ended(self, call: Call) -> None:
-        index, now = self._calls.pop(call), time.monotonic()
-        self._measured.add(index, self._requests[index], call)
+        row, now = self._calls.pop(call), time.monotonic()
+        self._measured.add(row, self._requests[row], call)
         self._counts.add(call.record.outcome)
         if call.record.outcome == "ok":
             self._last_output = now
-        following = self._next_turn.get(index)
+        following = self._next_turn.get(row)
         if following is not None:
             self._think(following, now + self._requests[following].think_s)
         elif self._share.workload.concurrency:
             self._open_session(now)
 
-    def _think(self, index: int, due: float) -> None:
+    def _think(self, row: int, due: float) -> None:
         def send() -> None:
-            del self._thinking[index]
-            self._send(index, due, self._payload(index))
+            del self._thinking[row]
+            self._send(self._schedule.write(row), due)
 
         if self._may_start(due):
-            self._thinking[index] = asyncio.get_running_loop().call_later(max(0.0, due - time.monotonic()), send)
+            self._thinking[row] = asyncio.get_running_loop().call_later(max(0.0, due - time.monotonic()), send)
 
     async def _tick(self) -> None:
         expected = time.monotonic() + TICK_S
         await asyncio.sleep(TICK_S)
         now = time.monotonic()
         self._measured.tick_lags_ms.append(max(0.0, now - expected) * 1000)
-        self._pool.expire(now)
+        self._line.connections.expire(now)
+        self._line.connections.expect(self._schedule.backends_until(now - self._origin + CONNECT_AHEAD_S))
+        self._line.pacer.streams = len(self._calls)
         if len(self._measured.tick_lags_ms) % 5 == 0:
             self._end_silent_calls(now)
 
@@ -182,4 +153,4 @@ class Driver:
             timer.cancel()
         for call in list(self._calls):
             call.give_up("cancelled", "interrupted")
-        self._pool.expire(inf)
+        self._line.connections.expire(inf)

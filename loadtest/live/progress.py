@@ -46,7 +46,7 @@ class Progress:
         elapsed_s = now - self._began if elapsed_s is None else elapsed_s
         in_flight = counts.sent - counts.ok - counts.refused - counts.failed
         line = printable(
-            f"{self._label} {elapsed_s:,.0f}{self._of_seconds} s: {counts.sent:,}{self._of_requests} sent, "
+            f"{self._label}, {elapsed_s:,.0f}{self._of_seconds} s: {counts.sent:,}{self._of_requests} sent, "
             f"{in_flight:,} in flight, {counts.ok:,} ok, {counts.refused:,} refused, {counts.failed:,} failed"
         )
         if self._terminal:

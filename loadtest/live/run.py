@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from gateway.core.record import Record
 from gateway.open_files import raise_file_limit
-from loadtest.live.driver import Share
 from loadtest.live.endpoint import Server
 from loadtest.live.health import Health, assess
 from loadtest.live.progress import Counts, Progress
+from loadtest.live.schedule import Share
 from loadtest.live.workers import run_apart, run_here
 from loadtest.workload.model import Workload
 

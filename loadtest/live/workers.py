@@ -3,30 +3,36 @@
 import gc
 import multiprocessing
 import signal
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from time import monotonic
 
 import uvloop
 
-from loadtest.live.driver import TICK_S, Driver, Share
+from loadtest.live.driver import TICK_S, Driver
 from loadtest.live.health import Measured
 from loadtest.live.progress import Counts
+from loadtest.live.schedule import Share
 
 GoOn = Callable[[Counts], bool]
 
 
 def run_here(share: Share, go_on: GoOn, agree_origin: Callable[[], float] = monotonic) -> Measured:
-    driver = Driver(share)
-
     async def drive() -> Measured:
+        driver = Driver(share)
+        await driver.prepare()
         return await driver.run(agree_origin(), go_on)
 
     gc.freeze()  # a full collection over a long trace would stall the loop
+    turn_s = sys.getswitchinterval()
+    sys.setswitchinterval(0.0005)  # and so would another thread's 5 ms turn
     try:
         return uvloop.run(drive())
     finally:
+        sys.setswitchinterval(turn_s)
         gc.unfreeze()
 
 
@@ -37,9 +43,10 @@ def run_apart(shares: Sequence[Share], go_on: GoOn) -> list[Measured]:
     workers = [context.Process(target=_work, args=(theirs,), daemon=True) for _, theirs in pipes]
     ours = [pipe for pipe, _ in pipes]
     try:
-        for worker, (_, theirs) in zip(workers, pipes, strict=True):
-            worker.start()
-            theirs.close()
+        with _deaf_children():
+            for worker, (_, theirs) in zip(workers, pipes, strict=True):
+                worker.start()
+                theirs.close()
         for pipe, share in zip(ours, shares, strict=True):
             pipe.send(share)
         for pipe in ours:
@@ -54,6 +61,17 @@ def run_apart(shares: Sequence[Share], go_on: GoOn) -> list[Measured]:
         for worker in filter(lambda worker: worker.pid, workers):
             worker.kill()
             worker.join()
+
+
+@contextmanager
+def _deaf_children() -> Iterator[None]:
+    """Ctrl-C reaches the whole process group, but is the parent's to act on. A child inherits its blocked signals."""
+    resource_tracker.ensure_running()  # its start would unblock them
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _gather(pipes: list[Connection], go_on: GoOn) -> list[Measured]:
@@ -77,9 +95,6 @@ def _gather(pipes: list[Connection], go_on: GoOn) -> list[Measured]:
 
 
 def _work(pipe: Connection) -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):  # they reach the whole process group, and the parent decides
-        signal.signal(stop, signal.SIG_IGN)
-
     def agree_origin() -> float:
         pipe.send("ready")
         return float(pipe.recv())

@@ -28,7 +28,11 @@ def from_body(body: object, arrival_s: float) -> Request:
         output_tokens = Numbers(".").count(body.get(cap) or ASSUMED_OUTPUT_TOKENS)
     except ValueError as error:
         raise BadRowError(error, cap) from None
-    text = _prompt_bytes(body)
+    try:
+        msgspec.json.encode(body)
+        text = _prompt_bytes(body)
+    except (UnicodeEncodeError, RecursionError):
+        raise BadRowError("the body holds half of a surrogate pair, or is nested too deeply") from None
     return Request(
         arrival_s,
         _tokens(text),
@@ -55,7 +59,7 @@ def from_conversation(turns: object, column: str) -> list[Request]:
         if role == "assistant" and messages and messages[-1]["role"] == "user":
             body = {"messages": messages.copy(), "max_tokens": _tokens(_bytes(text)), "ignore_eos": True}
             requests.append(from_body(body, 0.0))
-        messages.append({"role": role, "content": text})
+        messages.append({"role": role, "content": _bytes(text).decode()})  # scraped text has stray surrogates
     return requests
 
 

@@ -28,29 +28,29 @@ class Format:
     input: str | None = None
     output: str | None = None
     hashes: str = "hash_ids"
-    mark: str | None = None  # a further field that it must have
+    marks: tuple[str, ...] = ()  # further fields that it must have
     time_unit: str | None = None
     block_tokens: int = 512
 
     @property
     def required(self) -> list[str]:
-        return [name for name in (self.time, self.input, self.output, self.mark) if name]
+        return [name for name in (self.time, self.input, self.output, *self.marks) if name]
 
 
 RECORDS = Format("weir records", "arrival_s", "input_tokens", "output_tokens", time_unit="s")
-SHAREGPT = Format("ShareGPT", mark="conversations")
+SHAREGPT = Format("ShareGPT", marks=("conversations",))
 BODIES = "request bodies"
 MAPPED = "mapped columns"
 
 # The first that fits is taken.
 FORMATS = (
     RECORDS,
-    Format("Bailian", "timestamp", "input_length", "output_length", mark="chat_id", time_unit="s", block_tokens=16),
+    Format("Bailian", "timestamp", "input_length", "output_length", marks=("chat_id",), time_unit="s", block_tokens=16),
     Format("Mooncake", "timestamp", "input_length", "output_length", time_unit="ms"),
     Format("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens"),
     Format("BurstGPT", "Timestamp", "Request tokens", "Response tokens", time_unit="s"),
     SHAREGPT,
-    *(Format(BODIES, mark=field) for field in ("body", "messages", "prompt")),
+    *(Format(BODIES, marks=(field,)) for field in ("body", "messages", "prompt")),
 )
 
 
@@ -86,6 +86,7 @@ def _with_columns(known: Format, columns: Mapping[str, str]) -> Format:
         input=columns.get("input", known.input),
         output=columns.get("output", known.output),
         hashes=columns.get("hashes", known.hashes),
+        marks=(*known.marks, columns["hashes"]) if "hashes" in columns else known.marks,
         time_unit=None if "time" in columns else known.time_unit,
     )
 
@@ -94,8 +95,8 @@ def unknown_format(where: str, fields: Iterable[str], options: ReadOptions) -> I
     """Names the fields that are there, and what the nearest format lacks."""
     names = [name for name in fields if name.strip()]
     present = set(map(fold, names))
-    nearest = max(_candidates(dict(options.columns)), key=lambda f: len(present.intersection(map(fold, f.required))))
-    missing = [name for name in nearest.required if fold(name) not in present and name != nearest.mark]
+    tables = [candidate.required for candidate in _candidates(dict(options.columns)) if candidate.input]
+    missing = min(([name for name in required if fold(name) not in present] for required in tables), key=len)
     lacking = f" It has no {' or '.join(missing)}." if options.columns or len(missing) == 1 else ""
     found = ", ".join(repr(name[:30]) for name in names[:12])
     return InputError(

@@ -66,6 +66,8 @@ class WorkloadSpec:
 
     def _from_trace(self, path: Path, rng: random.Random) -> Workload:
         trace = read_trace(path, self.slice, self.reading)
+        if self.think_s and all(request.follows is None for request in trace.requests):
+            raise InputError(f"{self.label} has no conversations of several turns, so --think-time does not apply")
         rows = Workload(trace.requests, trace.requests[-1].arrival_s or 1.0, drawn=trace.drawn, notes=trace.notes)
         if self.concurrency or not self.timed:
             sessions = [[rows.requests[index] for index in session] for session in rows.sessions()]

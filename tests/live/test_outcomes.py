@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from loadtest.workload.model import Request
+from loadtest.workload.model import Request, Workload
 from tests.live.stranger import Stranger
 
 
@@ -51,6 +51,7 @@ def test_an_answer_that_is_not_whole_keeps_the_lengths_that_were_asked(send, end
         result = send(server, timeout_s=1.0 if reason == "timeout" else 60)
     [record] = result.records
     assert (record.outcome, record.reason, record.input_tokens, record.output_tokens) == (outcome, reason, 20, 5)
+    assert len(server.received) == 1
     assert "\x1b" not in "".join(result.health.warnings())
 
 
@@ -116,6 +117,16 @@ def test_the_gateways_headers_are_recorded(send):
 def test_a_connection_that_stays_open_after_the_last_event_is_no_failure(send):
     with Stranger(script=after_two_tokens(lambda reply: reply.event("[DONE]"), lambda reply: reply.hang())) as server:
         assert send(server).records[0].outcome == "ok"
+
+
+def test_a_server_that_closes_each_connection_without_saying_so_fails_nothing(send):
+    def script(reply):
+        reply.answer()
+        reply.cut()
+
+    with Stranger(script=script) as server:
+        records = send(server, Workload([Request(0.0, 20, 2)] * 10, float("inf"), concurrency=1)).records
+    assert [record.outcome for record in records] == ["ok"] * len(server.received) == ["ok"] * 10
 
 
 def test_a_queued_request_waits_while_the_server_serves_others(send):

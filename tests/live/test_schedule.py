@@ -8,7 +8,7 @@ from math import inf
 import pytest
 
 from gateway.core.errors import InputError
-from loadtest.live import driver
+from loadtest.live import schedule
 from loadtest.workload.model import Request, Workload
 from loadtest.workload.spec import WorkloadSpec
 from tests.live.stranger import Stranger
@@ -62,9 +62,9 @@ def test_a_turn_is_due_a_think_time_after_the_answer_before_it(send):
 
 
 def test_a_late_tester_hides_nothing_and_says_so(send, monkeypatch):
-    write = driver.payload
-    monkeypatch.setattr(driver, "AHEAD_REQUESTS", 1)
-    monkeypatch.setattr(driver, "payload", lambda *args: time.sleep(0.1) or write(*args))
+    write = schedule.payload
+    monkeypatch.setattr(schedule, "AHEAD_REQUESTS", 1)
+    monkeypatch.setattr(schedule, "payload", lambda *args: time.sleep(0.1) or write(*args))
     with Stranger() as server:
         result = send(server, [Request(0.0, 20, 2)] * 4)
     assert result.records[-1].ttft_ms >= result.records[-1].lag_ms >= 300

@@ -78,6 +78,7 @@ BAD = {
     "line 1, column input_length: True is not a number": [{**mooncake(1)[0], "input_length": True}],
     "line 1: JSON that is nested too deeply": '{"a":' + "[" * 100_000,
     "line 1, column messages": [{"messages": "hello"}],
+    "line 1: the body holds half": '{"timestamp": 0, "prompt": "\\ud83d"}',
     "holds no requests": HEADER,
     "not UTF-8": AZURE.encode("utf-16"),
     "damaged or unfinished gzip": gzip.compress(AZURE.encode())[:-10],
@@ -121,6 +122,8 @@ def test_other_columns_are_mapped(rows):
     reading = {"columns": (("time", "When"), ("input", "in"), ("output", "out")), "time_unit": "ms"}
     assert rows("out;when;in\n7;0;1200\n8;1500;30\n9;2750;5\n", reading) == EXPECTED
     assert rows(AZURE.replace("Generated", "Answer"), {"columns": (("output", "AnswerTokens"),)}) == EXPECTED
+    with pytest.raises(InputError, match="It has no blocks"):
+        rows(AZURE, {"columns": (("hashes", "blocks"),)})
 
 
 def test_bailian_has_smaller_blocks_than_mooncake(load):
@@ -137,7 +140,13 @@ def test_burstgpts_failed_requests_are_left_out_and_counted(load):
 
 
 def test_a_sharegpt_conversation_is_a_session(load):
-    said = [("human", "a" * 4000), ("gpt", "b" * 400), ("human", "c" * 40), ("gpt", "d" * 80), ("human", "unanswered")]
+    said = [
+        ("human", "a" * 4000),
+        ("gpt", "b" * 399 + "\ud83d"),
+        ("human", "c" * 40),
+        ("gpt", "d" * 80),
+        ("human", "unanswered"),
+    ]
     text = json.dumps([{"conversations": [{"from": who, "value": what} for who, what in said]}])
     first, second = load(text, rate=1, think_s=3).requests
     assert (first.output_tokens, second.output_tokens, second.follows, second.think_s) == (100, 20, 0, 3)
