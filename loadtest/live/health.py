@@ -53,7 +53,7 @@ class Health:
         if self.bottleneck:
             warnings.append(
                 f"The load tester was the bottleneck (p99 send lag {self.lag_p99_ms:,.0f} ms, {self.cpu_share:.0%} of "
-                "a core), so the figures understate the server. Use more --processes, or a machine with idle cores."
+                "a core), so the figures do not show the server. Use more --processes, or a machine with idle cores."
             )
         if self.short_outputs:
             warnings.append(

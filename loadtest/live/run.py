@@ -14,6 +14,7 @@ from loadtest.live.health import Health, assess
 from loadtest.live.progress import Counts, Progress
 from loadtest.live.schedule import Share
 from loadtest.live.workers import run_apart, run_here
+from loadtest.studies.summary import end_s
 from loadtest.workload.model import Workload
 
 
@@ -42,10 +43,12 @@ def run_load(workload: Workload, server: Server, *, processes: int = 1, label: s
     progress.clear()
     indexed = sorted((pair for part in measured for pair in part.records), key=lambda p: (p[1].arrival_s, p[0]))
     records = [record for _, record in indexed]
-    window_s = workload.window(records)
+    window_s, health = workload.window(records), assess(measured)
+    if health.bottleneck and records:  # the server is not credited with a rate that never reached it
+        window_s = max(window_s, max(record.arrival_s + (record.lag_ms or 0.0) / 1000 for record in records))
     if interrupted.is_set() and records:
-        window_s = min(window_s, max(record.arrival_s + (record.total_ms or 0.0) / 1000 for record in records))
-    return LoadResult(records, window_s, interrupted.is_set(), assess(measured))
+        window_s = min(window_s, max(map(end_s, records)))
+    return LoadResult(records, window_s, interrupted.is_set(), health)
 
 
 @contextmanager

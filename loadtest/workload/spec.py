@@ -19,6 +19,7 @@ from loadtest.workload.model import MAX_REQUESTS, Request, TooManyRequestsError,
 from loadtest.workload.trace import Slice, has_times, read_trace
 
 DEFAULT_DURATION_S = 60.0
+MOST_CLOSED_LOOP_TURNS = 100_000  # unless --limit asks for more; each takes some 700 bytes before it is sent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +108,8 @@ class WorkloadSpec:
         output_tokens = synthetic.lengths(self.name)[1] if self.name else 1
         stream_rate, total_rate = (100_000, 5000) if self.turns == 1 and self.name else (5000, 1000)
         turn_s = 0.001 + output_tokens / stream_rate + self.think_s * (self.turns - 1) / self.turns
-        return min(MAX_REQUESTS, round(duration_s * min(clients / turn_s, total_rate)) + clients * self.turns)
+        most = MOST_CLOSED_LOOP_TURNS if self.turns > 1 and not self.limit else MAX_REQUESTS
+        return min(most, round(duration_s * min(clients / turn_s, total_rate)) + clients * self.turns)
 
     @property
     def _process(self) -> Arrivals:

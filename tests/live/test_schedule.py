@@ -66,9 +66,10 @@ def test_a_late_tester_hides_nothing_and_says_so(send, monkeypatch):
     monkeypatch.setattr(schedule, "AHEAD_REQUESTS", 1)
     monkeypatch.setattr(schedule, "payload", lambda *args: time.sleep(0.1) or write(*args))
     with Stranger() as server:
-        result = send(server, [Request(0.0, 20, 2)] * 4)
+        result = send(server, Workload([Request(0.0, 20, 2)] * 4, 0.01))
     assert result.records[-1].ttft_ms >= result.records[-1].lag_ms >= 300
     assert result.health.bottleneck
+    assert result.window_s >= 0.3
     assert "--processes" in result.health.warnings()[0]
 
 
