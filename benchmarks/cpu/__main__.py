@@ -23,7 +23,8 @@ Starter = Callable[[Launcher, Path], AbstractContextManager[Router]]
 STARTERS: dict[str, Starter] = {
     "weir": lambda launcher, _: launcher.weir("weir", {}),
     "weir-slo": lambda launcher, _: launcher.weir("weir-slo", {"policy": "slack", "slo": SLO}),
-    "weir-all": lambda launcher, _: launcher.weir_with_everything("weir-all"),
+    "weir-all": lambda launcher, _: launcher.weir_with_everything("weir-all", resume=False),
+    "weir-all-resume": lambda launcher, _: launcher.weir_with_everything("weir-all-resume", resume=True),
     "vllm-router": lambda launcher, peers: launcher.rust("vllm-router", [peers / "vllm-router"]),
     "smg": lambda launcher, peers: launcher.rust("smg", [peers / "smg", *SMG]),
     "vllm-router-bare": lambda launcher, peers: launcher.rust("vllm-router-bare", [peers / "vllm-router", *BARE]),

@@ -110,7 +110,7 @@ class Launcher:
             yield router
 
     @contextmanager
-    def weir_with_everything(self, name: str) -> Iterator[Router]:
+    def weir_with_everything(self, name: str, *, resume: bool) -> Iterator[Router]:
         redis = free_port()
         tenant = {"api_keys": [API_KEY], "requests_per_minute": 1e9, "tokens_per_minute": 1e12, "cache_salt": "salt"}
         settings = {
@@ -118,7 +118,7 @@ class Launcher:
             "tenants": {"benchmark": tenant},
             "redis": f"redis://127.0.0.1:{redis}",
             "experiment": {"arms": ["slack", "lmetric"], "slice": "2s"},
-            "resume_streams": True,
+            "resume_streams": resume,
         }
         with (
             running(["redis-server", "--bind", "127.0.0.1", "--port", redis, "--save", ""], self.folder / "redis.log"),

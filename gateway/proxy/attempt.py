@@ -10,6 +10,7 @@ from gateway.proxy import headers
 from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
 from gateway.proxy.headers import Header
 from gateway.proxy.meter import Meter
+from gateway.proxy.splice import Splice
 from gateway.proxy.upstream import Upstream
 
 if TYPE_CHECKING:
@@ -52,16 +53,15 @@ class Attempt:
         meter = self._meter
         if meter is None:
             self._collect(data)
-        elif meter.open:
-            self._client.write(meter.feed(data, monotonic()))
-            if meter.fault:
-                self._on_fault(meter, meter.fault)
-        else:
-            self._relay(meter.feed(data, monotonic()))
-            if meter.open:
-                self._exchange.first_output()
-            if meter.fault:
-                self._on_fault(meter, meter.fault)
+            return
+        was_open = meter.open
+        self._relay(meter.feed(data, monotonic()))
+        if meter.open and not was_open:
+            self._exchange.first_output()
+        if meter.fault:
+            self._on_fault(meter, meter.fault)
+        elif self._client.chunked and (mould := meter.mould()):
+            self.upstream.splice = Splice(*mould, meter, self._client.transport)
 
     def on_end(self) -> None:
         meter = self._meter
@@ -104,7 +104,7 @@ class Attempt:
                 self._start_response()
                 self._client.write(meter.release_preamble())
             return
-        heard = max(self._heard, meter.heard if meter else 0.0)
+        heard = max(self._heard, meter.heard, meter.last) if meter else self._heard
         if heard and now - heard > (LINGER if self.said_all else limits.stall_timeout):
             self.on_broken("stream_stalled")
 

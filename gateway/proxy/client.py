@@ -27,7 +27,7 @@ class Client(asyncio.Protocol):
         self.paused = False  # the client reads more slowly than we write
         self._proxy = proxy
         self._reader = RequestReader(proxy)
-        self._chunked = True
+        self.chunked = True
         self._since = monotonic()  # when the present wait for the client began
         self._backlog = 0
 
@@ -80,15 +80,15 @@ class Client(asyncio.Protocol):
 
     def start(self, status: int, headers: bytes) -> None:
         assert self.request
-        self.started, self._chunked = True, self.request.http11
-        self._send(self._head(status, headers + b"transfer-encoding: chunked\r\n" * self._chunked))
+        self.started, self.chunked = True, self.request.http11
+        self._send(self._head(status, headers + b"transfer-encoding: chunked\r\n" * self.chunked))
 
     def write(self, data: bytes) -> None:
         if data and not self.transport.is_closing():
-            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data)
 
     def finish(self) -> None:
-        if self._chunked:
+        if self.chunked:
             self._send(b"0\r\n\r\n")
         self._done()
 

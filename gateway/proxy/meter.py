@@ -109,6 +109,20 @@ class Meter:
         withheld, self._withheld, self.open = self._withheld, None, True
         return self.release_preamble() + (withheld or b"")
 
+    def mould(self) -> tuple[bytes, bytes] | None:
+        """The bytes around an output's text, if the next such event needs nothing but `count_output`."""
+        return None if self._partial or self._transcript or self._head is _NO_MOULD else (self._head, self._tail)
+
+    def count_output(self, now: float) -> None:
+        if not self.outputs:
+            self.first = now
+        elif now - self.last > self.max_gap:
+            self.max_gap = now - self.last
+        job = self._job
+        job.last_event = self.last = now
+        job.events += 1
+        self.outputs += 1
+
     def _take_token(self, event: bytes, now: float) -> bytes | None:
         """Pass one event that differs from an earlier output only in its text, without decoding it."""
         head, tail, transcript = self._head, self._tail, self._transcript
@@ -118,7 +132,7 @@ class Meter:
             return None
         if transcript:
             transcript.extend(shown[start:end], event)
-        self._count_output(now)
+        self.count_output(now)
         return shown
 
     def _take(self, event: bytes, now: float) -> bytes:
@@ -153,7 +167,7 @@ class Meter:
 
     def _measure(self, reading: Reading, now: float) -> None:
         if reading.output:
-            self._count_output(now)
+            self.count_output(now)
         if reading.finishes or reading.last:
             self.finishes += reading.finishes
             self.finished = self.finished or now
@@ -163,16 +177,6 @@ class Meter:
             earlier = self.usage if not usage.input_tokens else None
             self.usage = earlier._replace(output_tokens=usage.output_tokens) if earlier else usage
         self.id = reading.id or self.id
-
-    def _count_output(self, now: float) -> None:
-        if not self.outputs:
-            self.first = now
-        elif now - self.last > self.max_gap:
-            self.max_gap = now - self.last
-        job = self._job
-        job.last_event = self.last = now
-        job.events += 1
-        self.outputs += 1
 
     def _pass(self, event: bytes, reading: Reading) -> bytes:
         if self.open or reading.output or self.finished:

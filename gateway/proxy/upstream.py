@@ -12,6 +12,7 @@ import httptools
 
 from gateway.fleet.backend import Backend
 from gateway.proxy.headers import Header, lines
+from gateway.proxy.splice import Splice
 
 IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5 s
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -29,6 +30,7 @@ class Listener(Protocol):
 class Upstream(asyncio.Protocol):
     def __init__(self, pool: Pool, backend: Backend) -> None:
         self.backend = backend
+        self.splice: Splice | None = None  # a listener may set it in `on_data`; it lasts until it declines a read
         self.idle_since = 0.0
         self.transport: asyncio.Transport | None = None
         self._pool = pool
@@ -54,7 +56,7 @@ class Upstream(asyncio.Protocol):
             self.hang_up()
 
     def hang_up(self) -> None:
-        self._listener = None
+        self._listener = self.splice = None
         if self._connecting:
             self._connecting.cancel()
         if self.transport:
@@ -80,7 +82,9 @@ class Upstream(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        listener, garbled = self._listener, False
+        if self.splice and self.splice.relay(data):
+            return
+        listener, garbled, self.splice = self._listener, False, None
         if listener is None:
             self.hang_up()
             return
@@ -92,9 +96,11 @@ class Upstream(asyncio.Protocol):
             status, self._status = self._status, 0
             listener.on_head(status, self._headers)
         if self._pieces and self._listener:
-            data = b"".join(self._pieces)
+            body, last = b"".join(self._pieces), self._pieces[-1]
             self._pieces.clear()
-            listener.on_data(data)
+            listener.on_data(body)
+            if self.splice and not data.endswith(b"%x\r\n%b\r\n" % (len(last), last)):
+                self.splice = None  # the parser must be between two chunks not to miss one
         if self._complete and self._listener:
             self._release(reusable=self._reusable and not garbled)
             listener.on_end()
@@ -130,7 +136,7 @@ class Upstream(asyncio.Protocol):
         self._complete, self._reusable = self._answered, self._parser.should_keep_alive()
 
     def _release(self, *, reusable: bool) -> None:
-        self._listener, self._complete = None, False
+        self._listener, self.splice, self._complete = None, None, False
         # A replica may answer before it has read the whole request.
         if reusable and self.transport and not self.transport.get_write_buffer_size():
             self.transport.resume_reading()

@@ -1,0 +1,64 @@
+"""Through the HTTP parser or past it, the client gets the same stream and the record the same count."""
+
+from itertools import pairwise
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import httptools
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.fleet.backend import parse_backend
+from gateway.proxy.attempt import Attempt
+from gateway.proxy.client import Client
+from gateway.proxy.request import Request
+from gateway.proxy.upstream import Pool
+from tests.proxy.strategies import PROPERTY, cuts_of
+from tests.proxy.test_meter import new_meter, texts
+from tests.scripted import DONE, FINISH, ROLE, token
+
+HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+def framed(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def relay(reads):
+    """What the client's socket was given, the body that makes, and the outputs counted."""
+    meter, written, body = new_meter(), [], []
+    client = Client(Mock(draining=False))
+    client.transport = Mock(write=written.append, is_closing=lambda: False)
+    client.request = Request(Mock(held_bytes=0), keep_alive=True)
+    exchange = Mock(client=client, start_meter=lambda: meter, own_headers=lambda status: b"")
+    exchange.call.job.choices = 1
+    upstream = Pool().take(parse_backend("127.0.0.1:1"), fresh=True)
+    upstream.transport = Mock()
+    upstream.send(Attempt(exchange, upstream), [], 1)
+    for read in (HEAD, *reads, framed(b"")):
+        upstream.data_received(read)
+    httptools.HttpResponseParser(SimpleNamespace(on_body=body.append)).feed_data(b"".join(written))
+    exchange.succeed.assert_called_once()
+    return written, b"".join(body), meter.outputs
+
+
+def test_a_token_is_passed_as_the_chunk_it_came_in():
+    reads = [framed(event) for event in (ROLE, token("a"), token("b"), token("c"), FINISH, DONE)]
+    written, _, outputs = relay(reads)
+    assert [read for read in reads if any(read is data for data in written)] == reads[2:4]
+    assert outputs == 3
+
+
+@PROPERTY
+@given(st.lists(texts, max_size=8), st.data())
+def test_any_chunks_in_any_reads(pieces, data):
+    events = [ROLE, *map(token, pieces), FINISH, DONE]
+
+    def cut_some(parts):
+        cuts = [data.draw(st.just([0, len(part)]) | cuts_of(len(part))) for part in parts]
+        return [part[start:end] for part, at in zip(parts, cuts, strict=True) for start, end in pairwise(at)]
+
+    reads = cut_some([framed(chunk) for chunk in cut_some(events)])
+    for at in sorted(data.draw(st.sets(st.integers(1, len(reads) - 1), max_size=3)), reverse=True):
+        reads[at - 1 : at + 1] = [reads[at - 1] + reads[at]]
+    assert relay(reads)[1:] == (b"".join(events), sum(map(bool, pieces)))
