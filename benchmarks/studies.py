@@ -24,13 +24,14 @@ from loadtest.studies.search import find_limit
 from loadtest.studies.simulated import SimTarget
 from loadtest.studies.sweep import Method, Search
 from loadtest.studies.warmup import default_warmup
+from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import parse_fleet
 from loadtest.workload.spec import WorkloadSpec
 
 SLO = Slo(ttft=1.0, tpot=0.05)
 SPEED_NOISE, TRUE_GAIN = 0.03, 0.10
 OTHER_SEEDS = 10**9  # for calibration and references, apart from every seed that is judged
-DENSE = [0.85 + step / 100 for step in range(31)]  # multiples of the capacity found
+DENSE = [0.88 + step / 100 for step in range(25)]  # multiples of the capacity found
 OVERLOADS = (0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0)
 
 
@@ -45,7 +46,7 @@ class Case:
         return f"{self.spec.label} on {self.fleet}, {self.policy}"
 
     def subject(self, name: str = "", speed: float = 1.0, noise: float = 0.0) -> Subject:
-        target = SimTarget(parse_fleet([f"{self.fleet}@{speed}"]), noise)
+        target = SimTarget(parse_fleet([f"{self.fleet}@{speed}"]), Conditions(speed_noise=noise))
         return Subject(name, target, Settings(policy=self.policy, slo=self.slo))
 
     def at(self, load: float) -> "Case":
@@ -90,8 +91,10 @@ def speed_for_gain(case: Case, runs: int) -> float:
 
 def dense_capacity(case: Case, around: float, repeats: int, multiples: Sequence[float] = DENSE) -> float:
     """The highest load that passes. Its runs are as long as the search's, and have other arrivals."""
-    loads = [around * multiple for multiple in multiples]
-    return max(load for load in loads if median(r.attainment for r in case.at(load).runs(repeats)) >= Goal().attainment)
+    for multiple in reversed(multiples):
+        if median(result.attainment for result in case.at(around * multiple).runs(repeats)) >= Goal().attainment:
+            return around * multiple
+    raise click.ClickException(f"{case}: no load near {around:g} passed")
 
 
 def _trace_cases(traces: Path | None, policy: str) -> list[Case]:
@@ -120,7 +123,7 @@ def main() -> None:
 @click.option("--policy", type=POLICY, default="round-robin", show_default=True)
 @click.option("--comparisons", default=200, show_default=True)
 def winners(policy: str, comparisons: int) -> None:
-    case = Case("qwen-27b-h100:2", WorkloadSpec(name="1024x64"), policy)
+    case = Case("qwen-27b-h100", WorkloadSpec(name="1024x64", duration_s=40), policy)
     case = case.at(case.capacity().capacity_load)
     click.echo(f"{case} at {case.spec.rate:g} requests/s, its capacity; {SPEED_NOISE:.0%} noise in speed")
     slower = {"itself": 1.0, "10% less goodput": speed_for_gain(case, 200), "10% less speed": 1 / (1 + TRUE_GAIN)}
@@ -150,7 +153,7 @@ def capacity(traces: Path | None) -> None:
         point = sweep.at_capacity
         if point and not case.spec.trace:
             case = replace(case, spec=replace(case.spec, duration_s=point.window_s))
-        dense = dense_capacity(case, sweep.capacity_load, repeats=1 if case.spec.trace else 7)
+        dense = dense_capacity(case, sweep.capacity_load, repeats=1 if case.spec.trace else 5)
         click.echo(
             f"{case}: {sweep.axis} {sweep.capacity_load:g} in {len(sweep.points)} points;"
             f" dense sweep {dense:.4g}; error {sweep.capacity_load / dense - 1:+.1%}"

@@ -3,7 +3,6 @@
 import click
 from msgspec.structs import asdict
 
-from gateway.core.errors import InputError
 from gateway.options import policy_option
 from loadtest.commands.options import Setup, describe, study_options, warmup_option
 from loadtest.commands.output import Output
@@ -29,8 +28,7 @@ def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> None:
     """
     subject, output = setup.subject(), Output(setup, "bench")
     run = measure(subject, spec.build(setup.seed), setup.seed, warmup_s or 0.0, label=spec.label)
-    if not run.records:
-        raise KeyboardInterrupt if run.interrupted else InputError("no request started after the warm-up")
+    run.require_records()
     output.folder.append(REQUESTS, run.records)
     study = Study(**asdict(run.result), **context_of(subject, describe(spec), [run], run.interrupted))
     output.finish(Findings(study, {subject.name: run.detail()}), [subject], [spec])

@@ -29,7 +29,9 @@ def _api_prices(text: str) -> tuple[float, float]:
 @study_options
 @policy_option
 @workloads_options
-@click.option("--attainment", type=SHARE, help="The share of requests that must be good.  [default: 90%]")
+@click.option(
+    "--attainment", type=SHARE, help="The share of requests that must be good.  [default: --min-attainment, else 90%]"
+)
 @click.option(
     "--percentile",
     type=Parsed("p", lambda text: parse_number(text.lower().removeprefix("p"), 1, 100)),
@@ -85,7 +87,7 @@ def _goal(setup: Setup, attainment: float | None, percentile: float | None) -> G
     if not settings.slo and (percentile or not (settings.model_slos or settings.classes)):
         raise InputError("capacity is the highest load within an SLO; give one, such as --slo ttft=1s,tpot=50ms")
     if attainment is None:
-        return Goal(percentile=percentile)
+        return Goal(setup.min_attainment or Goal.attainment, percentile)
     if percentile or not attainment:
         raise InputError("give either --percentile or an --attainment above zero")
     return Goal(attainment)

@@ -78,7 +78,9 @@ _OPTIONS = (
     ),
     click.option("--seed", type=click.IntRange(0, 2**31), default=0, metavar="N", help="For arrivals and the twin."),
     click.option("--min-attainment", type=SHARE, help="Exit with status 1 below this, such as 95%."),
-    click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="[default: a new folder in runs/]"),
+    click.option(
+        "--out", type=click.Path(path_type=Path), metavar="DIR", help="The run folder.  [default: new, in runs/]"
+    ),
 )
 
 
@@ -119,9 +121,13 @@ class Setup:
         self._check_target()
         if self.sims:
             from loadtest.studies.simulated import SimTarget
+            from loadtest.twin.conditions import Conditions
             from loadtest.twin.fleet import parse_fleet
 
-            return SimTarget(parse_fleet(self.sims), self.speed_noise or 0.0)
+            conditions = Conditions(
+                speed_noise=self.speed_noise or 0.0, max_tokens=self.max_tokens or Conditions.max_tokens
+            )
+            return SimTarget(parse_fleet(self.sims), conditions, self.max_model_len)
         from loadtest.studies.live import LiveTarget
 
         given = {name: getattr(self, name) for name in ENDPOINT_FLAGS}

@@ -16,7 +16,7 @@ def headline(study: Study) -> str:
         return "There is no winner: it was stopped before every arm had run."
     if not study.outcomes.get("ok") and study.reasons:
         return f"None of {count(study.requests, 'request')} was served; most were {next(iter(study.reasons))}."
-    met = "met the SLO" if study.slo else "were served"
+    met = "met the SLO" if study.slo else "got a whole answer"
     return (
         f"{percent(study.attainment)} of {count(study.offered or study.requests, 'request')} {met}"
         f" ({percent(study.token_attainment)} by tokens): goodput is {number(study.goodput_rps)} requests/s."
@@ -136,4 +136,4 @@ def _arm_stat(arm: Arm) -> Stat:
 
 
 def _latency_stat(name: str, latency: Latency) -> Stat:
-    return Stat(f"{name} p95", millis(latency.p95), f"p50 {millis(latency.p50)}, p99 {millis(latency.p99)}")
+    return Stat(f"{name} p95", millis(latency.p95), f"p50 {millis(latency.p50)}\np99 {millis(latency.p99)}")

@@ -6,7 +6,7 @@ from math import ceil, floor, log10
 
 from loadtest.report.units import compact
 
-MOST_TICKS = 7
+MOST_TICKS = 8
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,6 @@ def _log_range(least: float, most: float) -> tuple[float, float, list[float]]:
     low = max(value for value in rounds if value <= least)
     high = min(value for value in rounds if value > most)
     ticks = [value for value in rounds if low <= value <= high]
-    if len(ticks) > MOST_TICKS + 1:
+    if len(ticks) > MOST_TICKS:
         ticks = [value for value in decades if low <= value <= high]
     return low, high, ticks

@@ -41,7 +41,11 @@ def study_page(stored: Stored) -> Page:
 
 
 def side_by_side(folders: Mapping[str, Stored]) -> Page:
-    studies = {name + " (simulated)" * stored.study.simulated: stored.study for name, stored in folders.items()}
+    simulated = all(stored.study.simulated for stored in folders.values())
+    studies = {
+        name + " (simulated)" * (stored.study.simulated and not simulated): stored.study
+        for name, stored in folders.items()
+    }
     runs = [
         Shown(replace(result, name=name + f" / {result.name}" * (len(shown) > 1)), detail)
         for name, shown in zip(studies, map(_shown, folders.values()), strict=True)
@@ -55,18 +59,23 @@ def side_by_side(folders: Mapping[str, Stored]) -> Page:
     listed = [(name, f"{study.headline or headline(study)} {_context(study)}") for name, study in studies.items()]
     answer: Blocks = [tables.goodput_table([run.result for run in runs]), Table("Runs", (), listed)]
     slos = {study.slo for study in studies.values()}
-    notes = [f"{name}: {note}" for name, study in studies.items() for note in study.notes]
-    if len(slos) > 1 or len({study.workload for study in studies.values()}) > 1:
-        notes.insert(0, "These runs differ in their workload or SLO, so their goodput is not like for like.")
-    best = max((run.result for run in runs), key=lambda result: result.goodput_rps)
     return Page(
         title="weir report",
-        headline=f"{best.name} has the most goodput: {number(best.goodput_rps)} requests/s, at"
-        f" {percent(best.attainment)} attainment ({percent(best.token_attainment)} by tokens).",
+        headline=_best_of(studies, [run.result for run in runs]),
         context="Separate runs are not paired, so there is no interval. `weir compare` gives one.",
-        simulated=all(study.simulated for study in studies.values()),
-        notes=notes,
+        simulated=simulated,
+        notes=[f"{name}: {note}" for name, study in studies.items() for note in study.notes],
         sections=_sections(answer, runs, sweeps, Slo.parse(slos.pop()) if len(slos) == 1 else Slo()),
+    )
+
+
+def _best_of(studies: Mapping[str, Study], results: Sequence[Result]) -> str:
+    if len({(study.slo, study.workload) for study in studies.values()}) > 1:
+        return f"These {len(studies)} runs differ in workload, load or SLO, so their goodput is not like for like."
+    best = max(results, key=lambda result: result.goodput_rps)
+    return (
+        f"{best.name} has the most goodput: {number(best.goodput_rps)} requests/s, at"
+        f" {percent(best.attainment)} attainment ({percent(best.token_attainment)} by tokens)."
     )
 
 
@@ -81,8 +90,9 @@ def _sections(answer: Blocks, runs: Sequence[Shown], sweeps: Sequence[tuple[str,
     latency: Blocks = [*figures.latency_figures(runs, slo)] if charted else []
     served: Blocks = []
     if any(result.by_prompt_size for result in results):
-        served += [figures.size_figure(results), figures.miss_figure(results), figures.cache_figure(results)]
-        served += [tables.size_table(results), tables.class_table(results), tables.reasons_table(results)]
+        served += [figures.size_figure(results), tables.size_table(results)]
+        served += [figures.miss_figure(results), tables.reasons_table(results)]
+        served += [figures.cache_figure(results), tables.class_table(results)]
     where = " at capacity" * all(sweep.limit_found for _, sweep in sweeps) * bool(sweeps)
     return [
         Section("Result", [*answer, *load]),

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
-from gateway.core.errors import InputError
 from loadtest.studies.findings import EarlyEnd, Findings, Keep, context_of, discard
 from loadtest.studies.measure import Measurement, Subject, measure, pooled
 from loadtest.studies.results import Arm, Comparison, Study
@@ -72,13 +71,11 @@ class Compare:
             subject = self.subjects[(repeat + turn) % count]
             label = None if self.quiet else f"{subject.name}, repeat {repeat + 1}"
             run = measure(subject, workload, self.seed * 100_003 + len(self._runs), warmup_s, label)
-            if run.records:
-                self._runs.append(run)
-                self.keep(run, subject.name, repeat + 1)
+            run.require_records()
+            self._runs.append(run)
+            self.keep(run, subject.name, repeat + 1)
             if run.interrupted:
                 raise KeyboardInterrupt
-            if not run.records:
-                raise InputError("no request started after the warm-up; raise --duration or lower --warmup")
 
     def _workload(self, repeat: int) -> Workload:
         """Rows too long for one arm are dropped for all."""

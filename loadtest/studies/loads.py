@@ -31,11 +31,13 @@ class Loads:
     def first_loads(self) -> tuple[float, float]:
         """Where a search starts, and a guess to try next. A load that the user gave is the start."""
         spec, target = self._spec, self._target
+        sample = (
+            spec if self.axis == "speed" else replace(spec, rate=10.0, duration_s=100.0, concurrency=None)
+        ).build()
+        rows = sample.within(target.context_limit).requests
         if self.axis == "concurrency":
             guess = GENTLE_CLIENTS * target.replicas * (1 if target.live else 4)
             return spec.concurrency or guess, spec.concurrency or guess
-        sample = spec.build() if self.axis == "speed" else replace(spec, rate=1.0, duration_s=100.0).build()
-        rows = sample.within(target.context_limit).requests
         rate = TYPICAL_TOKENS_PER_S / fmean(r.input_tokens + OUTPUT_TOKEN_WEIGHT * r.output_tokens for r in rows)
         rate = target.replicas * (min(rate / 4, GENTLE_RATE) if target.live else rate)
         given = spec.rate or (spec.speed if spec.speed != 1 else None)

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from msgspec.structs import asdict, replace
 
+from gateway.core.errors import InputError
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from loadtest.studies.detail import Detail, detail
@@ -37,6 +38,12 @@ class Measurement:
     drawn: int = 0
     notes: Sequence[str] = ()
     carried: Sequence[Record] = ()  # over from the warm-up
+
+    def require_records(self) -> None:
+        if not self.records and self.interrupted:
+            raise KeyboardInterrupt
+        if not self.records:
+            raise InputError("no request started after the warm-up; raise --duration or lower --warmup")
 
     def detail(self) -> Detail:
         return detail(self.records, self.subject.settings, self.result.window_s, self.carried)

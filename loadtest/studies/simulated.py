@@ -1,7 +1,7 @@
 """The twin as a target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import inf
 from time import monotonic
 from typing import Any
@@ -18,7 +18,7 @@ from loadtest.studies.target import Run
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.replica import SimReplica
-from loadtest.twin.simulation import Simulation
+from loadtest.twin.simulation import PLAIN, Simulation
 from loadtest.workload.model import Workload
 
 READINGS = 200  # in the arrival window
@@ -28,7 +28,8 @@ QUIET_S = 2.0
 @dataclass(frozen=True)
 class SimTarget:
     fleet: Sequence[ReplicaSpec]
-    speed_noise: float = 0.0
+    conditions: Conditions = PLAIN
+    max_model_len: int | None = None
     routed = simulated = True
     live = False
 
@@ -43,10 +44,11 @@ class SimTarget:
 
     @property
     def context_limit(self) -> int:
-        return max(spec.profile.context_limit for spec in self.fleet)
+        longest = max(spec.profile.context_limit for spec in self.fleet)
+        return min(longest, self.max_model_len or longest)
 
     def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
-        simulation = Simulation(workload, self.fleet, settings, seed, Conditions(speed_noise=self.speed_noise))
+        simulation = Simulation(workload, self.fleet, settings, seed, self.conditions)
         readings: list[Reading] = []
 
         def read(now: float) -> None:
@@ -68,20 +70,20 @@ class SimTarget:
         return {
             "replicas": [{"profile": spec.profile.name, "speed": spec.speed} for spec in self.fleet],
             "profiles": {spec.profile.name: msgspec.to_builtins(spec.profile) for spec in self.fleet},
-            "speed_noise": self.speed_noise,
+            "speed_noise": self.conditions.speed_noise,
         }
 
 
 def _show_progress(simulation: Simulation, label: str | None, workload: Workload) -> Progress:
-    """Most runs are over at once, and need none. Its clock is the wall's, so the workload's length is left out."""
-    progress, counts, began = Progress(label, replace(workload, duration_s=inf)), Counts(), monotonic()
+    """Most runs are over at once, and need none."""
+    progress, counts, began = Progress(label, workload), Counts(), monotonic()
 
     def show(record: Record, job: Job, now: float) -> None:
         counts.add(record.outcome)
         if monotonic() - began > QUIET_S:
             inflight = sum(replica.inflight for replica in simulation.replicas.values())
             counts.sent = counts.ok + counts.refused + counts.failed + inflight
-            progress.show(counts)
+            progress.show(counts, elapsed_s=now)
 
     if label:
         simulation.on_record.append(show)

@@ -46,12 +46,15 @@ class Search:
         self.label = spec.label
         self._subject, self._method, self._keep = subject, method, keep
         self._loads = Loads(spec, subject.target, by_concurrency=method.goal.percentile is not None)
+        self._first_loads = (
+            self._loads.first_loads()
+        )  # now, so that a workload that cannot run costs the others nothing
         self._points: dict[float, Point] = {}
         self._bracket: tuple[float, float] | None = None
         self._wave_s = 0.0
 
     def run(self) -> None:
-        start, guess = self._loads.first_loads()
+        start, guess = self._first_loads
         whole = self._loads.axis == "concurrency"
         limit = find_limit(self._margin, start, guess=guess, ceiling=self._method.max_load, whole=whole)
         self._bracket = limit.load, limit.failed
@@ -124,10 +127,9 @@ class Search:
             workload = self._loads.build(load, seed, WAVES * SPARE * self._wave_s)
             warmup_s = self._warmup_s(workload) if method.warmup_s is None else method.warmup_s
             run = measure(self._subject, workload, seed, warmup_s, label)
-            self._wave_s = _wave_s(run, bool(workload.concurrency)) if run.records else workload.duration_s + warmup_s
+            self._wave_s = _wave_s(run, workload)
             warm = method.warmup_s is not None or workload.concurrency or warmup_s >= self._wave_s
-            long_enough = workload.duration_s >= WAVES * self._wave_s
-            if run.interrupted or (warm and long_enough and len(run.records) >= WAVES * (workload.concurrency or 0)):
+            if run.interrupted or (warm and workload.duration_s >= WAVES * self._wave_s):
                 break
         return Repeat(run, run.result.offered_rps if workload.concurrency else workload.rate, warmup_s)
 
@@ -145,8 +147,11 @@ class Search:
         return overlap < (0.5 if run.result.attainment < 0.5 else 0.05)
 
 
-def _wave_s(run: Measurement, closed_loop: bool) -> float:
+def _wave_s(run: Measurement, workload: Workload) -> float:
     """In an overloaded open loop latency grows with the length of the run, so there only good requests count."""
-    judged = judge(run.records, run.subject.settings)
-    times = [record.e2e_ms for record, miss in judged if record.e2e_ms and (closed_loop or not miss)]
-    return median(times) / 1000 if times else 0.0
+    if not workload.concurrency:
+        good = [record.e2e_ms or 0.0 for record, miss in judge(run.records, run.subject.settings) if not miss]
+        return median(good) / 1000 if good else 0.0
+    if len(run.records) < WAVES * workload.concurrency and workload.duration_s < inf:
+        return workload.duration_s * workload.concurrency / max(len(run.records), workload.concurrency / WAVES)
+    return median([record.e2e_ms for record in run.records if record.e2e_ms] or [0.0]) / 1000

@@ -14,6 +14,7 @@ from loadtest.studies.summary import end_s
 from loadtest.workload.model import Request, Workload
 
 LONGEST_DEFAULT_S = 30.0
+BUSIEST = 1.5  # times the mean rate: a burst that opens a trace must not be played twice in a row
 SEAM_S = 0.002  # no warm-up request is due this close to the window, so rounding cannot move one into it
 
 
@@ -30,6 +31,7 @@ def warmed(workload: Workload, seconds: float) -> Workload:
     else:
         looped = repeated(workload, ceil(seconds / workload.duration_s))
         opening = [request for request in looped.requests if request.arrival_s < seconds - SEAM_S]
+        opening = opening[-ceil(BUSIEST * workload.rate * seconds) :]
     lead = [changed(_other_prompt(request, -1), follows=None) for request in opening]
     rest = _shifted(workload.requests, 0.0 if workload.concurrency else seconds, len(lead))
     return replace(workload, requests=lead + rest, duration_s=workload.duration_s + seconds)

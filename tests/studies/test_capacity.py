@@ -28,7 +28,7 @@ def test_a_search_stops_at_its_ceiling():
 
 
 def test_capacity_matches_a_dense_sweep():
-    case = Case("qwen-27b-h100:2", WorkloadSpec(name="512x64"), "round-robin")
+    case = Case("qwen-27b-h100", WorkloadSpec(name="1024x64", duration_s=60), "round-robin")
     sweep = case.capacity()
     dense = dense_capacity(case, sweep.capacity_load, 3, [0.9 + step / 50 for step in range(11)])
     assert len(sweep.points) <= 10
@@ -60,7 +60,7 @@ def test_a_short_duration_is_stretched_to_two_waves_after_a_warm_up(weir):
 
 
 def test_concurrency_is_swept_for_a_percentile_and_each_workload(weir):
-    run = weir(f"{CAPACITY} --slo ttft=2s --percentile 99 --workload 1024x16,4096x16 --duration 5")
+    run = weir(f"{CAPACITY} --slo ttft=2s --percentile 99 --workload 2048x4,4096x4 --duration 3 --concurrency 4")
     short, long = run.summary["sweeps"]
     assert short["capacity_load"] > long["capacity_load"] >= 1
     for point in short["points"] + long["points"]:

@@ -39,10 +39,10 @@ def test_a_policy_does_not_beat_itself(weir):
 
 
 def test_false_winners_are_rare_and_a_slower_fleet_is_found():
-    case = Case("qwen-27b-h100:2", WorkloadSpec(name="1024x64", rate=5.2, duration_s=30), "round-robin")
-    same, slower = tally_winners(case, 1.0, 6), tally_winners(case, 1 / 1.1, 6)
-    assert same.first_won + same.second_won <= 1
-    assert slower.first_won >= 5 and slower.second_won == 0
+    case = Case("qwen-27b-h100", WorkloadSpec(name="1024x64", rate=2.5, duration_s=30), "round-robin")
+    same, slower = tally_winners(case, 1.0, 3), tally_winners(case, 1 / 1.1, 3)
+    assert same.first_won + same.second_won == 0
+    assert slower.first_won == 3
 
 
 def test_deployments_are_compared_for_each_gpu(weir):

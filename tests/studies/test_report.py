@@ -50,9 +50,17 @@ def test_the_promised_keys_alone_are_enough(weir, tmp_path):
 
 def test_runs_stand_side_by_side(weir):
     run = weir("report", *map(str, sorted(FROZEN.iterdir())))
-    for name in ("bench (simulated)", "capacity (simulated)", "compare (simulated) / lmetric"):
-        assert name in run.stdout and name in run.page
+    for name in ("bench", "capacity", "compare / lmetric"):
+        assert f"\n{name} " in run.stdout and f">{name}</th>" in run.page
     assert "not like for like" in run.stdout
+
+
+def test_a_simulated_run_beside_a_real_one_is_labelled(weir, tmp_path):
+    summary = json.loads((FROZEN / "bench" / "summary.json").read_text())
+    (tmp_path / "real").mkdir()
+    (tmp_path / "real" / "summary.json").write_text(json.dumps(summary | {"simulated": False, "goodput_rps": 9}))
+    run = weir("report real", str(FROZEN / "bench"))
+    assert run.stdout.startswith("real has the most goodput") and "bench (simulated)" in run.stdout
 
 
 def test_showing_a_run_again_changes_none_of_its_files(weir):

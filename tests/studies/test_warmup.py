@@ -3,6 +3,7 @@ import pytest
 from gateway.core.settings import Settings
 from loadtest.studies.measure import Subject, measure
 from loadtest.studies.simulated import SimTarget
+from loadtest.studies.warmup import warmed
 from loadtest.twin.fleet import parse_fleet
 from loadtest.workload.model import Request, Workload
 from loadtest.workload.spec import WorkloadSpec
@@ -18,6 +19,11 @@ def test_a_warm_up_is_left_out_and_leaves_the_cache_cold(warmup_s):
     assert [bool(record.cached_tokens) for record in run.records] == [False] + [True] * 5
     assert run.carried, "the warm-up should still be loading the engine when the window opens"
     assert run.result.window_s == pytest.approx(3.0)
+
+
+def test_an_opening_burst_is_not_doubled():
+    requests = [Request(0.0, 64, 8)] * 90 + [Request(9.0, 64, 8)] * 10
+    assert len(warmed(Workload(requests, 10.0), 2.0).requests) == 100 + 30
 
 
 def test_sessions_keep_their_turns_after_a_warm_up():
