@@ -26,7 +26,7 @@ def payload(request: Request, index: int, server: Server, salt: bytes) -> Payloa
         text = msgspec.Raw(b'"%b"' % prompt(request, index, salt, server.counting))
         fields = prompt_fields(server.api, text) | _length_fields(request, server)
     else:
-        own_salt = str(request.body.get("cache_salt", ""))
+        own_salt = str(request.body.get("cache_salt", "") if request.hash_ids else index)  # no hashes, no sharing
         fields = request.body | {"cache_salt": (salt.decode() + own_salt)[:128]}
     forced = bool(fields.get("ignore_eos") or "sim_output_tokens" in fields)
     body = complete(fields, server, stream=request.stream)

@@ -63,6 +63,13 @@ def test_each_run_finds_a_cold_cache(send):
     assert first_body["cache_salt"] != second_body["cache_salt"]
 
 
+def test_real_bodies_share_a_cache_only_while_they_have_their_hashes(send):
+    body = {"prompt": "Hello", "max_tokens": 2}
+    with Stranger() as server:
+        send(server, [Request(0.0, 2, 2, hashes, body=body) for hashes in [(1,), (1,), (), ()]])
+    assert len({sent["cache_salt"] for sent in server.received}) == 3
+
+
 def test_a_real_body_keeps_its_own_fields(send):
     body = {"model": "old", "messages": [{"role": "user", "content": 'Say "é"'}], "temperature": 0.5, "stop": None}
     with Stranger() as server:
