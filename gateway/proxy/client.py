@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from gateway.proxy.server import Proxy
 
 SLOWEST_UPLOAD = 64 << 10  # each such part of a body earns its sender another second
-MOST_PIPELINED = 8
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
@@ -46,8 +45,6 @@ class Client(asyncio.Protocol):
             self._since = monotonic()
         reader.feed(data)
         self._serve_next()
-        if len(reader.ready) > MOST_PIPELINED:
-            self.transport.pause_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._proxy.clients.discard(self)
@@ -127,8 +124,6 @@ class Client(asyncio.Protocol):
             return
         if reader.ready:
             self.request = reader.ready.popleft()
-            if len(reader.ready) == MOST_PIPELINED:
-                self.transport.resume_reading()
             self._proxy.serve(self, self.request)
         elif reader.expects_continue:
             reader.expects_continue = False

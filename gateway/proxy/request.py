@@ -16,6 +16,8 @@ from gateway.proxy.routes import Route
 if TYPE_CHECKING:
     from gateway.access.tenant import Tenant
 
+MOST_PIPELINED = 128
+
 
 class Gate(Protocol):
     """What the readers of all connections share."""
@@ -96,6 +98,8 @@ class RequestReader:
     def on_message_begin(self) -> None:
         self.current = Request(self._gate)
         self._head_bytes = 0
+        if len(self.ready) >= MOST_PIPELINED:
+            raise Rejected(429, "pipeline_full", f"More than {MOST_PIPELINED} requests are waiting on this connection.")
 
     def on_url(self, part: bytes) -> None:
         assert self.current

@@ -70,6 +70,11 @@ def test_requests_do_not_depend_on_the_split_and_carry_no_line_breaks(stream, da
         assert not set(target + b"".join(map(b"".join, headers))) & set(b"\r\n")
 
 
+def test_pipelining_is_bounded():
+    found = read_requests([raw(headers=b"connection: upgrade\r\nupgrade: h2c\r\n") * 2000])
+    assert (len(found), found[-1]) == (129, 429)
+
+
 def test_trailers_are_not_headers():
     assert read_requests([CHUNKED]) == [(b"POST", b"/x", [(b"transfer-encoding", b"chunked")], b"abc")]
 
