@@ -84,7 +84,7 @@ class LimitsConfig(Section):
     max_held_bytes: Size = ByteSize(_LIMITS.max_held_bytes)
     max_header_bytes: Size = ByteSize(_LIMITS.max_header_bytes)
     max_queued_bytes: Size = ByteSize(_SETTINGS.max_queued_bytes)
-    max_json_depth: Count = Field(default=_LIMITS.max_json_depth, le=512)
+    max_json_depth: Count = Field(default=_LIMITS.max_json_depth, le=256)
     max_json_nodes: Count = _LIMITS.max_json_nodes
     max_json_values: Count = _LIMITS.max_json_values
     max_attempts: Count = _LIMITS.max_attempts

@@ -104,7 +104,7 @@ class Fleet:
             if member.health.state != before:
                 self._refresh()
 
-    def missed(self, model: str) -> asyncio.Future[None]:
+    def missed(self) -> asyncio.Future[None]:
         """Done once a model that was loaded just now would be known."""
         return self._relisting.next_round()
 

@@ -41,7 +41,6 @@ class Call(Struct):
 class UnknownModel(Rejected):
     def __init__(self, model: str) -> None:
         super().__init__(404, "model_not_found", f"The model `{model[:200]}` does not exist.")
-        self.model = model
 
 
 def prepare(proxy: Proxy, request: Request, route: Route, tenant: Tenant, now: float) -> Call:

@@ -65,7 +65,7 @@ class Exchange:
             call = prepare(proxy, self.request, self.route, self.tenant, self.arrived)
         except UnknownModel as unknown:
             if may_wait:  # an adapter may have been loaded a moment ago
-                proxy.fleet.missed(unknown.model).add_done_callback(lambda _: self.begin(may_wait=False))
+                proxy.fleet.missed().add_done_callback(lambda _: self.begin(may_wait=False))
             else:
                 self.refuse(unknown.refusal if proxy.fleet.complete else NOT_READY)
         except Rejected as rejected:

@@ -65,19 +65,19 @@ class RequestReader:
         self._pending_bytes = 0  # read since the last progress; the parser buffers an unfinished header
 
     def feed(self, data: bytes) -> None:
-        if self.stopped:
-            return
-        self._pending_bytes += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserCallbackError as error:
-            if not isinstance(error.__context__, Rejected):
-                raise
-            self.reject(error.__context__)
-        except httptools.HttpParserError as error:
-            self.reject(Rejected(400, "bad_http", f"The request is not valid HTTP/1.1: {error}."))
+        while data and not self.stopped:
+            self._pending_bytes += len(data)
+            try:
+                self._parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserCallbackError as error:
+                if not isinstance(error.__context__, Rejected):
+                    raise
+                self.reject(error.__context__)
+            except httptools.HttpParserError as error:
+                self.reject(Rejected(400, "bad_http", f"The request is not valid HTTP/1.1: {error}."))
         if self._pending_bytes > self._gate.limits.max_header_bytes and not self.stopped:
             self.reject(self._head_too_large())
 
@@ -150,16 +150,15 @@ class RequestReader:
             self.ready.append(request)
             self.current, self.stopped, self._pending_bytes = None, not request.keep_alive, 0
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers h2c with every request. The parser then skips the body, so start over without it."""
+    def _decline_upgrade(self) -> bytes:
+        """The head again, without its offer. Java's client offers h2c, and the parser then skips the body."""
         request = self.current
         assert request
         if request.method == b"CONNECT":
             self.reject(Rejected(405, "bad_method", "CONNECT is not supported."))
-            return
         headers = lines([header for header in request.headers if header[0] != b"upgrade"])
         self._parser = httptools.HttpRequestParser(self)
-        self.feed(b"%b %b HTTP/1.%d\r\n%b\r\n%b" % (request.method, request.target, request.http11, headers, rest))
+        return b"%b %b HTTP/1.%d\r\n%b\r\n" % (request.method, request.target, request.http11, headers)
 
     def _head_too_large(self) -> Rejected:
         limit = self._gate.limits.max_header_bytes

@@ -92,7 +92,7 @@ class Transcript:
         """The body that asks for the rest, or None if there can be none."""
         body = self._body
         try:
-            text = msgspec.json.decode(b'"%b"' % self._text)
+            text = msgspec.json.decode(b'"%b"' % bytes(self._text))
         except UNREADABLE:  # an event held more than text
             return None
         if counted := _COMPLETION_TOKENS.search(self._last_output):
