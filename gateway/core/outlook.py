@@ -16,6 +16,8 @@ from gateway.core.replica import Replica
 TOKEN_BUDGET = 8192  # vLLM's tokens a step on an H100
 REPAY = 0.7  # of the time that a stream gains on its limit, the share that later prefills leave it
 E2E_PACE = 1.1  # likewise, how much longer than a bare step its remaining tokens take
+E2E_WEIGHT = 0.4  # harm under an E2E limit counts less, since no time is banked and holding would not avoid it
+E2E_SAMPLE = 12  # that harm is spread over all streams, so it is estimated from about this many
 LAUNCH_SHARE = 0.5  # vLLM launches the next step before it hands out tokens, which takes up to this share of that step
 COMPANY = 2  # held requests for which one that opens a prefill step asks room too
 
@@ -67,7 +69,7 @@ class Outlook:
         cost = self.timeline.cost
         if cost.observations < 3:
             return 0.0
-        return cost.prefill(job.prompt_tokens, new) + cost.launch + self.timeline.lateness
+        return cost.prefill(job.prompt_tokens, new) + cost.launch + self.step_alone(job) + self.timeline.lateness
 
     def step_alone(self, job: Job) -> float:
         return self.timeline.cost.step(job.prompt_tokens, job.choices)
@@ -83,18 +85,20 @@ class Outlook:
         before = self._now + self.backlog + self.step  # when the next token comes without it
         after = before + stall
         chunks, per_chunk = timeline.chunks - 1, timeline.tokens_per_chunk
-        for other in reversed(timeline.decoding):  # the newest have banked least
+        stride = 1 + len(timeline.decoding) // E2E_SAMPLE
+        for place, other in enumerate(reversed(timeline.decoding)):  # the newest have banked least
             made = 1 + (chunks - other.origin) * per_chunk
             due = other.paced_from + other.pace * made
-            if due >= after and not other.slo.e2e:
+            if due >= after and (not other.slo.e2e or place % stride):
                 continue
             if total > enough:
                 break
             if other.priority <= job.priority and not other.late:
-                total += self._risk(other, made, due, after, slower, REPAY)
+                rise = self._risk(other, made, due, after, slower, REPAY)
                 if due < before or other.slo.e2e:
                     # Against the best case, or a stream that only restraint can save would count as lost already.
-                    total -= self._risk(other, made, due, before, self.step, 1.0)
+                    rise -= self._risk(other, made, due, before, self.step, 1.0)
+                total += rise if due < after else E2E_WEIGHT * stride * rise
         return total
 
     def _damage_to_starting(self, job: Job, stall: float, slower: float) -> float:
@@ -114,9 +118,11 @@ class Outlook:
                     total += 1
                 resumes = first + behind - (max(full_step - other.prefill, 0.0) if age < step / 2 else 0.0)
                 due = (first if other.stream else other.paced_from) + other.pace
-                if due < resumes + stall + slower or other.slo.e2e:
-                    total += self._risk(other, 1, due, resumes + stall + slower, slower, REPAY)
-                    total -= self._risk(other, 1, due, resumes + step, slower, REPAY)
+                after = resumes + stall + slower
+                if due < after or other.slo.e2e:
+                    rise = self._risk(other, 1, due, after, slower, REPAY)
+                    rise -= self._risk(other, 1, due, resumes + step, slower, REPAY)
+                    total += rise if due < after else E2E_WEIGHT * rise
             behind += other.prefill
         return total
 

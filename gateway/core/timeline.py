@@ -27,7 +27,7 @@ class Timeline:
         self.strangers = 0  # requests on the replica that no gateway has told of
         self.stretch = 1.0  # how much slower they make everything
         self.idle_since = -float("inf")
-        self.lateness = 0.0  # the median of how far first tokens come after their prediction
+        self.lateness = 0.0  # the median delay of a first token beyond its engine work: network, tokenizing
         self.changes = 0  # grows when anything but the time does
 
         self._streams: dict[Job, None] = {}  # the decoding requests that have a live progress cell
@@ -64,7 +64,7 @@ class Timeline:
 
     def until_first_token(self, now: float) -> float:
         """Seconds that the request sent last has to wait."""
-        return self.backlog(now) + (self.step if self.decoding else 0.0)
+        return self.backlog(now) + (self.step if self.decoding else 0.0) + self.lateness
 
     def launches(self, now: float, step: float) -> bool:
         """Whether a prompt sent now needs a step of its own, rather than sharing the last one's."""
@@ -87,7 +87,7 @@ class Timeline:
         if job not in self.starting:
             return
         if job.predicted_ttft is not None and self.cost.observations >= SETTLED:
-            late = now - job.arrived - job.predicted_ttft > self.lateness
+            late = now - job.arrived > job.predicted_ttft
             self.lateness = max(self.lateness + (1 if late else -1) * (0.001 + 0.05 * self.lateness), 0.0)
         job.late = now - job.arrived > job.first_limit
         self._finish_prefill(job, now)

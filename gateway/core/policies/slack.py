@@ -14,18 +14,20 @@ from gateway.core.job import Job, Refusal
 from gateway.core.outlook import Outlook
 from gateway.core.policies.base import Context, Policy
 from gateway.core.policies.lmetric import Lmetric
+from gateway.core.pressure import Pressure
 from gateway.core.replica import Replica
 
 MAX_DAMAGE = 0.1
 TTFT_AIM = 0.95
 KV_AIM = 0.95
-E2E_RISK = 0.15  # the most that waiting and a busy replica may add to a request's own chance of missing its E2E limit
+E2E_RISK = 0.3  # the most that waiting and a busy replica may add to a request's own chance of missing its E2E limit
 SPARE = 0.6  # the share of a higher class's limits, and of the KV cache, that a lower class may fill
 DOOR = 0.3  # size-blind: arrivals are refused once the head of the queue has waited this share of its time
-PRESSURE = 10.0  # seconds after losing a request that could have been good, during which late ones are refused
+MAX_VICTIMS = 0.5  # requests expected to arrive and miss while a late one blocks the last free replica
 UNWANTED = 1.0  # seconds of idleness after which a replica takes a late request even so
 REMATCH = 0.25  # seconds for which a held request's cache matches are reused
-COMPARED = 4  # qualifying replicas whose damage is compared
+SHORTLIST = 4  # in a large fleet only this many likely replicas, and as many drawn at random, are looked at each time
+COMPARED = 3  # qualifying replicas whose damage is compared
 
 TOO_LONG = Refusal(
     "slo_unreachable", "This request cannot meet its latency limit on any replica, and would make others miss theirs."
@@ -57,7 +59,7 @@ class Slack(Policy):
         self._priorities = {None: 0} | {name: chosen.priority for name, chosen in settings.classes.items()}
         self._top_priority = min(self._priorities.values())
         self._lmetric = Lmetric(context)
-        self._lost: defaultdict[str, float] = defaultdict(lambda: -inf)  # by model: when one last ran out of time
+        self._pressure: defaultdict[str, Pressure] = defaultdict(Pressure)  # by model
 
     def place(self, job: Job, replicas: list[Replica], ahead: Job | None, now: float) -> Replica | Refusal | None:
         if not (self.holds and (job.slo or self._classes_have_limits or self._settings.slo_for(job.model, None))):
@@ -66,17 +68,20 @@ class Slack(Policy):
             job.memo = Memo(now)
         elif now - job.memo.matched > REMATCH:
             job.memo.matched, job.memo.new = now, {}
+        if len(replicas) > 2 * SHORTLIST:
+            replicas = self._shortlist(job, replicas)
         if job.late:
             return self._place_late(job, replicas, ahead, now)
         if ahead and self._settings.shedding == "size-blind":
             return self._keep_in_line(job, ahead, now)
         if chosen := self._best(job, replicas, now):
+            self._pressure[job.model].placed.append(now)
             return chosen
         if _busy(replicas) and self._has_time(job, replicas, now):
             return None
         job.late = True
         if now > job.entered:
-            self._lost[job.model] = now
+            self._pressure[job.model].lost = now
             if not any(_kv_fits(job, self._outlook(replica, now), KV_AIM) for replica in replicas):
                 job.memo.why = NO_KV
         else:
@@ -86,22 +91,39 @@ class Slack(Policy):
     def why_held(self, job: Job) -> Refusal | None:
         return job.memo.why if isinstance(job.memo, Memo) else None
 
+    def _shortlist(self, job: Job, replicas: list[Replica]) -> list[Replica]:
+        new = job.memo.new
+        new.update((replica, replica.uncached(job)) for replica in replicas if replica not in new)
+        ranked = sorted(replicas, key=lambda r: (r.timeline.pending + new[r]) * (r.timeline.requests + 1))
+        return ranked[:SHORTLIST] + self.context.random.sample(ranked[SHORTLIST:], SHORTLIST)
+
     def _keep_in_line(self, job: Job, ahead: Job, now: float) -> Refusal | None:
         patience = DOOR * min(ahead.first_limit, ahead.deadline - ahead.entered)
         if job.entered < now or job.tried or now - ahead.entered <= patience:
             return None
-        self._lost[job.model] = now
+        self._pressure[job.model].lost = now
         return BEHIND
 
     def _place_late(self, job: Job, replicas: list[Replica], ahead: Job | None, now: float) -> Replica | Refusal | None:
         if job.tried or not _busy(replicas):
             return self._lmetric.place(job, replicas, ahead, now)
-        pressed = now - self._lost[job.model] < PRESSURE
+        pressure = self._pressure[job.model]
+        pressed, wanted = pressure.high(now), replicas
         if pressed or ahead:
             # A replica that stays idle under pressure is one believed slow, and only work shows whether it still is.
             replicas = [r for r in replicas if not r.timeline.requests and now - r.timeline.idle_since > UNWANTED]
+        chosen = self._best(job, replicas, now)
+        if chosen and pressure.rate(now) * self._all_blocked_for(job, chosen, wanted, now) <= MAX_VICTIMS:
+            return chosen
         why: Refusal = job.memo.why
-        return self._best(job, replicas, now) or (why if pressed else None)
+        return why if pressed else None
+
+    def _all_blocked_for(self, job: Job, chosen: Replica, replicas: list[Replica], now: float) -> float:
+        """Seconds by which sending this one lengthens the time in which no replica could start another in time."""
+        backlogs = {replica: replica.timeline.backlog(now) for replica in replicas}
+        before = max(min(backlogs.values()), job.first_limit)
+        backlogs[chosen] += chosen.timeline.cost.prefill(job.prompt_tokens, job.memo.new[chosen])
+        return max(min(backlogs.values()) - before, 0.0)
 
     def _has_time(self, job: Job, replicas: list[Replica], now: float) -> bool:
         """Whether some replica could still serve it well, were nothing else in the way."""

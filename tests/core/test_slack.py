@@ -1,0 +1,186 @@
+"""`slack` against modelled replicas, in virtual time."""
+
+from dataclasses import replace
+from random import Random
+
+import msgspec
+import pytest
+
+from gateway.core.job import Usage
+from gateway.core.settings import ServiceClass, Settings
+from gateway.core.slo import Slo
+from loadtest.studies.summary import summarize
+from loadtest.twin.conditions import Conditions
+from loadtest.twin.fleet import parse_fleet
+from loadtest.twin.simulation import Simulation
+from loadtest.workload.model import Request, Workload
+from tests.core.fleet import arrive, fleet, stream
+
+CHAT = Slo(ttft=1.0, tpot=0.05)
+OVERLOAD = 28  # requests a second; one replica carries about 20
+
+
+def traffic(rate, seconds=30, seed=0, **fields):
+    draw, requests, now = Random(seed), [], 0.0
+    while (now := now + draw.expovariate(rate)) < seconds:
+        lengths = min(draw.lognormvariate(6.8, 0.8), 8000), min(draw.lognormvariate(4.8, 0.7), 1000)
+        requests.append(Request(now, *(int(length) + 1 for length in lengths), **fields))
+    return Workload(requests, seconds)
+
+
+def together(*workloads):
+    requests = sorted((r for workload in workloads for r in workload.requests), key=lambda r: r.arrival_s)
+    return Workload(requests, workloads[0].duration_s)
+
+
+def simulation(workload, replicas="llama-8b-h100", conditions=None, **settings):
+    specs = parse_fleet([replicas]) if isinstance(replicas, str) else replicas
+    return Simulation(workload, specs, Settings(**{"slo": CHAT, **settings}), 0, conditions or Conditions())
+
+
+def run(workload, *args, **settings):
+    return simulation(workload, *args, **settings).run()
+
+
+def attainment(records, slo=CHAT):
+    return summarize(records, slo, 1.0).attainment
+
+
+def kept_promises(records, slo=CHAT):
+    return attainment([record for record in records if record.outcome == "ok"], slo)
+
+
+@pytest.mark.parametrize("speed", [0.2, 1, 5], ids=["70B", "8B", "1B"])
+def test_from_cold_it_holds_up_in_overload_whatever_the_models_size(speed):
+    slo = Slo(ttft=1 / speed, tpot=0.05 / speed)
+    workload, replicas = traffic(OVERLOAD).faster(speed), f"llama-8b-h100@{speed}"
+    records = run(workload, replicas, slo=slo)
+    assert attainment(records, slo) > 0.8
+    assert kept_promises(records, slo) > 0.95
+    assert attainment(run(workload, replicas, slo=slo, policy="lmetric"), slo) < 0.3
+
+
+def test_light_load_is_neither_refused_nor_held():
+    records = run(traffic(6), "llama-8b-h100:2")
+    assert attainment(records) == 1
+    assert sum(record.queue_ms > 0 for record in records) < 0.05 * len(records)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 0.5), (0.25, 1)])
+def test_it_relearns_when_a_replica_changes_speed(before, after):
+    workload = traffic(OVERLOAD, 50)
+    changing = simulation(workload, f"llama-8b-h100@{before}")
+    changing.clock.at(20, lambda now: setattr(changing.replicas["sim-0"].engine, "speed", after))
+    changed, steady = (
+        attainment([record for record in records if record.arrival_s > 28])
+        for records in (changing.run(), run(workload, f"llama-8b-h100@{after}"))
+    )
+    assert changed > steady - 0.04
+
+
+@pytest.mark.parametrize("slo", [CHAT, Slo(ttft=0.001), Slo(tpot=0.001), Slo(e2e=0.01)], ids=str)
+def test_an_idle_fleet_refuses_nothing(slo):
+    requests = [Request(30.0 * n, tokens, 20) for n, tokens in enumerate([100_000, 10, 500] * 5)]
+    records = run(Workload(requests, 450), slo=slo)
+    assert {(record.outcome, record.queue_ms) for record in records} == {("ok", 0)}
+
+
+@pytest.mark.parametrize("slo", [Slo(ttft=0.005), Slo(tpot=0.002)], ids=str)
+def test_a_limit_that_nothing_can_meet_does_not_stop_service(slo):
+    records = run(traffic(8), slo=slo)
+    assert sum(record.outcome == "ok" for record in records) > 0.97 * len(records)
+
+
+def test_a_hopeless_prompt_is_served_only_where_it_harms_no_other():
+    giant = Workload([Request(20.0, 60_000, 10)], 30)
+    streams = Workload([Request(n / 2, 200 + 50 * n, 400) for n in range(60)], 30)
+    busy = run(together(streams, giant))
+    assert [(r.input_tokens, r.reason) for r in busy if CHAT.miss(r)] == [(60_000, "slo_unreachable")]
+    one_stream = Workload([*streams.requests[:20], Request(19.9, 200, 400)], 30)
+    roomy = run(together(one_stream, giant), "llama-8b-h100:2")
+    assert [(r.input_tokens, CHAT.miss(r)) for r in roomy if CHAT.miss(r)] == [(60_000, "ttft")]
+
+
+@pytest.mark.parametrize(
+    ("workload", "conditions", "slo"),
+    [
+        (traffic(OVERLOAD, stream=False), None, CHAT),
+        (together(traffic(OVERLOAD / 2), traffic(OVERLOAD / 2, seed=1, stream=False)), None, CHAT),
+        (traffic(OVERLOAD), Conditions(chunk_tokens=4), CHAT),
+        (traffic(OVERLOAD), None, Slo(e2e=8.0)),
+        (traffic(OVERLOAD, stream=False), None, Slo(e2e=8.0)),
+        (traffic(OVERLOAD - 8), Conditions(bypass=traffic(8, seed=1)), CHAT),
+        (traffic(OVERLOAD), Conditions(gateways=2), CHAT),
+        (traffic(OVERLOAD), Conditions(gateways=2, message_delay=None), CHAT),
+        (traffic(OVERLOAD), Conditions(scrape_s=None), CHAT),
+    ],
+    ids=["whole", "half whole", "chunks", "e2e", "whole e2e", "bypass", "peers", "strangers", "no metrics"],
+)
+def test_it_copes_with(workload, conditions, slo):
+    ours, theirs = (run(workload, conditions=conditions, slo=slo, policy=policy) for policy in ("slack", "lmetric"))
+    assert attainment(ours, slo) > max(0.65, attainment(theirs, slo) + 0.25)
+
+
+def test_it_finds_an_engines_limit_on_sequences():
+    (spec,) = parse_fleet(["llama-8b-h100"])
+    small = [replace(spec, profile=msgspec.structs.replace(spec.profile, max_num_seqs=16))]
+    records = run(traffic(OVERLOAD), small)
+    assert kept_promises(records) > 0.85
+    assert attainment(records) > 0.35
+
+
+def test_size_blind_shedding_treats_long_prompts_like_short_ones():
+    def long_over_short(shedding):
+        records = run(traffic(42, 20), shedding=shedding)
+        long, short = ([r for r in records if (r.input_tokens > 1500) == side] for side in (True, False))
+        return attainment(long) / attainment(short)
+
+    assert long_over_short("size-blind") > 0.85
+    assert long_over_short("goodput") < 0.5
+
+
+def test_batch_work_fills_spare_room_and_is_shed_first():
+    def outcome(rate):
+        workload = together(traffic(rate), traffic(15, seed=1, service_class="batch"))
+        records = run(workload, classes={"batch": ServiceClass(Slo(), priority=1, queue_timeout=2)})
+        batch = [r for r in records if r.service_class and r.outcome == "ok"]
+        return attainment([r for r in records if not r.service_class]), len(batch)
+
+    (quiet, much), (busy, little) = outcome(5), outcome(35)
+    assert quiet > 0.98
+    assert busy > attainment(run(traffic(35))) - 0.04
+    assert much > 300 > 3 * little
+
+
+def test_a_flooding_tenant_does_not_starve_a_quiet_one():
+    records = run(together(traffic(100, 15, tenant="flood"), traffic(4, 15, seed=1, tenant="quiet")))
+    assert attainment([r for r in records if r.tenant == "quiet"]) > 0.85
+
+
+def test_first_tokens_come_about_when_predicted():
+    ratios, twin = [], simulation(traffic(15))
+    twin.on_record.append(lambda r, job, now: r.ttft_ms and ratios.append(r.ttft_ms / 1000 / job.predicted_ttft))
+    twin.run()
+    assert 0.8 < sorted(ratios)[len(ratios) // 2] < 1.25
+
+
+def test_embeddings_teach_the_prefill_cost_and_are_shed_by_it():
+    dispatcher, now = fleet(1, kv_tokens=None, slo=Slo(ttft=1.0)), 0.0
+    for tokens in [500, 2000, 1000] * 10:
+        request = arrive(dispatcher, now, tokens=tokens, stream=False, generates=False)
+        now += tokens * 1e-4
+        dispatcher.end(request, now, Usage(tokens, 0))
+    burst = [arrive(dispatcher, now, tokens=2000, stream=False, generates=False) for _ in range(10)]
+    assert sum(bool(request.replica) for request in burst) == 4
+
+
+def test_choices_count_as_sequences_not_as_progress():
+    dispatcher = fleet(1, slo=CHAT)
+    request = arrive(dispatcher, choices=4)
+    timeline = request.replica.timeline
+    for step in range(1, 21):
+        for _ in range(4):
+            stream(dispatcher, request, step * 0.01)
+    timeline.advance(0.2)
+    assert timeline.sequences == 4
+    assert timeline.made(request) == pytest.approx(20, abs=1)
