@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint test-services test-vllm test-install chaos
+
+demo: .venv/.weir
+	$(BIN)/weir demo
+
+test: .venv/.test
+	$(BIN)/pytest -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs redis-server, prometheus, promtool, helm, docker-compose and chromium on PATH; .ci/run installs them.
+test-services: .venv/.dev
+	$(BIN)/pytest -q -m "services and not vllm"
+
+# Installs vLLM for the CPU (2.4 GB) and downloads a 135M model.
+test-vllm: .venv/.test .venv-vllm/.installed
+	$(BIN)/pytest -q -m vllm
+
+test-install: .venv/.dev
+	PYTHON=$(CURDIR)/$(BIN)/python .ci/installs
+
+chaos: .venv/.test
+	$(BIN)/python -m benchmarks.chaos
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.weir: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+.venv/.test .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[$*]'
+	@touch $@ .venv/.weir
+
+.venv-vllm/.installed: tests/vllm/install.sh
+	tests/vllm/install.sh .venv-vllm
+	@touch $@
