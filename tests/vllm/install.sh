@@ -1,6 +1,6 @@
 #!/bin/bash
 # The official vLLM wheel without its GPU dependencies, plus the cpushim plugin: install.sh VENV
-# Takes 2.4 GB and about 90 s. cpushim uses vLLM's internal worker interface, so the version is pinned.
+# Takes about 2 GB. cpushim uses vLLM's internal worker interface, so the version is pinned.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 venv=${1:?usage: install.sh VENV}
@@ -18,5 +18,3 @@ print("\n".join(r for r in requires("vllm") if "extra ==" not in r and not gpu.m
 PYTHON
 "$venv/bin/uv" pip install -q --native-tls -p "$venv/bin/python" torch==2.13.0 -r "$venv/requirements.txt" -e "$here/cpushim"
 "$venv/bin/uv" pip uninstall -q -p "$venv/bin/python" triton  # 1 GB, unused
-# A few files in the dependencies are not valid Python, and are never imported.
-"$venv/bin/python" -m compileall -q -j2 "$venv/lib" > /dev/null 2>&1 || true

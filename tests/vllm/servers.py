@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.processes import Process, free_port, listening
 
@@ -19,6 +20,7 @@ KV_TOKENS = 131_072
 KEY = "replica-key"
 FLAGS = ["--served-model-name", MODEL, "--enforce-eager", "--max-model-len", CONTEXT, "--enable-prompt-tokens-details"]
 START_TIMEOUT = 900
+REAL_VLLM = [pytest.mark.vllm, pytest.mark.timeout(2 * START_TIMEOUT)]
 
 
 def vllm_environment(worker="script"):
@@ -26,6 +28,7 @@ def vllm_environment(worker="script"):
     return {
         "CPUSHIM": worker,
         "CPUSHIM_STEP_MS": "25",
+        "CPUSHIM_TOKEN_MS": "0.3",
         "CPUSHIM_KV_TOKENS": str(KV_TOKENS if worker == "script" else 2 * CONTEXT),
         "PYTHONPATH": str(HERE / "cpushim"),
         "OMP_NUM_THREADS": "1",
