@@ -1,6 +1,5 @@
 """weir beside vllm-router, smg and nginx: python -m benchmarks.cpu --peers VENV/bin"""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -18,7 +17,6 @@ from gateway.open_files import raise_file_limit
 RUST = ("vllm-router", "smg")
 SMG = ("launch", "--disable-tokenizer-autoload")
 BARE = ("--policy", "round_robin", "--log-level", "error")
-PROGRAMS = {"vllm-router": "vllm-router", "smg": "smg", "nginx": "nginx", "weir-all": "redis-server"}
 Starter = Callable[[Launcher, Path], AbstractContextManager[Router]]
 STARTERS: dict[str, Starter] = {
     "weir": lambda launcher, _: launcher.weir("weir", {}),
@@ -66,11 +64,6 @@ def cells(figures: Figures, name: str) -> str:
 @click.option("--hold", type=click.IntRange(0), default=5000, show_default=True, help="Streams for the memory figure.")
 def main(peers: Path, names: tuple[str, ...], rounds: int, seconds: float, hold: int) -> None:
     names = names or tuple(STARTERS)
-    for name in PROGRAMS.keys() & names:
-        if not shutil.which(peers / name if name in RUST else PROGRAMS[name]):
-            raise click.UsageError(
-                f"{PROGRAMS[name]} is not installed; see docs/benchmarks.md, or choose with --router"
-            )
     raise_file_limit()
     with TemporaryDirectory() as folder, ExitStack() as stack:
         launcher = Launcher(Path(folder))

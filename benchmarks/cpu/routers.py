@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import click
 import httpx
 import psutil
 
@@ -65,6 +67,8 @@ def free_port() -> int:
 
 @contextmanager
 def running(command: Sequence[object], log: Path, env: Mapping[str, str] | None = None) -> Iterator[psutil.Popen]:
+    if not shutil.which(str(command[0])):
+        raise click.ClickException(f"{command[0]} is not installed; docs/benchmarks.md says what is needed")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("WEIR_", "OTEL_"))}
     with log.open("ab") as output:
         process = psutil.Popen(

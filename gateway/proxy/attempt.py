@@ -104,7 +104,10 @@ class Attempt:
                 self._start_response()
                 self._client.write(meter.release_preamble())
             return
-        heard = max(self._heard, meter.heard, meter.last) if meter else self._heard
+        heard, replica = self._heard, self._exchange.call.job.replica
+        if meter:
+            # vLLM goes on sending keep-alive comments when its engine has frozen.
+            heard = max(heard, meter.last or meter.heard, meter.heard if replica and replica.usable else 0.0)
         if heard and now - heard > (LINGER if self.said_all else limits.stall_timeout):
             self.on_broken("stream_stalled")
 

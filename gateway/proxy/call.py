@@ -88,6 +88,7 @@ def _read_json(proxy: Proxy, call: Call, tenant: Tenant, route: Route, body: Bod
         call.stores = body.get("store") is not False
         if isinstance(previous := body.get("previous_response_id"), str) and previous:
             _pin(proxy, call, tenant, previous)
+            job.text_bytes = 0  # its usage will count the earlier turns too
     call.names_itself = "request_id" in body.fields
     call.body = body.encode()
 

@@ -185,6 +185,20 @@ def test_frozen_replicas_request_moves(start):
     assert frozen.received
 
 
+def test_keep_alive_comments_sustain_a_stream_only_until_its_replica_is_found_frozen(start):
+    def comments(turn):
+        while True:
+            turn.send(b": keep-alive\n\n")
+            threading.Event().wait(0.02)
+
+    rig = start(stream(token("a"), then=comments), stall_timeout=1)
+    with rig.connect(raw(STREAM)) as connection:
+        for _ in range(80):
+            assert b"error" not in read_until(connection, b"keep-alive")
+        rig.replicas[0].pages["/health_generate"] = (503, b"")
+        read_until(connection, b"stream_stalled")
+
+
 @pytest.mark.parametrize("ending", [close, hang])
 def test_stream_is_whole_once_done_is_seen(start, ending):
     rig = start(stream(token("a"), FINISH, DONE, then=ending))
