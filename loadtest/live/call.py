@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gateway.core.record import Outcome, Record
 from gateway.fleet.backend import Backend
 from gateway.proxy.headers import Header
+from gateway.proxy.splice import Splice
 from gateway.proxy.upstream import request_head
 from loadtest.live.answer import Answer, error_field, error_message, printable
 from loadtest.live.connections import CONNECT_TIMEOUT_S, Connections
@@ -35,7 +36,7 @@ class Call:
         self.record, self.payload = record, payload
         self.problem: str | None = None  # in the server's words
         self.answer = Answer(streamed=payload.stream)
-        self._backend, self._line, self._pacer = backend, line, line.pacer
+        self._backend, self._line = backend, line
         self.sent = monotonic()
         self._start = min(due, self.sent)  # a timer may fire a fraction of a millisecond early
         self._send(fresh=False)
@@ -63,13 +64,13 @@ class Call:
             self.answer = Answer(streamed=False)
 
     def on_data(self, data: bytes) -> None:
-        answer = self.answer
-        answer.feed(data, monotonic())
-        if self._pacer.armed:
-            self._pacer.pause_after_this_poll()
-        if answer.meter.fault:
+        meter, pacer = self.answer.meter, self._line.pacer
+        pacer.write(self.answer.feed(data, monotonic()))
+        if meter.fault:
             self._upstream.drop(self)
             self.on_end()
+        elif mould := meter.mould():
+            self._upstream.splice = Splice(*mould, meter, pacer)
 
     def on_end(self) -> None:
         answer, status = self.answer, self.record.status

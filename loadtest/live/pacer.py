@@ -1,24 +1,30 @@
-"""Lets tokens gather between polls. Waking up for each one costs as much as reading it."""
+"""Lets tokens gather between polls, since waking up for each one costs much of what reading it does."""
 
 import asyncio
 import time
 
 MANY_STREAMS = 32  # with fewer there is little to gather, and every token is timed as it comes
-PAUSE_S = 0.0005  # the most that this adds to a token's time
+PAUSE_S = 0.0005
 
 
-class Pacer:
-    __slots__ = ("armed", "streams")
+class Pacer(asyncio.Transport):
+    """Stands where the gateway has its client's socket: tokens are written to it, and it keeps none."""
+
+    __slots__ = ("_due", "streams")
 
     def __init__(self) -> None:
-        self.armed = True
+        super().__init__()
         self.streams = 0
+        self._due = False
 
-    def pause_after_this_poll(self) -> None:
-        if self.streams >= MANY_STREAMS:
-            self.armed = False
+    def is_closing(self) -> bool:
+        return False
+
+    def write(self, data: object) -> None:
+        if not self._due and self.streams >= MANY_STREAMS:
+            self._due = True
             asyncio.get_running_loop().call_soon(self._pause)
 
     def _pause(self) -> None:
         time.sleep(PAUSE_S)
-        self.armed = True
+        self._due = False

@@ -85,6 +85,19 @@ def test_tokens_come_from_usage_and_only_without_it_from_events(send):
     assert (estimated.input_tokens, estimated.output_tokens, estimated.estimated) == (20, 5, True)
 
 
+def test_every_token_of_many_trickling_streams_is_counted(send):
+    def script(reply):
+        reply.begin()
+        for _ in range(30):
+            reply.tokens(1)
+            time.sleep(0.01)
+        reply.finish(30, usage=False)
+
+    with Stranger(script=script) as server:
+        records = send(server, [Request(0.0, 20, 30)] * 40).records
+    assert [(record.outcome, record.output_tokens) for record in records] == [("ok", 30)] * 40
+
+
 def test_an_answer_without_output_is_timed_to_its_finish(send):
     with Stranger(script=lambda reply: reply.answer(0)) as server:
         [record] = send(server).records
