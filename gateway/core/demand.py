@@ -1,8 +1,10 @@
 """Replicas' worth of offered work, counted on arrival, so that what is queued or refused is in it too."""
 
+from collections.abc import Sequence
 from math import exp
+from statistics import median
 
-from gateway.core.cost import CONTEXT, DECODED, STEPS, Cost
+from gateway.core.cost import CONTEXT, DECODED, SETTLED, STEPS, Cost
 from gateway.core.job import Job
 
 HORIZON = 15.0  # seconds over which arrivals are averaged
@@ -25,15 +27,24 @@ class Demand:
         self._computed_tokens += job.new_tokens
 
     def replicas(self, now: float, cost: Cost, output_tokens: float, tpot: float | None) -> float:
-        """Seconds of work offered a second, over the share of a replica's time that is left once it steps on pace."""
+        return self.needed(now, [cost], output_tokens, tpot)
+
+    def needed(self, now: float, costs: Sequence[Cost], output_tokens: float, tpot: float | None) -> float:
+        """By the median replica, so that one that is new or has learned its costs badly does not move the gauge."""
         self._decay(now)
         if self._requests < 1e-3:
             return 0.0
+        known = [cost for cost in costs if cost.observations >= SETTLED] or costs
+        return self._requests / HORIZON * median(self._seconds(cost, output_tokens, tpot) for cost in known)
+
+    def _seconds(self, cost: Cost, output_tokens: float, tpot: float | None) -> float:
+        """A mean request's work, over the share of a replica's time that is left once it steps on pace."""
         prompt = self._prompt_tokens / self._requests
         missed = self._computed_tokens / self._placed_tokens if self._placed_tokens else 1.0
         decode = output_tokens * (cost.weights[DECODED] + cost.weights[CONTEXT] * (prompt + output_tokens / 2))
-        room = max(1 - cost.weights[STEPS] / tpot, 0.1) if tpot else 1.0
-        return self._requests / HORIZON * (cost.prefill(prompt, prompt * missed) + decode) / room
+        work = cost.prefill(prompt, prompt * missed) + decode
+        launch = min(cost.launch, work)  # on a busy replica small prompts share a launch
+        return (work + launch) / (max(1 - cost.weights[STEPS] / tpot, 0.1) if tpot else 1.0)
 
     def _decay(self, now: float) -> None:
         keep = exp(min(self._at - now, 0.0) / HORIZON)

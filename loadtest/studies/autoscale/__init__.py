@@ -1,0 +1,1 @@
+"""Calibrating an autoscaler: a search on a rate-level model, which the twin calibrates and then checks."""

@@ -1,0 +1,101 @@
+"""What the twin says of a replica under load: its attainment and its signals, as tables to look up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import isotonic_regression
+
+from gateway.core.errors import InputError
+from loadtest.studies.autoscale.hpa import Counts, Floats
+from loadtest.studies.autoscale.signals import SIGNALS
+from loadtest.studies.autoscale.traffic import Traffic
+from loadtest.studies.autoscale.trials import Trial, Trials, Twin
+from loadtest.studies.search import find_limit
+
+LEVELS = (0.35, 0.65, 0.85, 1.0, 1.15, 1.45)  # of the load at which one replica just meets the target
+# The largest fleet tried. Larger ones share load a little better still, which is left as a margin.
+MOST_REPLICAS, MOST_RPS = 8, 80
+GROUPS = 14
+STEP = 0.01
+LOADS = np.exp(np.arange(-9, 6, STEP))  # where the tables have entries
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Tables by fleet size and by load per replica. Signals are per replica, and have the signal's index first."""
+
+    attainment: Floats
+    signals: Floats
+    spreads: Floats  # of the sum over the fleet, divided by the root of its size
+    knee: float  # the load at which the largest fleet tried just meets the target
+    throughput: float | None  # the load beyond which a backlog grows; None if the gateway refuses the excess
+    drain_s: float
+
+    def cell(self, replicas: Counts, load: Floats) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        column = np.log(np.clip(load, LOADS[0], LOADS[-1]) / LOADS[0]) / STEP
+        return np.minimum(replicas, len(self.attainment)).astype(np.int64) - 1, column.round().astype(np.int64)
+
+    def signal_at(self, name: str, load: float) -> float:
+        return float(np.interp(load, LOADS, self.signals[list(SIGNALS).index(name), -1]))
+
+
+def calibrate(traffic: Traffic, twin: Twin, target: float) -> Curves:
+    trials, alone = Trials(traffic, twin), list[Trial]()
+
+    def margin(load: float) -> float:
+        alone.append(trials.run(1, load))
+        return alone[-1].attainment - target
+
+    knee = find_limit(margin, 0.5, max_points=6, tolerance=0.25).load
+    if not knee:
+        raise InputError(
+            f"no number of replicas reaches {target:.0%} attainment: one that is nearly idle reaches "
+            f"{max(trial.attainment for trial in alone):.1%}. Loosen --slo or lower --attainment"
+        )
+    alone += [trials.run(1, knee * level) for level in (*LEVELS, 2.5)]
+    affordable = max(ceil(MOST_RPS * trials.mean_work / knee), 2)
+    size = min(ceil(traffic.work[: traffic.tuning.stop].max() / knee), affordable, MOST_REPLICAS)
+    pooled = [trials.run(size, 1.1 * knee * level) for level in LEVELS] if size > 1 else alone
+    # Pooling smooths load as the root of the fleet's size.
+    shares = (1 - np.arange(1, size + 1) ** -0.5) / (1 - size**-0.5 or 1)
+    small, large = _tables(alone, 1), _tables(pooled, size)
+    attainment, signals, spreads = (
+        np.stack([one + share * (many - one) for share in shares], axis=-2)
+        for one, many in zip(small, large, strict=True)
+    )
+    knee = float(LOADS[attainment[-1] >= target].max(initial=knee))
+    sheds = alone[-1].refused_share > 0.1
+    throughput = None if sheds else max(knee, *(trial.throughput for trial in pooled))
+    return Curves(attainment, signals, spreads, knee, throughput, pooled[-3].drain_s)
+
+
+def _tables(trials: Sequence[Trial], size: int) -> tuple[Floats, Floats, Floats]:
+    load, offered, good, recent, readings = (
+        np.concatenate([getattr(trial, name) for trial in trials], axis=-1)
+        for name in ("load", "offered", "good", "recent_load", "signals")
+    )
+    seen = offered > 0
+    loads, shares = _trend(load[seen], good[seen] / offered[seen], offered[seen], rising=False)
+    attainment = np.interp(LOADS, loads, shares) * np.minimum(loads[-1] / LOADS, 1)  # goodput stays where it was
+    signals, spreads = [], []
+    for name, values in zip(SIGNALS, readings, strict=True):
+        loads, means = _trend(recent, values, np.ones_like(values), rising=True)
+        curve = np.interp(LOADS, [0, *loads], [0, *means])
+        signals.append(curve * np.maximum(LOADS / loads[-1], 1) if name == "demand" else curve)
+        squares = (values - np.interp(recent, LOADS, signals[-1])) ** 2
+        loads, variances = _trend(recent, squares, np.ones_like(values), rising=True)
+        spreads.append(np.sqrt(size * np.interp(LOADS, [0, *loads], [0, *variances])))
+    return attainment, np.array(signals), np.array(spreads)
+
+
+def _trend(x: Floats, y: Floats, weights: Floats, *, rising: bool) -> tuple[Floats, Floats]:
+    """Points of a monotone curve through the means of groups of neighbours, each with about the same weight."""
+    order = np.argsort(x)
+    x, y, weights = x[order], y[order], weights[order]
+    _, group = np.unique((np.cumsum(weights) - weights) * GROUPS // weights.sum(), return_inverse=True)
+    totals = np.bincount(group, weights)
+    means = isotonic_regression(np.bincount(group, weights * y) / totals, weights=totals, increasing=rising).x
+    return np.bincount(group, weights * x) / totals, means

@@ -1,0 +1,122 @@
+"""Short runs of the twin on small fixed fleets, from light load to overload."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, exp
+
+import numpy as np
+from msgspec.structs import replace
+from scipy.signal import lfilter
+
+from gateway.core.record import Record
+from gateway.core.settings import Settings
+from loadtest.studies.autoscale.hpa import SYNC_S, Floats
+from loadtest.studies.autoscale.signals import SIGNALS
+from loadtest.studies.autoscale.traffic import Traffic, work_of
+from loadtest.studies.summary import end_s, judge
+from loadtest.twin.fleet import ReplicaSpec
+from loadtest.twin.simulation import Simulation
+from loadtest.workload.model import Request, Workload
+
+PIECES = 12  # a trial joins this many stretches of the traffic, so that each has the same mix
+MEASURED_S = 45.0
+LEAST_REQUESTS = 1200
+SIGNAL_MEMORY_S = 15.0  # how far back the load reaches that a signal answers to
+
+
+@dataclass(frozen=True)
+class Twin:
+    replica: ReplicaSpec
+    settings: Settings
+    seed: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Second by second, after the warm-up. Loads are work a second for each replica."""
+
+    load: Floats  # over the sync period around that second
+    offered: Floats  # in that period
+    good: Floats
+    recent_load: Floats
+    signals: Floats  # a row for each signal: its value per replica
+    throughput: float  # the load that was finished
+    refused_share: float
+    drain_s: float
+
+    @property
+    def attainment(self) -> float:
+        return float(self.good.sum() / self.offered.sum()) if self.offered.any() else 1.0
+
+
+class Trials:
+    def __init__(self, traffic: Traffic, twin: Twin) -> None:
+        self._traffic = traffic
+        self._twin = twin
+        self._passed = np.cumsum(traffic.requests[: traffic.tuning.stop])
+        self.mean_work = float(traffic.work[: traffic.tuning.stop].sum() * SYNC_S / self._passed[-1])
+        sample = [request for piece in self._pieces(LEAST_REQUESTS) for request in piece]
+        pace_s = 8e-3 * twin.replica.profile.costs.weights_ms / twin.replica.speed
+        answer_s = np.mean([request.output_tokens for request in sample]) * min(twin.settings.slo.tpot or 1, pace_s)
+        self._warm_up_s = ceil(max(SYNC_S, 2 * answer_s))
+
+    def run(self, replicas: int, load: float) -> Trial:
+        rate = replicas * load / self.mean_work
+        seconds = 1.5 * self._warm_up_s + max(MEASURED_S, 2 * self._warm_up_s)
+        workload = self._workload(max(LEAST_REQUESTS, round(rate * seconds)), replicas * load)
+        simulation = Simulation(workload, [self._twin.replica] * replicas, self._twin.settings, self._twin.seed)
+        readings: list[list[float]] = []
+        # At a very light load a trial lasts hours, so it is watched in longer ticks.
+        tick = min(ceil(workload.duration_s / 2000), SYNC_S)
+        simulation.every(tick, lambda _: readings.append([signal.read(simulation) for signal in SIGNALS.values()]))
+        records = simulation.run()
+        return self._measure(workload, records, np.array(readings).T / replicas, replicas, tick)
+
+    def _pieces(self, requests: int) -> list[list[Request]]:
+        """Stretches that hold this many requests between them, spread evenly over the tuning part."""
+        total = int(self._passed[-1])
+        size = min(ceil(requests / PIECES) + 1, total)
+        pieces = []
+        for first in np.linspace(0, total - size, ceil(requests / (size - 1))).astype(int):
+            start, stop = np.searchsorted(self._passed, [first + 1, first + size])
+            skip = first - int(self._passed[start] - self._traffic.requests[start])
+            pieces.append(self._traffic.between(start * SYNC_S, (stop + 1) * SYNC_S)[skip : skip + size])
+        return pieces
+
+    def _workload(self, requests: int, load: float) -> Workload:
+        """Each piece keeps the pattern of its arrivals, at the pace that gives this load."""
+        joined, clock = [], 0.0
+        for number, piece in enumerate(self._pieces(requests)):
+            seconds = float(work_of(piece[:-1], self._twin.replica).sum()) / load
+            start, span = piece[0].arrival_s, piece[-1].arrival_s - piece[0].arrival_s
+            lap = number if requests > self._passed[-1] else 0  # a row that is used again must not find itself cached
+            for request in piece[:-1]:
+                ids = (hash((lap, request.hash_ids[0])), *request.hash_ids[1:]) if request.hash_ids else ()
+                arrival_s = clock + (request.arrival_s - start) / (span or 1) * seconds
+                joined.append(replace(request, arrival_s=arrival_s, hash_ids=ids))
+            clock += seconds
+        return Workload(joined, clock)
+
+    def _measure(self, workload: Workload, records: list[Record], signals: Floats, replicas: int, tick: float) -> Trial:
+        ticks = min(int(workload.duration_s / tick), signals.shape[1] - 1)
+        kept = slice(ceil(self._warm_up_s / tick), ticks - ceil(self._warm_up_s / 2 / tick))
+        period = np.ones(round(SYNC_S / tick))
+
+        def each_tick(times: Sequence[float], weights: Floats | None = None) -> Floats:
+            return np.histogram(times, ticks, (0, ticks * tick), weights=weights)[0].astype(float)
+
+        judged = judge(records, self._twin.settings)
+        work = work_of(workload.requests, self._twin.replica) / replicas / tick
+        load = each_tick([request.arrival_s for request in workload.requests], work)
+        served = np.array([record.outcome == "ok" for record in records])
+        keep = exp(-tick / SIGNAL_MEMORY_S)
+        return Trial(
+            load=np.convolve(load, period / len(period), "same")[kept],
+            offered=np.convolve(each_tick([record.arrival_s for record, _ in judged]), period, "same")[kept],
+            good=np.convolve(each_tick([r.arrival_s for r, miss in judged if not miss]), period, "same")[kept],
+            recent_load=lfilter([1 - keep], [1, -keep], load)[kept],
+            signals=signals[:, 1:][:, kept],
+            throughput=float(each_tick([end_s(record) for record in records], work * served)[kept].mean()),
+            refused_share=1 - float(served.mean()),
+            drain_s=float(np.percentile([(record.total_ms or 0.0) / 1000 for record in records], 98)),
+        )
