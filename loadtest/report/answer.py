@@ -31,7 +31,7 @@ def leader(study: Study) -> Result:
 
 def stats(study: Study) -> list[Stat]:
     if len(study.sweeps) > 1:
-        return [Stat(sweep.workload, _capacity_figure(sweep), "requests/s at the SLO") for sweep in study.sweeps]
+        return [Stat(sweep.workload, capacity_figure(sweep), "requests/s at the SLO") for sweep in study.sweeps]
     if study.sweeps:
         return _capacity_stats(study.sweeps[0], study)
     if study.arms:
@@ -109,13 +109,13 @@ def _capacity_answer(sweep: Sweep) -> str:
     return f"Capacity is {load} with {sweep.criterion}.{price}"
 
 
-def _capacity_figure(sweep: Sweep) -> str:
+def capacity_figure(sweep: Sweep) -> str:
     return "≥ " * (sweep.capacity_rps > 0 and not sweep.limit_found) + number(sweep.capacity_rps)
 
 
 def _capacity_stats(sweep: Sweep, at: Result) -> list[Stat]:
     figures = [
-        Stat("Capacity", _capacity_figure(sweep), "requests/s at the SLO"),
+        Stat("Capacity", capacity_figure(sweep), "requests/s at the SLO"),
         Stat("Attainment there", percent(at.attainment), f"{percent(at.token_attainment)} by tokens"),
         Stat("Peak goodput", number(sweep.peak_goodput_rps), "requests/s"),
     ]

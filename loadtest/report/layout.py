@@ -23,10 +23,10 @@ def study_page(stored: Stored) -> Page:
     runs = _shown(stored)
     results = [run.result for run in runs]
     winner = next((row for row, each in enumerate(results) if each.name == study.winner), None)
+    sweeps = [(sweep.workload, sweep) for sweep in study.sweeps]
     answer: Blocks = [tables.capacity_table(sweep) for sweep in study.sweeps]
     answer += [tables.goodput_table(results, winner), tables.deployment_table(study.arms)]
     answer += [tables.difference_table(study.comparison)] if study.comparison else []
-    sweeps = [(sweep.workload, sweep) for sweep in study.sweeps]
     about: Blocks = [tables.tester_table(results)]
     about += [manifest_table(stored.manifest)] if stored.manifest else []
     return Page(
@@ -57,7 +57,8 @@ def side_by_side(folders: Mapping[str, Stored]) -> Page:
         for sweep in study.sweeps
     ]
     listed = [(name, f"{study.headline or headline(study)} {_context(study)}") for name, study in studies.items()]
-    answer: Blocks = [tables.goodput_table([run.result for run in runs]), Table("Runs", (), listed)]
+    answer: Blocks = [tables.sweeps_table(sweeps), tables.goodput_table([run.result for run in runs])]
+    answer += [Table("Runs", (), listed)]
     slos = {study.slo for study in studies.values()}
     return Page(
         title="weir report",
@@ -72,6 +73,11 @@ def side_by_side(folders: Mapping[str, Stored]) -> Page:
 def _best_of(studies: Mapping[str, Study], results: Sequence[Result]) -> str:
     if len({(study.slo, study.workload) for study in studies.values()}) > 1:
         return f"These {len(studies)} runs differ in workload, load or SLO, so their goodput is not like for like."
+    if all(len(study.sweeps) == 1 and study.sweeps[0].limit_found for study in studies.values()):
+        (most, first), (less, second), *_ = sorted(
+            ((s.sweeps[0].capacity_rps, n) for n, s in studies.items()), reverse=True
+        )
+        return f"{first} has the highest capacity: {number(most)} requests/s, {number(most / less)}x that of {second}."
     best = max(results, key=lambda result: result.goodput_rps)
     return (
         f"{best.name} has the most goodput: {number(best.goodput_rps)} requests/s, at"

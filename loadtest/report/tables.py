@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from loadtest.report.answer import break_even, gain, interval, load_words
+from loadtest.report.answer import break_even, capacity_figure, gain, interval, load_words
 from loadtest.report.page import Table
 from loadtest.report.units import UNKNOWN, dollars, millis, number, percent
 from loadtest.studies.results import Arm, Comparison, Plan, Point, Result, Sweep
@@ -103,8 +103,18 @@ def capacity_table(sweep: Sweep) -> Table:
     if (point := sweep.at_capacity) and sweep.plan:
         facts |= _engine_facts(point, sweep.plan) | _planning_facts(sweep.plan)
     rows = [("Workload", sweep.workload), *facts.items()]
-    caption = "The knee is the load with the most throughput for its p95 latency. The rest is measured at capacity."
+    caption = "Past the knee, load adds as much latency as throughput. The rest is measured at capacity."
     return Table("At capacity", (), rows, caption, terminal=True)
+
+
+def sweeps_table(sweeps: Sequence[tuple[str, Sweep]]) -> Table:
+    rows = []
+    for name, sweep in sweeps:
+        per_gpu = sweep.plan and sweep.plan.tokens_per_s_per_gpu
+        cost = sweep.plan and sweep.plan.cost_per_million_tokens
+        rows.append((name, capacity_figure(sweep), number(per_gpu or None), dollars(cost) if cost else UNKNOWN))
+    header = ("", "Capacity, requests/s", "Good tokens/s per GPU", "A million good tokens")
+    return Table("Capacity", header, rows, terminal=True)
 
 
 def points_table(sweep: Sweep) -> Table:

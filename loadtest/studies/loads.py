@@ -13,7 +13,8 @@ from loadtest.workload.spec import DEFAULT_DURATION_S, WorkloadSpec
 
 MOST_REQUESTS = 200_000  # at one load point, unless the trace itself is longer
 MOST_CLIENTS = 16_384
-FEWEST_REQUESTS, FEWEST_IN_TWIN = 10, 300
+FEWEST_REQUESTS = 10
+FEWEST_IN_TWIN = 1500  # unless the user set a duration; with 500, chance moved a capacity by 5%
 # A first guess only: what a replica carries is within a factor of three of this for models from 8B to 30B on an H100.
 TYPICAL_TOKENS_PER_S, OUTPUT_TOKEN_WEIGHT = 14_000, 3
 GENTLE_RATE, GENTLE_CLIENTS = 8, 8  # a replica, for a live target that might be small

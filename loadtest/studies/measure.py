@@ -1,7 +1,7 @@
 """One run of one workload, warmed up and summed up: the step that every study repeats."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 from msgspec.structs import asdict, replace
@@ -13,12 +13,12 @@ from loadtest.studies.detail import Detail, detail
 from loadtest.studies.engines import EngineUse, engine_use
 from loadtest.studies.results import Result
 from loadtest.studies.summary import output_rate, summarize
-from loadtest.studies.target import Target
-from loadtest.studies.warmup import warmed, without_warmup
+from loadtest.studies.target import Run, Target
+from loadtest.studies.warmup import warmed, warmed_by_sessions, without_warmup
 from loadtest.workload.model import Workload
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Subject:
     """What is measured: a target under one set of the dispatcher's settings, whose SLO also judges the records."""
 
@@ -28,7 +28,7 @@ class Subject:
     gpus: float | None = None
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Measurement:
     subject: Subject
     records: list[Record]
@@ -50,11 +50,23 @@ class Measurement:
 
 
 def measure(
-    subject: Subject, workload: Workload, seed: int = 0, warmup_s: float = 0.0, label: str | None = None
+    subject: Subject,
+    workload: Workload,
+    seed: int = 0,
+    warmup_s: float = 0.0,
+    label: str | None = None,
+    *,
+    steady: bool = False,
 ) -> Measurement:
+    """Sessions start slowly and trail off. `steady` measures the turns that fall into the window, and not all."""
     target, settings = subject.target, subject.settings
     workload = workload.within(target.context_limit)
-    run = target.run(warmed(workload, warmup_s), settings, seed, label)
+    if steady and not workload.concurrency and any(request.follows is not None for request in workload.requests):
+        run = _until(
+            target.run(warmed_by_sessions(workload, warmup_s), settings, seed, label), warmup_s + workload.duration_s
+        )
+    else:
+        run = target.run(warmed(workload, warmup_s), settings, seed, label)
     records, start_s, window_s, carried = without_warmup(run.records, run.window_s, warmup_s, workload.concurrency)
     summary = summarize(records, settings, window_s)
     if warmup_s:  # the engine was at full pace from the window's start, partly on requests of the warm-up
@@ -98,6 +110,11 @@ def notes_of(runs: Iterable[Measurement]) -> list[str]:
         for note in run.notes:
             kinds.setdefault("".join(filter(str.isalpha, note)), note)
     return list(kinds.values())
+
+
+def _until(run: Run, stop_s: float) -> Run:
+    records = [record for record in run.records if record.arrival_s < stop_s]
+    return dataclasses.replace(run, records=records, window_s=min(run.window_s, stop_s))
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

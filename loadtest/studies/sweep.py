@@ -18,9 +18,10 @@ from loadtest.studies.warmup import default_warmup
 from loadtest.workload.model import Workload
 from loadtest.workload.spec import WorkloadSpec
 
-WAVES = 2  # a wave is the time that a typical request takes
+WAVES = 2  # a wave is the time that a typical request or session takes
 SPARE = 1.25  # so that a slightly slower wave does not call for another run
 MOST_RERUNS = 3
+LEVEL = 0.95
 SURROUNDINGS = (0.5, 1.5, 0.75, 0.25)  # multiples of capacity, measured if points are left, for the knee and the peak
 
 
@@ -74,8 +75,6 @@ class Search:
             max((point.load for point in points if point.passed), default=0.0),
             min((point.load for point in points if not point.passed), default=inf),
         )
-        served = [point for point in points if point.e2e_ms.p95]
-        knee = max(served, key=lambda point: point.output_tokens_per_s / (point.e2e_ms.p95 or inf), default=None)
         return Sweep(
             workload=self.label,
             axis=self._loads.axis,
@@ -84,7 +83,7 @@ class Search:
             capacity_load=passed,
             capacity_rps=self._points[passed].rate_rps if passed else 0.0,
             failed_load=failed if failed < inf else None,
-            knee_load=knee.load if knee and knee is not points[-1] else None,
+            knee_load=_knee(points),
             peak_goodput_rps=max((point.goodput_rps for point in points), default=0.0),
             points=points,
         )
@@ -126,7 +125,7 @@ class Search:
         for _ in range(1 + MOST_RERUNS):
             workload = self._loads.build(load, seed, WAVES * SPARE * self._wave_s)
             warmup_s = self._warmup_s(workload) if method.warmup_s is None else method.warmup_s
-            run = measure(self._subject, workload, seed, warmup_s, label)
+            run = measure(self._subject, workload, seed, warmup_s, label, steady=True)
             self._wave_s = _wave_s(run, workload)
             warm = method.warmup_s is not None or workload.concurrency or warmup_s >= self._wave_s
             if run.interrupted or (warm and workload.duration_s >= WAVES * self._wave_s):
@@ -147,11 +146,19 @@ class Search:
         return overlap < (0.5 if run.result.attainment < 0.5 else 0.05)
 
 
+def _knee(points: list[Point]) -> float | None:
+    """Throughput over latency peaks at the knee, or under admission control levels off. None if it is still rising."""
+    power = {point.load: point.output_tokens_per_s / point.e2e_ms.p95 for point in points if point.e2e_ms.p95}
+    knee = min((load for load, each in power.items() if each >= LEVEL * max(power.values())), default=None)
+    return knee if knee and knee < points[-1].load else None
+
+
 def _wave_s(run: Measurement, workload: Workload) -> float:
     """In an overloaded open loop latency grows with the length of the run, so there only good requests count."""
     if not workload.concurrency:
         good = [record.e2e_ms or 0.0 for record, miss in judge(run.records, run.subject.settings) if not miss]
-        return median(good) / 1000 if good else 0.0
+        thinking_s = sum(request.think_s for request in workload.requests if request.follows is not None)
+        return (median(good) / 1000 * len(workload.requests) + thinking_s) / len(workload.sessions()) if good else 0.0
     if len(run.records) < WAVES * workload.concurrency and workload.duration_s < inf:
         return workload.duration_s * workload.concurrency / max(len(run.records), workload.concurrency / WAVES)
     return median([record.e2e_ms for record in run.records if record.e2e_ms] or [0.0]) / 1000

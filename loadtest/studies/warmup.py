@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from math import ceil, inf
 from statistics import fmean
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from msgspec.structs import replace as changed
 
 from gateway.core.record import Record
 from loadtest.studies.summary import end_s
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Request, Workload, subset
 
 LONGEST_DEFAULT_S = 30.0
 BUSIEST = 1.5  # times the mean rate: a burst that opens a trace must not be played twice in a row
@@ -34,6 +35,15 @@ def warmed(workload: Workload, seconds: float) -> Workload:
         opening = opening[-ceil(BUSIEST * workload.rate * seconds) :]
     lead = [changed(_other_prompt(request, -1), follows=None) for request in opening]
     rest = _shifted(workload.requests, 0.0 if workload.concurrency else seconds, len(lead))
+    return replace(workload, requests=lead + rest, duration_s=workload.duration_s + seconds)
+
+
+def warmed_by_sessions(workload: Workload, seconds: float) -> Workload:
+    """As `warmed`, but the warm-up's sessions run on into the window, so that it meets every turn at its full rate."""
+    looped = repeated(workload, ceil(seconds / workload.duration_s))
+    begun = [turns for turns in looped.sessions() if looped.requests[turns[0]].arrival_s < seconds - SEAM_S]
+    lead = [_other_prompt(turn, -1) for turn in subset(looped.requests, sorted(chain.from_iterable(begun)))]
+    rest = _shifted(workload.requests, seconds, len(lead))
     return replace(workload, requests=lead + rest, duration_s=workload.duration_s + seconds)
 
 

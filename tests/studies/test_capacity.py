@@ -76,6 +76,20 @@ def test_a_trace_is_swept_by_speed(weir, tmp_path):
     assert sweep["capacity_rps"] == pytest.approx(sweep["capacity_load"], rel=0.02)
 
 
+def test_sessions_are_measured_at_their_full_rate(weir):
+    run = weir(f"{CAPACITY} {SLO} --workload 64x8 --turns 4 --think-time 3s --rate 2 --duration 20 --max-load 2")
+    assert run.summary["offered_rps"] == pytest.approx(run.summary["capacity_rps"], rel=0.15)
+
+
+def test_two_capacities_stand_side_by_side(weir):
+    for name, speed in {"slow": 1, "fast": 2}.items():
+        weir(
+            f"capacity --sim qwen-27b-h100@{speed} --policy lmetric --repeats 1 {SLO} --workload 4096x2 --duration 20",
+            out=name,
+        )
+    assert weir("report slow fast").stdout.startswith("fast has the highest capacity")
+
+
 def test_a_sweep_that_never_fails_says_so(weir):
     run = weir(f"{CAPACITY} {SLO} --workload 64x8 --duration 20 --max-load 1")
     assert "never found the limit" in run.stdout
