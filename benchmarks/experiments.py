@@ -1,9 +1,8 @@
-"""Checks switchback experiments in the twin, with the gateway's own plan, ledger and interval."""
+"""Checks switchback experiments in the twin, with the gateway's own plan, ledger and interval. Simulated."""
 
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import click
@@ -12,13 +11,11 @@ from gateway.core.job import Job
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
-from gateway.core.switchback.interval import MIN_PAIRS
 from gateway.core.switchback.ledger import Ledger
 from gateway.core.switchback.plan import Plan
 from gateway.core.switchback.results import Comparison, Results
 from gateway.experiment.runner import unfinished_arrivals
 from gateway.experiment.spec import ExperimentSpec
-from gateway.options import DURATION
 from loadtest.studies.search import find_limit
 from loadtest.studies.summary import summarize
 from loadtest.twin.fleet import parse_fleet
@@ -26,7 +23,6 @@ from loadtest.twin.simulation import Simulation
 from loadtest.workload.spec import WorkloadSpec
 
 SETTINGS = Settings(slo=Slo(ttft=1.0, tpot=0.05))
-CAPACITY_RUN_S = 400.0
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,7 @@ class Trial:
 
 # Short slices and bursty arrivals at capacity, so that one slice's backlog spills into the next.
 SAME = Trial("slack,slack", "qwen-27b-h100:1", WorkloadSpec(name="1024x64", rate=3.2, arrivals="gamma"), 10.0, 60)
+GAIN = Trial("round-robin,slack", "qwen-27b-h100:2", WorkloadSpec(name="1024x256"), 60.0, 20)
 
 
 def switchback(trial: Trial, seed: int) -> tuple[list[Comparison], Results]:
@@ -90,16 +87,10 @@ def ever_names_a_winner(trial: Trial, seed: int) -> tuple[bool, float]:
     return any(look.winner is not None for look in looks), results.arm(0).attainment or 0.0
 
 
-def near_capacity(case: Trial) -> list[tuple[Trial, str]]:
-    """The case at each policy's capacity, and half-way between."""
-
-    def capacity(policy: str) -> float:
-        short = replace(case, slice_s=CAPACITY_RUN_S, slices=1)
-        return find_limit(lambda rate: alone(short.at(rate), policy, 0) - 0.9, case.load.rate or 1.0).load
-
-    low, high = capacity("round-robin"), capacity("slack")
-    rates = {"round-robin's capacity": low, "between": (low + high) / 2, "slack's capacity": high}
-    return [(case.at(rate), name) for name, rate in rates.items()]
+def capacity(policy: str) -> float:
+    """Requests a second at 90% attainment, on a seed that no experiment uses."""
+    run = replace(GAIN, slices=15)
+    return find_limit(lambda rate: alone(run.at(rate), policy, 0) - 0.9, 4.5, ceiling=9.0).load
 
 
 def gain_row(trial: Trial, load: str, seed: int) -> str:
@@ -109,12 +100,12 @@ def gain_row(trial: Trial, load: str, seed: int) -> str:
     assert gain.estimate is not None
     named_after = next((number for number, look in enumerate(looks) if look.winner is not None), None)
     cells = (
-        f"{trial.load.label}, {trial.fleet}",
         f"{trial.load.rate:.1f}, {load}",
+        trial.slices,
         seed,
         "none" if last.winner is None else f"{results.plan.arms[last.winner].name}, {named_after}",
-        f"{gain.estimate:.3f} ({gain.low:.3f} to {gain.high:.3f})",
-        f"{separate[1]:.3f} - {separate[0]:.3f} = {true_gain:.3f}",
+        f"{gain.estimate:.1%} ({gain.low:.1%} to {gain.high:.1%})",
+        f"{separate[1]:.1%} - {separate[0]:.1%} = {true_gain:.1%}",
         f"{gain.estimate / true_gain - 1:+.0%}",
     )
     return "| " + " | ".join(map(str, cells)) + " |"
@@ -139,22 +130,20 @@ def same(experiments: int, processes: int) -> None:
 
 
 @main.command()
-@click.option("--trace", type=click.Path(exists=True, path_type=Path), help="Add a case with this trace's lengths.")
-@click.option("--seeds", type=click.IntRange(min=1), default=1)
-@click.option("--slice", "slice_s", type=DURATION, default="60s")
-@click.option("--slices", type=click.IntRange(min=2 * MIN_PAIRS), default=40)
+@click.option("--seeds", type=click.IntRange(min=1), default=2)
 @click.option("--processes", type=click.IntRange(min=1), default=2)
-def gain(trace: Path | None, seeds: int, slice_s: float, slices: int, processes: int) -> None:
+def gain(seeds: int, processes: int) -> None:
     """The estimated gain of slack over round-robin, beside that of two separate runs."""
-    loads = {"qwen-27b-h100:2": WorkloadSpec(name="1024x256", rate=4.0)}
-    if trace:
-        loads["llama-8b-h100:1"] = WorkloadSpec(trace=trace, arrivals="poisson", rate=14.0)
-    cases = [Trial("round-robin,slack", fleet, load, slice_s, slices) for fleet, load in loads.items()]
-    click.echo("| Simulated | Load, requests/s | Seed | Winner, after slices | Estimate | Separate runs | Error |")
+    click.echo("| Requests/s | Slices | Seed | Winner, after slices | Estimated gain | Separate runs | Error |")
     click.echo("|---" * 7 + "|")
     with ProcessPoolExecutor(processes) as pool:
-        trials = [trial for near in pool.map(near_capacity, cases) for trial in near]
-        for row in [pool.submit(gain_row, *trial, seed + 1) for trial in trials for seed in range(seeds)]:
+        low, high = pool.map(capacity, GAIN.arms.split(","))
+        trials = {  # a smaller gain needs more slices
+            "round-robin's capacity": replace(GAIN.at(low), slices=120),
+            "10% more": replace(GAIN.at(1.1 * low), slices=60),
+            "slack's capacity": GAIN.at(high),
+        }
+        for row in [pool.submit(gain_row, trials[load], load, seed + 1) for load in trials for seed in range(seeds)]:
             click.echo(row.result())
 
 

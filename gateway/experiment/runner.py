@@ -105,7 +105,7 @@ class Experiments:
         finally:
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks)
+            await asyncio.wait(tasks, timeout=SYNC_INTERVAL)
             if self.latest:
                 await self.sync()
 

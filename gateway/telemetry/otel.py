@@ -87,11 +87,10 @@ class ServerMetrics:
 
 
 def _span_exporter(name: str) -> SpanExporter:
-    return (
-        ConsoleSpanExporter()
-        if name == "console"
-        else import_module(f"{OTLP}.{name}.trace_exporter").OTLPSpanExporter()
-    )
+    if name == "console":
+        return ConsoleSpanExporter()
+    exporter: SpanExporter = import_module(f"{OTLP}.{name}.trace_exporter").OTLPSpanExporter()
+    return exporter
 
 
 def _metric_exporter(name: str) -> MetricExporter:

@@ -50,7 +50,8 @@ class Telemetry:
         self._count(record, job, model, verdict)
         if verdict:
             self.trend.add(record, verdict)
-        self.experiments.tally(record, verdict is not None, verdict == "good")
+        # No arm had a say in a request without a job, such as one over its tenant's rate limit.
+        self.experiments.tally(record, offered=bool(verdict and job), good=verdict == "good")
         if self.log:
             self.log.write(record)
         if self._otel:

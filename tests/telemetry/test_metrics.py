@@ -1,5 +1,6 @@
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,14 @@ def test_cache_hits_are_the_replicas_count_or_else_the_estimate(bench):
     assert bench.metric("cached_tokens_total") == 60
     bench.finish(bench.place(blocks=[1, 2], block_tokens=30.0), cached_tokens=16)
     assert bench.metric("cached_tokens_total") == 76
+
+
+def test_an_arm_is_not_blamed_for_a_callers_rate_limit(bench):
+    spec = ExperimentSpec(arms="lmetric,kv-cost", washout=0)
+    bench.telemetry.experiments.configure(bench.dispatcher.settings, spec)
+    bench.finish()
+    bench.telemetry.finish(Record(arrival_s=0.0, time=time.time(), outcome="refused", status=429))
+    assert (bench.metric("offered_requests_total"), bench.metric("experiment_offered_requests_total")) == (2, 1)
 
 
 ODD_NAME = 'a"b\\c\n} 1 é'

@@ -29,7 +29,7 @@ class Arm(msgspec.Struct, frozen=True, omit_defaults=True):
 ARM_SETTINGS = tuple(name for name in Arm.__struct_fields__ if name != "name")
 
 
-class Plan(msgspec.Struct, frozen=True):
+class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     """Slices 2k and 2k+1 are a pair: each arm gets one of them, in random order."""
 
     name: str
