@@ -1,7 +1,6 @@
 """The command: replicas first, then the gateway, and the reverse at shutdown."""
 
 import asyncio
-import logging
 import os
 import shutil
 import sys
@@ -13,6 +12,7 @@ import uvloop
 
 from gateway.config.reader import ConfigSource
 from gateway.core.errors import InputError
+from gateway.logs import start_logging
 from gateway.serve import config_source, serve_options
 from gateway.up.plan import HOST, deal_gpus, flag_value, gpus_per_replica, replica_ports
 from gateway.up.replica import Replica
@@ -70,7 +70,7 @@ def command(
         )
         for index, (device, port, url) in enumerate(zip(devices, ports, urls, strict=True))
     ]
-    logging.basicConfig(format="%(asctime)s %(levelname)s weir: %(message)s")  # vLLM writes to the same terminal
+    start_logging()
     uvloop.run(_run(fleet, source))
 
 
