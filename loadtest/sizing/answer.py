@@ -51,7 +51,7 @@ def _warnings(model: Model, gpu: Gpu, found: Estimate) -> list[str]:
     if model.precision and model.precision.name == "fp8" and not found.cache_dtype.startswith("fp8"):
         warnings.append(
             f"The weights are FP8 but the KV cache is {found.cache_dtype}. "
-            f"--kv-cache-dtype fp8 gives {tokens_with(kv_cache_dtype='fp8')}; check quality on your own tasks."
+            "--kv-cache-dtype fp8 halves what a token takes; check quality on your own tasks."
         )
     if 0 < shape.max_position_embeddings < flags.max_model_len:
         warnings.append(
