@@ -1,6 +1,5 @@
 import json
 
-import kubernetes_validate
 import pytest
 import yaml
 
@@ -14,6 +13,7 @@ TP = ("--values", "helm/weir/values-tp.yaml")
 @pytest.fixture
 def render(tool, tmp_path):
     """The chart's objects by kind and name, once Kubernetes' schemas accept them."""
+    import kubernetes_validate  # plain `make test` collects this file without the dev extra
 
     def objects(*flags, **values):
         (tmp_path / "values.json").write_text(json.dumps(values))
