@@ -1,6 +1,6 @@
 #!/bin/bash
 # The official vLLM wheel without its GPU dependencies, plus the cpushim plugin: install.sh VENV
-# Takes about 2 GB. cpushim uses vLLM's internal worker interface, so the version is pinned.
+# Takes 2.3 GB. cpushim uses vLLM's internal worker interface, so the version is pinned.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 venv=${1:?usage: install.sh VENV}
