@@ -1,6 +1,9 @@
 """Kill, freeze and restart replicas under load while clients cancel, and check every request: make chaos"""
 
 from collections import Counter
+from pathlib import Path
+from shutil import rmtree
+from tempfile import mkdtemp
 
 import click
 
@@ -12,13 +15,15 @@ from benchmarks.chaos.run import run
 @click.option("--clients", type=click.IntRange(1), default=64, show_default=True)
 @click.option("--seed", type=click.IntRange(0), default=1, show_default=True)
 def main(requests: int, clients: int, seed: int) -> None:
-    result = run(requests, clients, seed)
+    folder = Path(mkdtemp(prefix="weir-chaos-"))
+    result = run(requests, clients, seed, folder)
     click.echo(f"{len(result.endings):,} requests, of which {result.moved:,} moved to another replica")
     for heading, counts in (("Faults", result.faults), ("Endings", Counter(map(str, result.endings.values())))):
         click.echo(f"{heading}: " + "; ".join(f"{count:,} {name}" for name, count in counts.most_common()))
     click.echo("Resident MB after each quarter: " + ", ".join(f"{size:.1f}" for size in result.resident_mb))
     if problems := result.problems():
-        raise click.ClickException("; ".join(problems))
+        raise click.ClickException(f"{'; '.join(problems)}. The logs are in {folder}")
+    rmtree(folder)
     click.echo("Every request ended once, none failed without output, gauges are at zero and memory is flat.")
 
 

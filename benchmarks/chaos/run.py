@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
-from tempfile import TemporaryDirectory
 
 import httpx
 import uvloop
@@ -37,6 +36,7 @@ class Result:
     logged: dict[int, list[str]] = field(default_factory=dict)  # the outcomes of its rows in the request log
     faults: Counter[str] = field(default_factory=Counter)
     moved: int = 0
+    needless: Counter[str] = field(default_factory=Counter)  # why the gateway gave up on requests without output
     resident_mb: list[float] = field(default_factory=list)  # after each quarter
     gauges: float = 0.0
     tracebacks: int = 0
@@ -49,6 +49,7 @@ class Result:
             for number, how in self.endings.items()
             if how in LOGGED_AS
         )
+        counts |= {f"requests were logged as {why}": count for why, count in self.needless.items()}
         counts["requests are still in flight or queued"] = self.gauges
         counts["tracebacks in the gateway's output"] = self.tracebacks
         if (growth := self.resident_mb[-1] - self.resident_mb[0]) > MOST_GROWTH_MB:
@@ -56,19 +57,19 @@ class Result:
         return [f"{count:g} {what}" for what, count in counts.items() if count]
 
 
-def run(requests: int, clients: int, seed: int) -> Result:
-    """At least `requests`, and more if that is needed to meet every kind of fault."""
+def run(requests: int, clients: int, seed: int, folder: Path) -> Result:
+    """At least `requests`, and more if that is needed to meet every kind of fault. Logs go to `folder`."""
     result = Result()
-    with TemporaryDirectory() as folder, ExitStack() as stack:
-        victims = [Victim(Path(folder), stack) for _ in range(REPLICAS)]
+    with ExitStack() as stack:
+        victims = [Victim(folder, stack) for _ in range(REPLICAS)]
         for victim in victims:
             uvloop.run(victim.recovered())
-        launcher = Launcher(Path(folder), [victim.url for victim in victims])
+        launcher = Launcher(folder, [victim.url for victim in victims])
         gateway = stack.enter_context(launcher.weir("weir", {"stall_timeout": STALL_TIMEOUT, "resume_streams": True}))
         uvloop.run(_storm(gateway, victims, requests, clients, seed, result))
         gateway.process.terminate()  # it writes out its log
         gateway.process.wait(PATIENCE)
-        _read_logs(Path(folder), result)
+        _read_logs(folder, result)
     return result
 
 
@@ -113,3 +114,5 @@ def _read_logs(folder: Path, result: Result) -> None:
             if row["request_id"].startswith("chaos-"):
                 result.logged.setdefault(int(row["request_id"].removeprefix("chaos-")), []).append(row["outcome"])
                 result.moved += row["attempts"] > 1
+                if row["outcome"] in ("failed", "refused") and row["ttft_ms"] is None:
+                    result.needless[f"{row['reason']} after {row['attempts']} attempts"] += 1

@@ -2,8 +2,8 @@ from benchmarks.chaos.faults import FAULTS
 from benchmarks.chaos.run import Result, run
 
 
-def test_short_seeded_run():
-    result = run(requests=2000, clients=16, seed=1)
+def test_short_seeded_run(tmp_path):
+    result = run(requests=2000, clients=16, seed=1, folder=tmp_path)
     assert result.problems() == []
     assert set(result.faults) == set(FAULTS) and result.moved
     assert {"whole", "cancelled"} <= set(result.endings.values())
