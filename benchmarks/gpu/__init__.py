@@ -1,0 +1,1 @@
+"""weir before real vLLM on one GPU."""

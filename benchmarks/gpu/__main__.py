@@ -1,0 +1,55 @@
+"""weir before real vLLM on one 80 GB GPU, in about 25 minutes: python -m benchmarks.gpu --traces DIR --out DIR
+
+Run it where vLLM, weir, psutil and vllm-router are installed. With --rehearse it needs no GPU and uses `weir sim`.
+"""
+
+import sys
+from pathlib import Path
+
+import click
+
+from benchmarks.fronts import bench
+from benchmarks.gpu import admission, fleet, testers
+from benchmarks.gpu.engines import Engine, Engines
+
+PARTS = ("azure-conv", "mooncake-conv", "testers", "fleet")
+FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
+
+
+def warm_up(engines: list[Engine], out: Path) -> None:
+    """An engine is slow the first time it meets a batch shape."""
+    for engine in engines:
+        engine.wait_until_up()
+    load = ["--workload", "2000x48", "--concurrency", 32, "--limit", 64]
+    bench([engine.url for engine in engines], out, *load)
+
+
+@click.command(help=__doc__)
+@click.option("--traces", type=FOLDER, required=True)
+@click.option("--out", type=FOLDER, required=True)
+@click.option("--models", type=FOLDER, default=".gpu/models", help="Where model shapes are written, or found.")
+@click.option("--peers", type=FOLDER, default=Path(sys.executable).parent, help="Has vllm-router.")
+@click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS)
+@click.option("--rehearse", is_flag=True)
+def main(traces: Path, out: Path, models: Path, peers: Path, parts: tuple[str, ...], rehearse: bool) -> None:
+    out.mkdir(parents=True)
+    engines = Engines(None if rehearse else models, out)
+    if set(parts) - {"fleet"}:
+        with engines.launched("8b", 1, kv_gib=56) as (engine,):
+            plans = [plan for key, plan in admission.PLANS.items() if key in parts]
+            studies = [admission.Admission(plan, traces, peers, out) for plan in plans]
+            warm_up([engine], out / "warm-8b")
+            columns = "Attainment (by tokens) | TTFT p50 / p95 | TPOT p50 / p95"
+            click.echo(f"| Load | Through | {columns} | Twin: {columns} |\n" + "|---" * 8 + "|")
+            for study in studies:
+                study.run(engine.url)
+            if "testers" in parts:
+                testers.run(engine.url, models / "8b", out)
+    if "fleet" in parts:
+        with engines.launched("1b", 2, kv_gib=28) as pair:
+            warm_up(pair, out / "warm-1b")
+            fleet.run(pair, traces, out)
+
+
+if __name__ == "__main__":
+    main()

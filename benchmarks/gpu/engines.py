@@ -1,0 +1,126 @@
+"""vLLM replicas with random weights on one GPU, or simulated ones for a rehearsal."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from benchmarks.cpu.replica import MODEL
+from benchmarks.cpu.routers import free_port
+
+VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
+}
+SHAPES = {"8b": (32, 4096, 14336), "1b": (16, 2048, 8192)}  # Llama 3's layers, hidden size and MLP size
+VOCABULARY = 128256
+TOKENIZER = "https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main"
+START_LIMIT_S = 420
+
+
+@dataclass
+class Engine:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def wait_until_up(self) -> None:
+        deadline = time.monotonic() + START_LIMIT_S
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if httpx.get(f"{self.url}/health", trust_env=False).is_success:
+                    return
+            time.sleep(0.5)
+        raise RuntimeError(f"a replica did not start:\n{self.log.read_text()[-3000:]}")
+
+
+@dataclass
+class Engines:
+    models: Path | None  # where the model shapes are kept; None rehearses on `weir sim`
+    logs: Path
+
+    @contextmanager
+    def launched(self, shape: str, count: int, kv_gib: int) -> Iterator[list[Engine]]:
+        """Not yet up, so that the caller can work meanwhile."""
+        engines: list[Engine] = []
+        try:
+            engines.extend(self._launch(shape, index, kv_gib) for index in range(count))
+            yield engines
+        finally:
+            for engine in engines:
+                engine.kill()
+
+    def _launch(self, shape: str, index: int, kv_gib: int) -> Engine:
+        port, log = free_port(), self.logs / f"{shape}-{index}.log"
+        if self.models:
+            command = [*VLLM, "serve", str(write_shape(self.models, shape)), "--served-model-name", MODEL]
+            command += ["--load-format=dummy", "--attention-backend=FLASH_ATTN", "--gpu-memory-utilization=0.1"]
+            command += [f"--kv-cache-memory-bytes={kv_gib << 30}", "--enable-prompt-tokens-details"]
+            command += ["--disable-uvicorn-access-log"]
+        else:
+            speed = 1 if shape == "8b" else 2
+            command = [sys.executable, "-m", "weir", "sim", f"llama-8b-h100@{speed}", "--model", MODEL]
+        environment = os.environ | ENVIRONMENT | {"VLLM_CACHE_ROOT": str(self.logs / "cache" / f"{shape}-{index}")}
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [*command, "--host=127.0.0.1", f"--port={port}"],
+                env=environment,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        return Engine(f"http://127.0.0.1:{port}", process, log)
+
+
+def write_shape(models: Path, shape: str) -> Path:
+    """A model folder without weights, with SmolLM2's tokenizer padded to Llama's vocabulary. Kept if it is there."""
+    folder = models / shape
+    if folder.exists():
+        return folder
+    tokenizer, settings = (
+        httpx.get(f"{TOKENIZER}/{name}.json", follow_redirects=True).raise_for_status().json()
+        for name in ("tokenizer", "tokenizer_config")
+    )
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"Ġw{number}": number for number in range(len(vocabulary), VOCABULARY)}
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": 131072, "vocab_size": VOCABULARY}
+    layers, hidden, mlp = SHAPES[shape]
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": VOCABULARY,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "max_position_embeddings": 131072,
+        "rope_theta": 500000.0,
+        "torch_dtype": "bfloat16",
+    }
+    folder.mkdir(parents=True)
+    for name, data in (("config", config), ("tokenizer", tokenizer), ("tokenizer_config", settings)):
+        (folder / f"{name}.json").write_text(json.dumps(data))
+    return folder
