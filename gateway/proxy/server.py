@@ -55,6 +55,7 @@ class Proxy:
         self._loop = asyncio.get_running_loop()
         self._decided: deque[Job] = deque()
         self._dispatching = self._ticking = False
+        self._swept = monotonic()
         self._admin_tasks: set[asyncio.Task[None]] = set()
 
     async def listen(self, host: str, port: int, app: ASGIApp) -> int:
@@ -133,8 +134,10 @@ class Proxy:
         self._sweeper = self._loop.call_later(SWEEP, self._sweep)
         now = monotonic()
         self.pool.expire(now)
+        # If this process was held up, what looks like silence may be waiting unread. So judge by an earlier time.
+        read_up_to, self._swept = min(now, self._swept + SWEEP), now
         for client in list(self.clients):
-            client.check(now)
+            client.check(read_up_to)
 
 
 async def _until(condition: Callable[[], bool], timeout: float) -> None:

@@ -70,8 +70,12 @@ class Rig:
         with self.connect(data) as connection:
             return read_response(connection)
 
+    def call(self, function):
+        """On the gateway's own thread."""
+        self._loop.call_soon_threadsafe(function)
+
     def begin_drain(self):
-        self._loop.call_soon_threadsafe(self._stop.set)
+        self.call(self._stop.set)
         wait_for(lambda: self.proxy.draining)
 
     def close(self):

@@ -177,6 +177,15 @@ def test_silence_before_output_is_no_stall(start):
     assert rig.record(1).ttft_ms >= 600 and rig.record(2).attempts == 1
 
 
+def test_gateways_own_pause_is_no_stall(start):
+    go = threading.Event()
+    rig = start(stream(token("a"), go.wait, FINISH, DONE), stall_timeout=1)
+    with rig.connect(raw(STREAM)) as connection:
+        read_until(connection, b'"a"')
+        rig.call(lambda: (go.set(), threading.Event().wait(1.5)))
+        assert b"error" not in read_until(connection, b"0\r\n\r\n")
+
+
 def test_frozen_replicas_request_moves(start):
     rig = start(replicas=2, stall_timeout="300ms")
     frozen = rig.replicas[0]
