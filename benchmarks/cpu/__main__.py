@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -21,8 +22,8 @@ Starter = Callable[[Launcher, Path], AbstractContextManager[Router]]
 STARTERS: dict[str, Starter] = {
     "weir": lambda launcher, _: launcher.weir("weir", {}),
     "weir-slo": lambda launcher, _: launcher.weir("weir-slo", {"policy": "slack", "slo": SLO}),
-    "weir-all": lambda launcher, _: launcher.weir_with_everything("weir-all", resume=False),
-    "weir-all-resume": lambda launcher, _: launcher.weir_with_everything("weir-all-resume", resume=True),
+    "weir-all": lambda launcher, _: launcher.weir_with_everything("weir-all", traced=0.01, resume=False),
+    "weir-worst": lambda launcher, _: launcher.weir_with_everything("weir-worst", traced=1, resume=True),
     "vllm-router": lambda launcher, peers: launcher.rust("vllm-router", [peers / "vllm-router"]),
     "smg": lambda launcher, peers: launcher.rust("smg", [peers / "smg", *SMG]),
     "vllm-router-bare": lambda launcher, peers: launcher.rust("vllm-router-bare", [peers / "vllm-router", *BARE]),
@@ -50,17 +51,18 @@ def measure(routers: list[Router], direct: Router, rounds: int, seconds: float) 
 
 
 def cells(figures: Figures, name: str) -> str:
-    """The median and range, and the ratio to the better Rust router."""
+    """The median and range, and the median ratio to the better Rust router's figure of the same round."""
     own = figures[name]
-    best = min((median(figures[peer]) for peer in RUST if peer in figures), default=None)
-    return f"{median(own):.1f} ({min(own):.1f}-{max(own):.1f}) | {f'{median(own) / best:.2f}' if best else '-'}"
+    better = min((figures[peer] for peer in RUST if peer in figures), key=median, default=None)
+    ratio = f"{median(map(truediv, own, better)):.2f}" if better else "-"
+    return f"{median(own):.1f} ({min(own):.0f}-{max(own):.0f}) | {ratio}"
 
 
 @click.command(help=__doc__)
 @click.option("--peers", type=Path, default=Path(".venv-peers/bin"), show_default=True, help="Holds the Rust routers.")
 @click.option("--router", "names", type=click.Choice(list(STARTERS)), multiple=True, help="Only this one; repeatable.")
-@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
-@click.option("--seconds", type=click.FloatRange(0.1), default=3.0, show_default=True, help="Of each measurement.")
+@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--seconds", type=click.FloatRange(0.1), default=2.0, show_default=True, help="Of each measurement.")
 @click.option("--hold", type=click.IntRange(0), default=5000, show_default=True, help="Streams for the memory figure.")
 def main(peers: Path, names: tuple[str, ...], rounds: int, seconds: float, hold: int) -> None:
     names = names or tuple(STARTERS)

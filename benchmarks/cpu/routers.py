@@ -114,7 +114,7 @@ class Launcher:
             yield router
 
     @contextmanager
-    def weir_with_everything(self, name: str, *, resume: bool) -> Iterator[Router]:
+    def weir_with_everything(self, name: str, *, traced: float, resume: bool) -> Iterator[Router]:
         redis = free_port()
         tenant = {"api_keys": [API_KEY], "requests_per_minute": 1e9, "tokens_per_minute": 1e12, "cache_salt": "salt"}
         settings = {
@@ -124,9 +124,10 @@ class Launcher:
             "experiment": {"arms": ["slack", "lmetric"], "slice": "2s"},
             "resume_streams": resume,
         }
+        sampling = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": str(traced)}
         with (
             running(["redis-server", "--bind", "127.0.0.1", "--port", redis, "--save", ""], self.folder / "redis.log"),
-            self.weir(name, settings, OTEL_EXPORTER_OTLP_ENDPOINT=self.backends[0]) as router,
+            self.weir(name, settings, OTEL_EXPORTER_OTLP_ENDPOINT=self.backends[0], **sampling) as router,
         ):
             yield router
 
