@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
 from gateway.core.errors import InputError
-from loadtest.studies.autoscale.hpa import Counts, Floats
+from loadtest.studies.autoscale.hpa import SYNC_S, Counts, Floats
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic
 from loadtest.studies.autoscale.trials import Trial, Trials, Twin
@@ -18,6 +18,8 @@ from loadtest.studies.search import find_limit
 LEVELS = (0.35, 0.65, 0.85, 1.0, 1.15, 1.45)  # of the load at which one replica just meets the target
 # The largest fleet tried. Larger ones share load a little better still, which is left as a margin.
 MOST_REPLICAS, MOST_RPS = 8, 80
+# How far attainment goes by the number of requests rather than by their work: a long prompt is shed as one miss.
+EVENNESSES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 GROUPS = 14
 STEP = 0.01
 LOADS = np.exp(np.arange(-9, 6, STEP))  # where the tables have entries
@@ -27,6 +29,7 @@ LOADS = np.exp(np.arange(-9, 6, STEP))  # where the tables have entries
 class Curves:
     """Tables by fleet size and by load per replica. Signals are per replica, and have the signal's index first."""
 
+    strain: Floats  # for each period of the traffic, the load that `attainment` goes by
     attainment: Floats
     signals: Floats
     spreads: Floats  # of the sum over the fleet, divided by the root of its size
@@ -61,7 +64,9 @@ def calibrate(traffic: Traffic, twin: Twin, target: float) -> Curves:
     pooled = [trials.run(size, 1.1 * knee * level) for level in LEVELS] if size > 1 else alone
     # Pooling smooths load as the root of the fleet's size.
     shares = (1 - np.arange(1, size + 1) ** -0.5) / (1 - size**-0.5 or 1)
-    small, large = _tables(alone, 1), _tables(pooled, size)
+    evenness = min(EVENNESSES, key=lambda each: _attainment(alone, each)[1] + _attainment(pooled, each)[1])
+    small = _attainment(alone, evenness)[0], *_signals(alone, 1)
+    large = _attainment(pooled, evenness)[0], *_signals(pooled, size)
     attainment, signals, spreads = (
         np.stack([one + share * (many - one) for share in shares], axis=-2)
         for one, many in zip(small, large, strict=True)
@@ -69,17 +74,22 @@ def calibrate(traffic: Traffic, twin: Twin, target: float) -> Curves:
     knee = float(LOADS[attainment[-1] >= target].max(initial=knee))
     sheds = alone[-1].refused_share > 0.1
     throughput = None if sheds else max(knee, *(trial.throughput for trial in pooled))
-    return Curves(attainment, signals, spreads, knee, throughput, pooled[-3].drain_s)
+    strain = (1 - evenness) * traffic.work + evenness * traffic.requests * trials.mean_work / SYNC_S
+    return Curves(strain, attainment, signals, spreads, knee, throughput, pooled[-3].drain_s)
 
 
-def _tables(trials: Sequence[Trial], size: int) -> tuple[Floats, Floats, Floats]:
-    load, offered, good, recent, readings = (
-        np.concatenate([getattr(trial, name) for trial in trials], axis=-1)
-        for name in ("load", "offered", "good", "recent_load", "signals")
-    )
+def _attainment(trials: Sequence[Trial], evenness: float) -> tuple[Floats, float]:
+    """The table, and how much of what the trials saw it leaves unexplained."""
+    load, even_load, offered, good = _joined(trials, "load", "even_load", "offered", "good")
     seen = offered > 0
-    loads, shares = _trend(load[seen], good[seen] / offered[seen], offered[seen], rising=False)
-    attainment = np.interp(LOADS, loads, shares) * np.minimum(loads[-1] / LOADS, 1)  # goodput stays where it was
+    strain, share = ((1 - evenness) * load + evenness * even_load)[seen], good[seen] / offered[seen]
+    loads, shares = _trend(strain, share, offered[seen], rising=False)
+    table = np.interp(LOADS, loads, shares) * np.minimum(loads[-1] / LOADS, 1)  # past the trials, goodput stays level
+    return table, float(np.average((share - np.interp(strain, LOADS, table)) ** 2, weights=offered[seen]))
+
+
+def _signals(trials: Sequence[Trial], size: int) -> tuple[Floats, Floats]:
+    recent, readings = _joined(trials, "recent_load", "signals")
     signals, spreads = [], []
     for name, values in zip(SIGNALS, readings, strict=True):
         loads, means = _trend(recent, values, np.ones_like(values), rising=True)
@@ -88,7 +98,11 @@ def _tables(trials: Sequence[Trial], size: int) -> tuple[Floats, Floats, Floats]
         squares = (values - np.interp(recent, LOADS, signals[-1])) ** 2
         loads, variances = _trend(recent, squares, np.ones_like(values), rising=True)
         spreads.append(np.sqrt(size * np.interp(LOADS, [0, *loads], [0, *variances])))
-    return attainment, np.array(signals), np.array(spreads)
+    return np.array(signals), np.array(spreads)
+
+
+def _joined(trials: Sequence[Trial], *names: str) -> list[Floats]:
+    return [np.concatenate([getattr(trial, name) for trial in trials], axis=-1) for name in names]
 
 
 def _trend(x: Floats, y: Floats, weights: Floats, *, rising: bool) -> tuple[Floats, Floats]:

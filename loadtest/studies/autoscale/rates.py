@@ -68,7 +68,7 @@ class RateModel:
 
     def foresight(self, part: range, target: float, most: int) -> Course:
         """A floor: the load is known beforehand, replicas start at once, and misses fall where they save the most."""
-        offered, work = (series[part.start : part.stop] for series in (self.traffic.requests, self.traffic.work))
+        offered, work = (series[part.start : part.stop] for series in (self.traffic.requests, self.curves.strain))
         sizes = np.arange(1, most + 1, dtype=np.int16)[:, None]
         good = offered * self.curves.attainment[self.curves.cell(sizes, work / sizes)]
 
@@ -85,7 +85,7 @@ class RateModel:
 
     def needed(self, period: int) -> int:
         """Replicas for the load of the minute from this period."""
-        return min(max(ceil(self.traffic.work[period : period + 4].mean() / self.curves.knee), 1), 10_000)
+        return min(max(ceil(self.curves.strain[period : period + 4].mean() / self.curves.knee), 1), 10_000)
 
     def _periods(self, scalers: Sequence[Scaler], part: range, replicas: int) -> Iterator[Period]:
         curves, hpa = self.curves, Hpa(scalers, self.cluster, replicas)
@@ -97,7 +97,7 @@ class RateModel:
         recent, backlog, before = self.traffic.work[part.start], np.zeros(len(scalers)), hpa.ready
         for period in part:
             work, ready = self.traffic.work[period], hpa.ready
-            share = curves.attainment[curves.cell(ready, (work + backlog) / ready)]
+            share = curves.attainment[curves.cell(ready, (curves.strain[period] + backlog) / ready)]
             draining = np.maximum(before - ready, 0) * curves.drain_s / SYNC_S
             yield Period(self.traffic.requests[period] * share, ready, hpa.pods + draining)
             if curves.throughput:

@@ -62,7 +62,7 @@ class AutoscaleStudy:
         progress("Calibrating the rate-level model in the twin")
         curves = calibrate(brief.traffic, brief.twin, brief.target)
         self._model = RateModel(brief.traffic, curves, brief.cluster, brief.twin.seed)
-        roomy = min(ceil(1.5 * brief.traffic.work.max() / curves.knee) + 1, MOST_REPLICAS)
+        roomy = min(ceil(1.5 * curves.strain.max() / curves.knee) + 1, MOST_REPLICAS)
         self._sizes = brief.min_replicas, brief.max_replicas or max(roomy, brief.min_replicas)
         progress("Searching")
         self._search = Search(self._model, brief.signals, *self._sizes)

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, exp
+from math import ceil
 
 import numpy as np
 from msgspec.structs import replace
-from scipy.signal import lfilter
 
 from gateway.core.record import Record
 from gateway.core.settings import Settings
@@ -20,7 +19,7 @@ from loadtest.workload.model import Request, Workload
 
 PIECES = 12  # a trial joins this many stretches of the traffic, so that each has the same mix
 MEASURED_S = 45.0
-LEAST_REQUESTS = 1200
+LEAST_REQUESTS = 900
 SIGNAL_MEMORY_S = 15.0  # how far back the load reaches that a signal answers to
 
 
@@ -36,6 +35,7 @@ class Trial:
     """Second by second, after the warm-up. Loads are work a second for each replica."""
 
     load: Floats  # over the sync period around that second
+    even_load: Floats  # the same, if every request were of the mean size
     offered: Floats  # in that period
     good: Floats
     recent_load: Floats
@@ -84,15 +84,16 @@ class Trials:
         return pieces
 
     def _workload(self, requests: int, load: float) -> Workload:
-        """Each piece keeps the pattern of its arrivals, at the pace that gives this load."""
+        """Arrivals keep their pattern within each period. Slower changes are levelled: the model sees those itself."""
         joined, clock = [], 0.0
+        edges, passed = SYNC_S * np.arange(len(self._passed) + 1), np.append(0, self._passed)
         for number, piece in enumerate(self._pieces(requests)):
             seconds = float(work_of(piece[:-1], self._twin.replica).sum()) / load
-            start, span = piece[0].arrival_s, piece[-1].arrival_s - piece[0].arrival_s
+            places = np.interp([request.arrival_s for request in piece], edges, passed)
+            times = clock + (places - places[0]) / (places[-1] - places[0] or 1) * seconds
             lap = number if requests > self._passed[-1] else 0  # a row that is used again must not find itself cached
-            for request in piece[:-1]:
+            for request, arrival_s in zip(piece[:-1], times.tolist(), strict=False):
                 ids = (hash((lap, request.hash_ids[0])), *request.hash_ids[1:]) if request.hash_ids else ()
-                arrival_s = clock + (request.arrival_s - start) / (span or 1) * seconds
                 joined.append(replace(request, arrival_s=arrival_s, hash_ids=ids))
             clock += seconds
         return Workload(joined, clock)
@@ -109,12 +110,14 @@ class Trials:
         work = work_of(workload.requests, self._twin.replica) / replicas / tick
         load = each_tick([request.arrival_s for request in workload.requests], work)
         served = np.array([record.outcome == "ok" for record in records])
-        keep = exp(-tick / SIGNAL_MEMORY_S)
+        memory = np.exp(-np.arange(0, 6 * SIGNAL_MEMORY_S, tick) / SIGNAL_MEMORY_S)
+        offered = np.convolve(each_tick([record.arrival_s for record, _ in judged]), period, "same")[kept]
         return Trial(
             load=np.convolve(load, period / len(period), "same")[kept],
-            offered=np.convolve(each_tick([record.arrival_s for record, _ in judged]), period, "same")[kept],
+            even_load=offered * self.mean_work / replicas / (len(period) * tick),
+            offered=offered,
             good=np.convolve(each_tick([r.arrival_s for r, miss in judged if not miss]), period, "same")[kept],
-            recent_load=lfilter([1 - keep], [1, -keep], load)[kept],
+            recent_load=np.convolve(load, memory / memory.sum())[kept],
             signals=signals[:, 1:][:, kept],
             throughput=float(each_tick([end_s(record) for record in records], work * served)[kept].mean()),
             refused_share=1 - float(served.mean()),

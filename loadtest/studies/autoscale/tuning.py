@@ -9,9 +9,9 @@ import numpy as np
 from loadtest.studies.autoscale.hpa import Scaler, fixed
 from loadtest.studies.autoscale.rates import RateModel
 
-THRESHOLDS = 64
+THRESHOLDS = 112
 WINDOWS_S = (60, 180, 300, 600, 1800)
-MINIMUMS = 5
+MINIMUMS = 4
 TIE = 0.01  # of GPU-hours
 # The other signals level off once the gateway sheds load, so they cannot say how far short a fleet is.
 DEMAND_PREFERENCE = 0.04
@@ -21,7 +21,7 @@ class Search:
     def __init__(self, model: RateModel, signals: Sequence[str], least: int, most: int) -> None:
         self._model = model
         tuning = model.traffic.tuning
-        peak = ceil(model.traffic.work[: tuning.stop].max() / model.curves.knee)
+        peak = ceil(model.curves.strain[: tuning.stop].max() / model.curves.knee)
         minimums = sorted({round(size) for size in np.geomspace(least, min(max(peak, least), most), MINIMUMS)})
         self.scalers = [
             Scaler(signal, threshold, minimum, most, window)

@@ -1,0 +1,61 @@
+import json
+import math
+import random
+
+import pytest
+import yaml
+
+from tests.processes import run_weir
+
+TARGET = ("--sim", "qwen-27b-h100", "--slo", "ttft=2s,tpot=100ms")
+
+
+def study(folder, rate_at, seconds, *flags):
+    """Poisson arrivals at a rate of up to 20 a second that changes with time."""
+    rng, clock, lines = random.Random(0), 0.0, []
+    while (clock := clock + rng.expovariate(20)) < seconds:
+        if rng.random() * 20 < rate_at(clock):
+            lines.append(json.dumps({"arrival_s": clock, "input_tokens": 8000, "output_tokens": 8}))
+    (folder / "trace.jsonl").write_text("\n".join(lines))
+    result = run_weir("autoscale", *TARGET, "--trace", folder / "trace.jsonl", "--out", folder, *flags, timeout=280)
+    assert result.returncode == 0, result.stderr
+    return json.loads((folder / "summary.json").read_text()), result.stdout
+
+
+def test_a_slow_swing_is_followed_on_fewer_gpu_hours(tmp_path):
+    summary, said = study(tmp_path, lambda t: 0.9 - 0.7 * math.cos(t * math.tau / 1800), 3600, "--cold-start", "30s")
+    assert (summary["verdict"], summary["basis"], summary["held_out_start_s"]) == ("scale", "twin", 1800)
+    assert summary["attainment"] > 0.93
+    assert summary["gpu_hours"] < 0.95 * summary["fixed_gpu_hours"]
+    check = summary["check"]
+    assert check["rate_model"]["attainment"] == pytest.approx(check["twin"]["attainment"], abs=0.05)
+    assert check["rate_model"]["gpu_hours"] == pytest.approx(check["twin"]["gpu_hours"], rel=0.2)
+    assert "Simulated" in said
+    assert len((tmp_path / "requests.jsonl").read_text().splitlines()) == summary["requests"]
+    (trigger,) = yaml.safe_load((tmp_path / "scaledobject.yaml").read_text())["spec"]["triggers"]
+    assert float(trigger["metadata"]["threshold"]) == summary["threshold"]
+    assert summary["headline"] in run_weir("report", tmp_path).stdout
+
+
+def test_bursts_that_outrun_the_cold_start_get_a_fixed_size(tmp_path):
+    summary, said = study(tmp_path, lambda t: 4 if 1200 < t % 2400 < 1260 else 0.02, 9600, "--cold-start", "325s")
+    assert "No threshold helps" in said
+    assert (summary["verdict"], summary["threshold"]) == ("fixed", None)
+    assert summary["attainment"] >= 0.95
+    spec = yaml.safe_load((tmp_path / "hpa.yaml").read_text())["spec"]
+    assert spec["minReplicas"] == spec["maxReplicas"] == summary["min_replicas"] > 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--sim", "qwen-27b-h100"), "--slo"),
+        (("--sim", "qwen-27b-h100", "--slo", "ttft=10ms"), "no number of replicas"),
+        ((*TARGET, "--sim", "llama-8b-h100"), "one kind"),
+        ((*TARGET, "--label", 'a="}'), "NAME=VALUE"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(tmp_path, flags, words):
+    result = run_weir("autoscale", *flags, "--workload", "512x4", "--rate", 1, "--out", tmp_path)
+    assert (result.returncode, words in result.stderr) == (2, True), result.stderr
+    assert not list(tmp_path.iterdir())
