@@ -1,6 +1,6 @@
 """Replicas' worth of offered work, counted on arrival, so that what is queued or refused is in it too."""
 
-from collections.abc import Sequence
+from collections import deque
 from math import exp
 from statistics import median
 
@@ -15,6 +15,7 @@ class Demand:
 
     def __init__(self) -> None:
         self._at = 0.0
+        self._costs: deque[Cost] = deque(maxlen=64)  # of the replicas that took the latest requests
         self._requests = self._prompt_tokens = self._placed_tokens = self._computed_tokens = 0.0
 
     def arrived(self, job: Job, now: float) -> None:
@@ -25,17 +26,16 @@ class Demand:
     def placed(self, job: Job) -> None:
         self._placed_tokens += job.prompt_tokens
         self._computed_tokens += job.new_tokens
+        if job.replica:
+            self._costs.append(job.replica.timeline.cost)
 
     def replicas(self, now: float, cost: Cost, output_tokens: float, tpot: float | None) -> float:
-        return self.needed(now, [cost], output_tokens, tpot)
-
-    def needed(self, now: float, costs: Sequence[Cost], output_tokens: float, tpot: float | None) -> float:
-        """By the median replica, so that one that is new or has learned its costs badly does not move the gauge."""
+        """Priced by the median replica in use, so that one with badly learned costs moves nothing; else by `cost`."""
         self._decay(now)
         if self._requests < 1e-3:
             return 0.0
-        known = [cost for cost in costs if cost.observations >= SETTLED] or costs
-        return self._requests / HORIZON * median(self._seconds(cost, output_tokens, tpot) for cost in known)
+        known = {each for each in self._costs if each.observations >= SETTLED} or {cost}
+        return self._requests / HORIZON * median(self._seconds(each, output_tokens, tpot) for each in known)
 
     def _seconds(self, cost: Cost, output_tokens: float, tpot: float | None) -> float:
         """A mean request's work, over the share of a replica's time that is left once it steps on pace."""

@@ -45,7 +45,7 @@ class Hpa:
         self._threshold = np.array([scaler.threshold for scaler in scalers])
         self._least = np.array([scaler.min_replicas for scaler in scalers], dtype=np.int16)
         self._most = np.array([scaler.max_replicas for scaler in scalers], dtype=np.int16)
-        self.pods: Counts = np.clip(np.int16(replicas), self._least, self._most)  # ready or not
+        self.pods: Counts = np.full_like(self._least, replicas).clip(self._least, self._most)  # ready or not
         windows = np.array([max(syncs(scaler.scale_down_window_s), 1) for scaler in scalers])
         self._in_window = np.arange(windows.max())[:, None] < windows
         # Histories, with the newest row first.

@@ -27,14 +27,15 @@ def summary(brief: Brief, answer: Answer, gpus: float, **context: Any) -> Autosc
     def outcome(name: str, scaler: Scaler | None, course: Course) -> Outcome:
         return Outcome(name=name, scaler=scaler, attainment=course.attainment, gpu_hours=gpus * course.replica_hours)
 
-    scaler, scales, check, figures = answer.scaler, answer.verdict != "fixed", None, {}
+    scaler, scales, check = answer.scaler, answer.verdict != "fixed", None
     if answer.confirmed and answer.predicted:
         course = answer.confirmed.course
         twin, predicted = outcome("Full twin", scaler, course), outcome("Rate-level model", scaler, answer.predicted)
         check = Check(start_s=course.start * SYNC_S, duration_s=_seconds(course), twin=twin, rate_model=predicted)
-        figures = asdict(summarize(answer.confirmed.records, brief.twin.settings, check.duration_s))
+        context |= asdict(summarize(answer.confirmed.records, brief.twin.settings, check.duration_s))
+    context["attainment"] = answer.course.attainment
     found = Autoscaling(
-        **figures | {"attainment": answer.course.attainment} | context,
+        **context,
         kind="autoscale",
         simulated=True,
         policy=brief.twin.settings.policy,

@@ -1,7 +1,7 @@
 """The costs under which the engine model reproduces the measured timings best."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -64,14 +64,19 @@ class Objective:
     def descend(self, profile: Profile, step: float) -> Profile:
         """Get near quickly, with slopes taken over `step` since the replay is rough at a finer scale."""
 
-        def residuals(point: Vector) -> Vector:
-            return self._residuals(_with_costs(profile, point))
-
         start = _vector(profile.costs)
+
+        def residuals(shift: Vector) -> Vector:
+            return self._residuals(_with_costs(profile, start + shift))
+
+        def slopes(shift: Vector) -> Vector:
+            nudges = step * np.eye(len(shift))
+            return np.column_stack([residuals(shift + by) - residuals(shift - by) for by in nudges]) / (2 * step)
+
         found = least_squares(
-            lambda shift: residuals(start + shift),
+            residuals,
             np.zeros_like(start),
-            jac=lambda shift: _slopes(residuals, start + shift, step),
+            jac=slopes,
             loss="soft_l1",
             f_scale=NOISE,
             max_nfev=8,
@@ -81,13 +86,17 @@ class Objective:
 
     def evolve(self, profile: Profile) -> Profile:
         """Finish without slopes: a small change can move a request to another step, so the loss has cliffs."""
+
+        def loss(point: Vector) -> float:
+            return self.loss(_with_costs(profile, point))
+
         start = _vector(profile.costs)
         spread = np.array([SPREADS.get(name, 0.6) for name in NAMES])
         population = start + spread * np.random.default_rng(0).standard_normal((2 * len(start), len(start)))
         population[0] = start
         rows = sum(len(stretch.sent) for stretch in self._stretches)
         found = differential_evolution(
-            lambda point: self.loss(_with_costs(profile, point)),
+            loss,
             Bounds(start - 5, start + 5),
             strategy="currenttobest1bin",
             init=population,
@@ -108,7 +117,7 @@ class Objective:
         bands = []
         for groups, stretch in zip(self._groups, timings, strict=True):
             for (metric, _), members in groups.items():
-                logs = np.log(np.maximum(sorted(stretch[index][metric] for index in members), 1e-6))
+                logs = np.log(sorted(max(stretch[index][metric] or 0.0, 1e-6) for index in members))
                 bands.append(WEIGHTS[metric] * logs.repeat(BANDS).reshape(BANDS, -1).mean(axis=1))
         return np.concatenate(bands)
 
@@ -121,11 +130,6 @@ def _groups(stretch: Stretch) -> dict[tuple[int, int], list[int]]:
             if value:
                 groups[metric, (request.prompt - request.cached).bit_length()].append(index)
     return groups
-
-
-def _slopes(function: Callable[[Vector], Vector], point: Vector, step: float) -> Vector:
-    shifts = step * np.eye(len(point))
-    return np.column_stack([(function(point + shift) - function(point - shift)) / (2 * step) for shift in shifts])
 
 
 def _vector(costs: Costs) -> Vector:

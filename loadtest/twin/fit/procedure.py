@@ -32,7 +32,7 @@ def fit(name: str, rows: Sequence[Row], known: Mapping[str, Any], hold_out: Sequ
     fitted, held_out = split(cut(rows), hold_out)
     longest = max(request.prompt + request.output for stretch in fitted + held_out for request in stretch.sent)
     unknown = {limit: values for limit, values in candidates(fitted, longest).items() if limit not in known}
-    roomy = {limit: values[0] for limit, values in unknown.items()}
+    roomy: dict[str, Any] = {limit: values[0] for limit, values in unknown.items()}
     graph_tokens = min(2 * known.get("max_num_seqs", 256), 512)  # vLLM's own rule
     profile = Profile(name=name, costs=first_guess(fitted), graph_tokens=graph_tokens, **roomy, **known)
     if not _has_room(profile, longest):

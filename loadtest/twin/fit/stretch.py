@@ -66,7 +66,7 @@ def cut(rows: Sequence[Row]) -> list[Stretch]:
     for row in rows:
         start = row.time if by_clock and row.time is not None else row.arrival_s
         runs[row.run, row.replica].extend(_sent(row, start))
-    stretches = []
+    stretches: list[Stretch] = []
     for (scenario, replica), sent in runs.items():
         sent.sort(key=lambda request: request.at)
         whole = scenario and len(runs) > 1 and len(sent) <= MOST_ROWS // PARTS
