@@ -134,7 +134,8 @@ def _groups(stretch: Stretch) -> dict[tuple[int, int], list[int]]:
 
 def _vector(costs: Costs) -> Vector:
     """Logarithms, so that every cost stays positive and a step means the same for each."""
-    return np.log(np.maximum(np.array(msgspec.structs.astuple(costs), dtype=float), 1e-6))
+    logs: Vector = np.log([max(cost, 1e-6) for cost in msgspec.structs.astuple(costs)])
+    return logs
 
 
 def _with_costs(profile: Profile, point: Vector) -> Profile:
