@@ -2,7 +2,6 @@
 
 import random
 import shlex
-import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +16,7 @@ from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
 from loadtest.commands.options import Setup
-from loadtest.commands.output import Output
+from loadtest.commands.output import Output, interrupt_on_signals
 from loadtest.live.endpoint import Endpoint
 from loadtest.live.run import run_load
 from loadtest.report.folder import RESULTS
@@ -81,7 +80,7 @@ def _compare(target: LiveTarget, output: Output) -> None:
 
 
 def _stay(target: LiveTarget) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     with suppress(KeyboardInterrupt), own_gateway(target.endpoint.urls, None, Settings(slo=SLO), EXPERIMENT) as gateway:
         server = replace(target.server, endpoint=Endpoint(urls=(gateway.url,)))
         say(f"Dashboard: {gateway.url}/dashboard", bold=True)

@@ -2,9 +2,9 @@
 
 import signal
 import sys
+import time
 from collections.abc import Sequence
-
-import click
+from math import inf
 
 from loadtest.commands.options import Setup
 from loadtest.report.answer import headline, leader
@@ -18,6 +18,21 @@ from loadtest.studies.measure import Measurement, Subject
 from loadtest.workload.spec import WorkloadSpec
 
 BELOW_MINIMUM, INTERRUPTED = 1, 130
+ECHO_S = 0.5
+
+
+def interrupt_on_signals() -> None:
+    """SIGTERM acts as Ctrl-C. `timeout` sends a signal twice, and the second must not cost the report."""
+    last = -inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        previous, last = last, time.monotonic()
+        if last - previous > ECHO_S:
+            raise KeyboardInterrupt
+
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, interrupt)
 
 
 class Output:
@@ -26,7 +41,7 @@ class Output:
     def __init__(self, setup: Setup, kind: str, rows: str = REQUESTS, files: Sequence[str] = RESULTS) -> None:
         self.folder = RunFolder(setup.out, kind, files)
         self._setup, self._rows = setup, rows
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a pipeline's time limit is as good as Ctrl-C
+        interrupt_on_signals()
 
     def keep(self, run: Measurement, name: str, repeat: int) -> None:
         self.folder.append(self._rows, run.records, arm=name, repeat=repeat)
@@ -35,7 +50,7 @@ class Output:
 
     def finish(self, findings: Findings, subjects: Sequence[Subject], specs: Sequence[WorkloadSpec]) -> None:
         study = findings.study
-        study.headline = study.headline or headline(study)
+        study.headline = headline(study)
         described = manifest(subjects, specs, self._setup.seed)
         self.folder.write_json(SUMMARY, study)
         self.folder.write_json(MANIFEST, described)
@@ -47,5 +62,5 @@ class Output:
             sys.exit(INTERRUPTED)
         reached, least = leader(study).attainment, self._setup.min_attainment
         if least is not None and reached < least:
-            click.echo(f"Attainment of {percent(reached)} is below --min-attainment {percent(least)}.", err=True)
+            say(f"Attainment of {percent(reached)} is below --min-attainment {percent(least)}.", err=True)
             sys.exit(BELOW_MINIMUM)

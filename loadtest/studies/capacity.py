@@ -28,22 +28,20 @@ def find_capacity(
     subject: Subject, specs: Sequence[WorkloadSpec], method: Method, needs: Needs, keep: Keep = discard
 ) -> tuple[Findings, Measurement]:
     """The findings, and the run at the first workload's capacity."""
-    finished: list[str] = []
-
-    def keeping(run: Measurement, name: str, repeat: int) -> None:
-        finished.extend([name] * bool(run.records))
-        keep(run, name, repeat)
-
-    searches = [Search(subject, spec, method, keeping) for spec in specs]
+    searches = [Search(subject, spec, method, keep) for spec in specs]
     end = EarlyEnd()
-    with end.catching(finished):
+    with end.catching(lambda: searches[0].latest):
         for search in searches:
             search.run()
-    measured = [(search, search.sweep()) for search in searches if search.runs]
-    if not measured:
+    sweeps, shown = [], {}
+    for search in searches:
+        if search.latest:
+            sweeps.append(search.sweep())
+            shown[search.label] = search.runs.get(
+                sweeps[-1].capacity_load or min(search.runs, default=0), search.latest
+            )
+    if not sweeps:
         raise InputError(f"a load point is at most {MOST_REQUESTS:,} requests or {MOST_CLIENTS:,} clients; start lower")
-    shown = {search.label: search.runs[sweep.capacity_load or min(search.runs)] for search, sweep in measured}
-    sweeps = [sweep for _, sweep in measured]
     for sweep in sweeps:
         if point := sweep.at_capacity:
             sweep.plan = plan(point, subject.target.replicas, subject.gpus or subject.target.replicas, needs)

@@ -32,7 +32,7 @@ class Compare:
 
     def run(self, description: str = "") -> Findings:
         end = EarlyEnd()
-        with end.catching(self._runs):
+        with end.catching(lambda: self._runs):
             for repeat in range(self._looks[-1]):
                 self._run_repeat(repeat)
                 if repeat + 1 in self._looks and settled(self._judge()):

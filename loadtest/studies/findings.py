@@ -30,12 +30,12 @@ class EarlyEnd:
     error: InputError | None = None
 
     @contextmanager
-    def catching(self, measured: Sequence[object]) -> Iterator[None]:
+    def catching(self, measured: Callable[[], object]) -> Iterator[None]:
         """Ctrl-C or a lost target ends the block. With nothing `measured` by then, there is nothing to report."""
         try:
             yield
         except (KeyboardInterrupt, InputError) as cause:
-            if not measured:
+            if not measured():
                 raise
             self.interrupted = True
             self.error = cause if isinstance(cause, InputError) else None

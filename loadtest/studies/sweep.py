@@ -44,12 +44,11 @@ class Repeat(NamedTuple):
 class Search:
     def __init__(self, subject: Subject, spec: WorkloadSpec, method: Method, keep: Keep = discard) -> None:
         self.runs: dict[float, Measurement] = {}  # the median repeat at each load
+        self.latest: Measurement | None = None  # all there is to show if it is stopped before its first point
         self.label = spec.label
         self._subject, self._method, self._keep = subject, method, keep
         self._loads = Loads(spec, subject.target, by_concurrency=method.goal.percentile is not None)
-        self._first_loads = (
-            self._loads.first_loads()
-        )  # now, so that a workload that cannot run costs the others nothing
+        self._first_loads = self._loads.first_loads()  # now, to refuse a bad workload before any load is sent
         self._points: dict[float, Point] = {}
         self._bracket: tuple[float, float] | None = None
         self._wave_s = 0.0
@@ -95,12 +94,7 @@ class Search:
         repeats: list[Repeat] = []
         for repeat in range(self._method.repeats):
             repeats.append(self._two_waves(load, repeat, name))
-            run = repeats[-1].run
-            self._keep(run, name, repeat + 1)
-            if run.interrupted:
-                if not self.runs and run.records:
-                    self.runs[load] = run  # all there is to show, but no point: it was not measured to its end
-                raise KeyboardInterrupt
+            self._keep(repeats[-1].run, name, repeat + 1)
             self._note_point(load, name, repeats)
         return goal.margin(self.runs[load])
 
@@ -126,9 +120,13 @@ class Search:
             workload = self._loads.build(load, seed, WAVES * SPARE * self._wave_s)
             warmup_s = self._warmup_s(workload) if method.warmup_s is None else method.warmup_s
             run = measure(self._subject, workload, seed, warmup_s, label, steady=True)
+            if run.records:
+                self.latest = run
+            if run.interrupted:
+                raise KeyboardInterrupt
             self._wave_s = _wave_s(run, workload)
             warm = method.warmup_s is not None or workload.concurrency or warmup_s >= self._wave_s
-            if run.interrupted or (warm and workload.duration_s >= WAVES * self._wave_s):
+            if warm and workload.duration_s >= WAVES * self._wave_s:
                 break
         return Repeat(run, run.result.offered_rps if workload.concurrency else workload.rate, warmup_s)
 

@@ -36,7 +36,7 @@ class Finished:
 def weir(tmp_path, monkeypatch):
     """Runs a command line in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    on_sigterm = signal.getsignal(signal.SIGTERM)
+    handlers = {stop: signal.getsignal(stop) for stop in (signal.SIGINT, signal.SIGTERM)}
 
     def run(line, *more, out="out", status=0):
         arguments = [*shlex.split(line), *more, *(["--out", out] if out else [])]
@@ -45,4 +45,5 @@ def weir(tmp_path, monkeypatch):
         return Finished(result.exit_code, result.stdout, result.output, tmp_path / (out or ""))
 
     yield run
-    signal.signal(signal.SIGTERM, on_sigterm)
+    for stop, handler in handlers.items():
+        signal.signal(stop, handler)

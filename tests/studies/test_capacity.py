@@ -1,9 +1,11 @@
+from dataclasses import replace
 from math import inf
 
 import pytest
 
 from benchmarks.studies import Case, dense_capacity
 from loadtest.studies.search import find_limit
+from loadtest.studies.simulated import SimTarget
 from loadtest.workload.spec import WorkloadSpec
 
 CAPACITY = "capacity --sim qwen-27b-h100 --policy round-robin --repeats 1"
@@ -94,6 +96,21 @@ def test_a_sweep_that_never_fails_says_so(weir):
     run = weir(f"{CAPACITY} {SLO} --workload 64x8 --duration 20 --max-load 1")
     assert "never found the limit" in run.stdout
     assert not run.summary["sweeps"][0]["limit_found"]
+
+
+@pytest.mark.parametrize("finished", [0, 1])
+def test_ctrl_c_keeps_the_points_so_far(weir, monkeypatch, finished):
+    runs, real = [], SimTarget.run
+
+    def stopped_in_time(*arguments):
+        runs.append(real(*arguments))
+        return replace(runs[-1], interrupted=len(runs) > finished)
+
+    monkeypatch.setattr(SimTarget, "run", stopped_in_time)
+    run = weir(f"{CAPACITY} {SLO} --workload 64x2 --rate 0.1 --duration 20 --max-load 1", status=130)
+    assert len(run.summary["sweeps"][0]["points"]) == finished
+    assert run.summary["requests"] == len(run.rows()) > 0
+    assert "never found the limit" in run.stdout
 
 
 def test_an_slo_that_no_load_meets_ends_the_search(weir):
