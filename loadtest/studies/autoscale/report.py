@@ -142,7 +142,7 @@ def _check(check: Check, *, whole: bool) -> Table:
 
 def _frontier(found: Autoscaling, answer: Answer, gpus: float) -> Figure:
     best = sorted((gpus * course.replica_hours, course.attainment) for course in answer.frontier)
-    series = [Series("Best scaler for other targets", best)]
+    series = [Series("Best for each target", best)]
     series += [Series(each.name, [(each.gpu_hours, each.attainment)], "dots") for each in found.alternatives]
     svg = line_chart(series, Axis("GPU-hours"), share_axis("Attainment"), [Mark("Target", y=found.target_attainment)])
     return Figure("Attainment against GPU-hours", svg, "On the held-out part, by the rate-level model.")
@@ -157,13 +157,17 @@ def _timelines(found: Autoscaling, courses: dict[str, Course], model: str) -> li
         totals, weights = np.add.reduceat(values, edges), np.add.reduceat(per * np.ones_like(values), edges)
         return [(at * SYNC_S / unit_s, t / w) for at, t, w in zip(edges, totals, weights, strict=True) if w]
 
-    replicas = [Series(f"{name}: ready", points(course.ready)) for name, course in courses.items()]
-    replicas.append(Series("With starting and draining", points(first.paid), "dashed"))
+    replicas = [Series(name, points(course.ready)) for name, course in courses.items()]
+    replicas.append(Series("Paid for", points(first.paid), "dashed"))
     shares = [Series(name, points(course.good, course.offered)) for name, course in courses.items()]
     load = [Series("Offered", points(first.offered, SYNC_S)), Series("Good", points(first.good, SYNC_S))]
     fleet, target = Mark("Fixed fleet", y=found.fixed_replicas), Mark("Target", y=found.target_attainment)
     return [
-        Figure("Replicas over time", line_chart(replicas, time, Axis("Replicas"), [fleet]), f"By {model}."),
+        Figure(
+            "Replicas over time",
+            line_chart(replicas, time, Axis("Replicas"), [fleet]),
+            f"By {model}. Starting and draining replicas are paid for.",
+        ),
         Figure("Load over time", line_chart(load, time, Axis("Requests/s"))),
         Figure("Attainment over time", line_chart(shares, time, share_axis("Attainment"), [target])),
     ]

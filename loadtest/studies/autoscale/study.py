@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from math import ceil
 
-import numpy as np
 from msgspec.structs import replace
+from scipy.ndimage import uniform_filter1d
 
 from loadtest.studies.autoscale.confirm import Confirmed, confirm
 from loadtest.studies.autoscale.curves import calibrate
@@ -152,10 +152,10 @@ class AutoscaleStudy:
         return self._run_twin(scaler, part), self._model.courses([scaler], part, self._replicas_at(scaler, part))[0]
 
     def _steepest(self) -> range:
-        """The stretch of the held-out part over which load rises the most."""
-        work = self._brief.traffic.work[self._held_out.start :]
-        length = min(syncs(self._brief.confirm_s), len(work))
-        start = self._held_out.start + int(np.correlate(work, np.linspace(-1, 1, length), "valid").argmax())
+        """The stretch of the held-out part over which load rises the most, once changes that are quicker are averaged."""
+        length = min(syncs(self._brief.confirm_s), len(self._held_out))
+        trend = uniform_filter1d(self._brief.traffic.work, length, mode="reflect")[self._held_out.start :]
+        start = self._held_out.start + int((trend[length - 1 :] - trend[: len(trend) - length + 1]).argmax())
         return range(start, start + length)
 
     def _is_small(self, part: range) -> bool:
