@@ -152,7 +152,7 @@ class AutoscaleStudy:
         return self._run_twin(scaler, part), self._model.courses([scaler], part, self._replicas_at(scaler, part))[0]
 
     def _steepest(self) -> range:
-        """The stretch of the held-out part over which load rises the most, once changes that are quicker are averaged."""
+        """The stretch of the held-out part over which load rises the most, with quicker changes averaged out."""
         length = min(syncs(self._brief.confirm_s), len(self._held_out))
         trend = uniform_filter1d(self._brief.traffic.work, length, mode="reflect")[self._held_out.start :]
         start = self._held_out.start + int((trend[length - 1 :] - trend[: len(trend) - length + 1]).argmax())
