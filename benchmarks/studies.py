@@ -139,10 +139,10 @@ def winners(policy: str, comparisons: int) -> None:
 @traces_option
 def capacity(traces: Path | None) -> None:
     cases = [
+        Case("qwen-27b-h100:2", WorkloadSpec(name="chat-1k"), "slack"),
+        Case("qwen-27b-h100:2", WorkloadSpec(name="chat"), "least-inflight"),
         Case("llama-8b-h100", WorkloadSpec(name="chat-1k"), "round-robin"),
         Case("llama-8b-h100:2", WorkloadSpec(name="long"), "lmetric"),
-        Case("qwen-27b-h100:2", WorkloadSpec(name="chat"), "least-inflight"),
-        Case("qwen-27b-h100:2", WorkloadSpec(name="chat-1k"), "slack"),
         *_trace_cases(traces, "lmetric"),
     ]
     for case in cases:

@@ -103,7 +103,7 @@ def capacity_table(sweep: Sweep) -> Table:
     if (point := sweep.at_capacity) and sweep.plan:
         facts |= _engine_facts(point, sweep.plan) | _planning_facts(sweep.plan)
     rows = [("Workload", sweep.workload), *facts.items()]
-    caption = "Past the knee, load adds as much latency as throughput. The rest is measured at capacity."
+    caption = "The knee is where goodput stops following load. The rest is measured at capacity."
     return Table("At capacity", (), rows, caption, terminal=True)
 
 

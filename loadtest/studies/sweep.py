@@ -21,7 +21,7 @@ from loadtest.workload.spec import WorkloadSpec
 WAVES = 2  # a wave is the time that a typical request or session takes
 SPARE = 1.25  # so that a slightly slower wave does not call for another run
 MOST_RERUNS = 3
-LEVEL = 0.95
+LEAST_BEND = 0.05
 SURROUNDINGS = (0.5, 1.5, 0.75, 0.25)  # multiples of capacity, measured if points are left, for the knee and the peak
 
 
@@ -82,7 +82,7 @@ class Search:
             capacity_load=passed,
             capacity_rps=self._points[passed].rate_rps if passed else 0.0,
             failed_load=failed if failed < inf else None,
-            knee_load=_knee(points),
+            knee_load=knee(points),
             peak_goodput_rps=max((point.goodput_rps for point in points), default=0.0),
             points=points,
         )
@@ -144,11 +144,12 @@ class Search:
         return overlap < (0.5 if run.result.attainment < 0.5 else 0.05)
 
 
-def _knee(points: list[Point]) -> float | None:
-    """Throughput over latency peaks at the knee, or under admission control levels off. None if it is still rising."""
-    power = {point.load: point.output_tokens_per_s / point.e2e_ms.p95 for point in points if point.e2e_ms.p95}
-    knee = min((load for load, each in power.items() if each >= LEVEL * max(power.values())), default=None)
-    return knee if knee and knee < points[-1].load else None
+def knee(points: list[Point]) -> float | None:
+    """Where goodput stops following load: the point farthest above a straight rise to the peak. None if none is far."""
+    if not (peak := max((point.goodput_rps for point in points), default=0.0)):
+        return None
+    height, load = max((point.goodput_rps / peak - point.load / points[-1].load, point.load) for point in points)
+    return load if height > LEAST_BEND else None
 
 
 def _wave_s(run: Measurement, workload: Workload) -> float:

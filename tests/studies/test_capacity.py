@@ -4,8 +4,10 @@ from math import inf
 import pytest
 
 from benchmarks.studies import Case, dense_capacity
+from loadtest.studies.results import Point
 from loadtest.studies.search import find_limit
 from loadtest.studies.simulated import SimTarget
+from loadtest.studies.sweep import knee
 from loadtest.workload.spec import WorkloadSpec
 
 CAPACITY = "capacity --sim qwen-27b-h100 --policy round-robin --repeats 1"
@@ -27,6 +29,14 @@ def test_a_search_over_integers_ends_between_neighbours():
 def test_a_search_stops_at_its_ceiling():
     limit = find_limit(lambda load: 1.0, start=1.0, ceiling=5.0)
     assert (limit.load, limit.failed, limit.points) == (5.0, inf, 4)
+
+
+@pytest.mark.parametrize(
+    ("goodputs", "load"), [([1, 2, 3, 3.2, 3.3], 3), ([1, 2, 1.5, 0.2, 0], 2), ([1, 2, 3, 4, 5], None), ([0] * 5, None)]
+)
+def test_the_knee_is_where_goodput_stops_following_load(goodputs, load):
+    points = [Point(load=n, rate_rps=n, passed=True, goodput_rps=each) for n, each in enumerate(goodputs, 1)]
+    assert knee(points) == load
 
 
 def test_capacity_matches_a_dense_sweep():
