@@ -11,7 +11,7 @@ from scipy.ndimage import uniform_filter1d
 from loadtest.studies.autoscale.confirm import Confirmed, confirm
 from loadtest.studies.autoscale.curves import calibrate
 from loadtest.studies.autoscale.findings import Verdict
-from loadtest.studies.autoscale.hpa import Cluster, Scaler, fixed, syncs
+from loadtest.studies.autoscale.hpa import Cluster, Floats, Scaler, fixed, syncs
 from loadtest.studies.autoscale.rates import Course, RateModel
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic
@@ -23,7 +23,7 @@ SMALL_PART = 25_000  # requests; a part with no more is run whole in the twin
 SPENT = 0.8  # of the allowed misses, in tuning; the rest is for a day that differs
 WORTHWHILE = 0.95  # a scaler must cost less than this share of the fixed fleet
 FAR_OFF = 1.5  # times the allowed misses
-UNEVEN = 0.3  # the load's coefficient of variation
+UNEVEN = 0.45  # the load's coefficient of variation
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,11 @@ class AutoscaleStudy:
             return "fixed"
         if tried.replica_hours < WORTHWHILE * self._course(fixed(size), self._held_out).replica_hours:
             return "scale"
-        work = self._brief.traffic.work
-        tuned_size = self._smallest_fixed(self._tuning)
-        if max(size, tuned_size) == self._sizes[0] or work.std() < UNEVEN * work.mean():
+        load, tuned_size = self._model.curves.strain, self._smallest_fixed(self._tuning)
+        if max(size, tuned_size) == self._sizes[0] or _unevenness(load) < UNEVEN:
             return "steady"
         # A held-out part that happens to be level does not show that the scaler is useless.
-        level = work[self._held_out.start :].std() < UNEVEN * work[self._held_out.start :].mean()
+        level = _unevenness(load[self._held_out.start :]) < UNEVEN
         saved = tuned.replica_hours < WORTHWHILE * self._course(fixed(tuned_size), self._tuning).replica_hours
         return "steady" if level and saved else "fixed"
 
@@ -178,3 +177,7 @@ class AutoscaleStudy:
         brief = self._brief
         self._progress(f"Running {brief.traffic.count(part):,} requests in the full twin")
         return confirm(brief.traffic, brief.twin, brief.cluster, scaler, part, self._replicas_at(scaler, part))
+
+
+def _unevenness(load: Floats) -> float:
+    return float(load.std() / load.mean())
