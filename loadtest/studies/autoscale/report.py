@@ -101,7 +101,7 @@ def _headline(found: Autoscaling) -> str:
     )
     fleet = count(found.fixed_replicas, "replica")
     if found.verdict == "steady":
-        return f"A fixed fleet of {fleet} is as good as any scaler on this load. To follow growth, scale on {rule}: {result}."
+        return f"A fixed fleet of {fleet} suffices for this load. To follow growth, scale on {rule}: {result}."
     saving = 1 - found.gpu_hours / found.fixed_gpu_hours
     return f"Scale on {rule}: {result}, {saving:.0%} fewer than a fixed fleet of {fleet}."
 
