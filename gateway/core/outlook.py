@@ -20,7 +20,6 @@ E2E_WEIGHT = 0.4  # harm under an E2E limit counts less, since no time is banked
 E2E_SAMPLE = 12  # that harm is spread over all streams, so it is estimated from about this many
 LAUNCH_SHARE = 0.5  # vLLM launches the next step before it hands out tokens, which takes up to this share of that step
 COMPANY = 2  # held requests for which one that opens a prefill step asks room too
-DEAR_LAUNCH = 0.8  # of the TPOT limit; under it, waiting for that room costs more steps than sharing one saves
 
 
 class Outlook:
@@ -57,7 +56,7 @@ class Outlook:
         timeline, cost, step = self.timeline, self.timeline.cost, self.step
         stall = cost.prefill(job.prompt_tokens, new) * timeline.stretch
         if self._launches:
-            if others_held > 0 and timeline.decoding and cost.launch > DEAR_LAUNCH * job.pace:
+            if others_held > 0 and timeline.decoding:
                 stall += min(min(others_held, COMPANY) * stall, 4 * cost.launch)
             stall += cost.launch
         wait = self.backlog + stall + step * (1 + new // TOKEN_BUDGET) + max(step, timeline.lateness)
