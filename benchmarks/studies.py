@@ -126,7 +126,7 @@ def winners(policy: str, comparisons: int) -> None:
     case = Case("qwen-27b-h100", WorkloadSpec(name="1024x64", duration_s=40), policy)
     case = case.at(case.capacity().capacity_load)
     click.echo(f"{case} at {case.spec.rate:g} requests/s, its capacity; {SPEED_NOISE:.0%} noise in speed")
-    slower = {"itself": 1.0, "10% less goodput": speed_for_gain(case, 200), "10% less speed": 1 / (1 + TRUE_GAIN)}
+    slower = {"itself": 1.0, "10% less goodput": speed_for_gain(case, 200)}
     for name, speed in slower.items():
         tally = tally_winners(case, speed, comparisons)
         click.echo(
