@@ -26,6 +26,10 @@ COMMANDS = {
 }
 
 
+class BadInput(click.ClickException):
+    exit_code = 2  # as for a bad option; 1 means that a study ran and missed its target
+
+
 class LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -43,9 +47,7 @@ class LazyGroup(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly on `weir ... | head`
         except (InputError, OSError) as error:
-            failure = click.ClickException(str(error))
-            failure.exit_code = 2
-            raise failure from error
+            raise BadInput(str(error)) from error
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
