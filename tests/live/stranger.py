@@ -116,7 +116,7 @@ class Reply(BaseHTTPRequestHandler):
         for _ in range(count):
             self.event({"choices": [{"text": " a"} if "prompt" in self.body else {"delta": {"content": " a"}}]})
 
-    def finish(self, tokens, usage=True):
+    def conclude(self, tokens, usage=True):
         self.event({"choices": [{"delta": {}, "finish_reason": "length"}]})
         if usage:
             self.event({"choices": [], "usage": self.usage(tokens)})
@@ -133,7 +133,7 @@ class Reply(BaseHTTPRequestHandler):
             return
         self.begin(**headers)
         self.tokens(tokens)
-        self.finish(tokens, usage)
+        self.conclude(tokens, usage)
 
     def hang(self):
         self.server.released.wait()

@@ -63,7 +63,7 @@ def test_a_role_chunk_and_a_comment_are_not_output(send):
         time.sleep(0.2)
         reply.tokens(5)
         time.sleep(0.2)
-        reply.finish(5)
+        reply.conclude(5)
 
     with Stranger(script=script) as server:
         [record] = send(server, api="chat").records
@@ -75,7 +75,7 @@ def test_tokens_come_from_usage_and_only_without_it_from_events(send):
     def bundled(reply):
         reply.begin()
         reply.tokens(2)
-        reply.finish(5)
+        reply.conclude(5)
 
     with Stranger(script=bundled) as server:
         [counted] = send(server).records
@@ -91,7 +91,7 @@ def test_every_token_of_many_trickling_streams_is_counted(send):
         for _ in range(30):
             reply.tokens(1)
             time.sleep(0.01)
-        reply.finish(30, usage=False)
+        reply.conclude(30, usage=False)
 
     with Stranger(script=script) as server:
         records = send(server, [Request(0.0, 20, 30)] * 40).records
@@ -153,7 +153,7 @@ def test_a_queued_request_waits_while_the_server_serves_others(send):
             reply.tokens(1)
             time.sleep(0.05)
         reply.server.released.set()
-        reply.finish(60)
+        reply.conclude(60)
 
     with Stranger(script=script) as server:
         records = send(server, [Request(0.0, 20, 2), Request(0.0, 20, 60)], timeout_s=2.0).records
