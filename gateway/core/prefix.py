@@ -9,7 +9,6 @@ from itertools import repeat
 from xxhash import xxh3_64
 
 BLOCK_BYTES = 512
-BLOCK_IDS = 128  # for prompts given as token ids
 AGES = 32  # the index forgets in steps of one part in this many
 
 

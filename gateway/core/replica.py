@@ -64,14 +64,13 @@ class Replica:
         return self.timeline.context - self._shared_tokens + state + self.gauges.stranger_tokens
 
     def uncached(self, job: Job) -> int:
-        """Tokens of this prompt that it would have to compute. The last one always is."""
-        cached = int(self.prefixes.match(job.blocks) * job.block_tokens)
-        return max(job.prompt_tokens - cached, 1)
+        """Tokens of this prompt that it would have to compute."""
+        return _tokens_after(job, self.prefixes.match(job.blocks))
 
     def take(self, job: Job, now: float) -> None:
         matched = self.prefixes.match(job.blocks)
         if not job.remote:
-            job.new_tokens = max(job.prompt_tokens - int(matched * job.block_tokens), 1)
+            job.new_tokens = _tokens_after(job, matched)
         job.shared = job.blocks[matched - 1] if matched else None
         if job.shared is not None:
             count, tokens = self._sharers.get(job.shared) or (0, max(job.prompt_tokens - job.new_tokens, 0))
@@ -96,3 +95,8 @@ class Replica:
         if load.kv_usage is not None and self.kv_tokens:
             extra_kv = load.kv_usage * self.kv_tokens - (self.timeline.context - self._shared_tokens)
         self.gauges.read(load, extra_kv, now)
+
+
+def _tokens_after(job: Job, cached_blocks: int) -> int:
+    """The last token is always computed."""
+    return max(job.prompt_tokens - int(cached_blocks * job.block_tokens), 1)

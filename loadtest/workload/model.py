@@ -8,6 +8,7 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.record import Record
+from loadtest.studies.summary import end_s
 
 MAX_REQUESTS = 1_000_000  # in one workload, which is held in memory
 
@@ -84,8 +85,7 @@ class Workload:
             return max(self.duration_s, max((record.arrival_s for record in records), default=0.0))
         if len(records) < len(self.requests) and self.duration_s < float("inf"):
             return self.duration_s
-        ends = (record.arrival_s + (record.total_ms or record.e2e_ms or 0.0) / 1000 for record in records)
-        return min(self.duration_s, max(ends, default=0.0)) or 1.0
+        return min(self.duration_s, max(map(end_s, records), default=0.0)) or 1.0
 
 
 def subset(requests: Sequence[Request], indices: Sequence[int]) -> list[Request]:
