@@ -52,8 +52,8 @@ class Exchange:
         self.status: int | None = None
         self.meter: Meter | None = None
         self.attempt: Attempt | None = None
-        tracer, header = proxy.telemetry.tracer, request.header
-        self.trace = tracer.begin(header.get(b"traceparent"), header.get(b"tracestate")) if tracer else None
+        tracer, header = proxy.telemetry.tracer, request.header.get
+        self.trace = tracer.begin(header(b"traceparent"), header(b"tracestate"), self.arrived) if tracer else None
 
     def begin(self, *, may_wait: bool = True) -> None:
         proxy = self.proxy

@@ -1,8 +1,9 @@
-"""The OpenTelemetry SDK's providers and the gen_ai.server.* metrics. Imported only when export is on.
+"""The OpenTelemetry SDK's providers. Imported only when export is on.
 
 The SDK reads the other OTEL_* variables itself, exports from its own threads, and drops spans when its queue is full.
 """
 
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -17,8 +18,9 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 from gateway import __version__
 from gateway.core.job import Job
 from gateway.core.record import Record
-from gateway.telemetry.metrics import RESPONSE_BUCKETS, TOKEN_BUCKETS, WAIT_BUCKETS
-from gateway.telemetry.tracing import Trace, Tracer, error_type, operation_attributes
+from gateway.telemetry.otel_metrics import FixedHistograms, SdkHistograms, ServerMetrics
+from gateway.telemetry.otel_switch import wants_deltas, wants_exponential_buckets
+from gateway.telemetry.tracing import Trace, Tracer
 
 OTLP = "opentelemetry.exporter.otlp.proto"
 
@@ -29,13 +31,13 @@ class Otel:
         resource = ours.merge(OTELResourceDetector().detect())
         self._providers: list[TracerProvider | MeterProvider] = []
         self.tracer = self._start_traces(resource, traces) if traces else None
-        self._metrics = self._start_metrics(resource, metrics) if metrics else None
+        self._metrics = [self._start_metrics(resource, exporter) for exporter in metrics]
 
     def finish(self, record: Record, job: Job | None, model: str, trace: Trace | None) -> None:
         if trace:
             trace.finish(record, job, model)
-        if self._metrics:
-            self._metrics.observe(record, model)
+        for metrics in self._metrics:
+            metrics.observe(record, model)
 
     def close(self, timeout: float) -> None:
         """Export what is left, but do not let a dead collector keep the process alive."""
@@ -51,39 +53,15 @@ class Otel:
         for name in exporters:
             provider.add_span_processor(BatchSpanProcessor(_span_exporter(name)))
         self._providers.append(provider)
-        return Tracer(provider.get_tracer("weir", __version__))
+        return Tracer(provider)
 
-    def _start_metrics(self, resource: Resource, exporters: Sequence[str]) -> "ServerMetrics":
-        readers = [PeriodicExportingMetricReader(_metric_exporter(name)) for name in exporters]
-        provider = MeterProvider(readers, resource, shutdown_on_exit=False)
+    def _start_metrics(self, resource: Resource, exporter: str) -> ServerMetrics:
+        otlp = exporter != "console"
+        fixed = FixedHistograms(deltas=otlp and wants_deltas(os.environ))
+        reader = PeriodicExportingMetricReader(_metric_exporter(exporter), metric_producers=[fixed])
+        provider = MeterProvider([reader], resource, shutdown_on_exit=False)
         self._providers.append(provider)
-        return ServerMetrics(provider)
-
-
-class ServerMetrics:
-    def __init__(self, provider: MeterProvider) -> None:
-        meter = provider.get_meter("weir", __version__)
-        self._duration, self._ttft, self._tpot = (
-            meter.create_histogram(f"gen_ai.server.{name}", "s", text, explicit_bucket_boundaries_advisory=buckets)
-            for name, text, buckets in (
-                ("request.duration", "Time to the last output, or to the failure.", RESPONSE_BUCKETS),
-                ("time_to_first_token", "Time to the first output of a successful response.", WAIT_BUCKETS),
-                ("time_per_output_token", "Time for each further token of a successful response.", TOKEN_BUCKETS),
-            )
-        )
-
-    def observe(self, record: Record, model: str) -> None:
-        attributes = operation_attributes(record, model)
-        if error := error_type(record):
-            self._duration.record((record.total_ms or 0.0) / 1000, {**attributes, "error.type": error})
-            return
-        for histogram, value in (
-            (self._duration, record.e2e_ms),
-            (self._ttft, record.ttft_ms),
-            (self._tpot, record.tpot_ms),
-        ):
-            if value is not None:
-                histogram.record(value / 1000, attributes)
+        return SdkHistograms(provider) if otlp and wants_exponential_buckets(os.environ) else fixed
 
 
 def _span_exporter(name: str) -> SpanExporter:

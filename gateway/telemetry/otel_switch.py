@@ -1,10 +1,11 @@
-"""Decides from the standard OTEL_* variables whether OpenTelemetry is on, without importing it."""
+"""Decides from the standard OTEL_* variables whether and how OpenTelemetry exports, without importing it."""
 
 from __future__ import annotations
 
 import logging
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gateway.core.errors import InputError
@@ -29,9 +30,7 @@ def start_otel() -> Otel | None:
 
 def exporters(signal: str, environment: Mapping[str, str]) -> list[str]:
     """Each is "console", "grpc" or "http". An unknown value is reported and passed over: it must not stop a gateway."""
-
-    def variable(name: str) -> str:
-        return environment.get(f"OTEL_{name}", "").strip().lower()
+    variable = partial(_variable, environment)
 
     def otlp(name: str) -> str:
         return variable(f"EXPORTER_OTLP_{signal}_{name}") or variable(f"EXPORTER_OTLP_{name}")
@@ -43,6 +42,19 @@ def exporters(signal: str, environment: Mapping[str, str]) -> list[str]:
     for name in names - {"otlp", "console", "none"}:
         log.warning("OTEL_%s_EXPORTER=%s is ignored; use otlp, console or none", signal, name)
     return [_transport(otlp("PROTOCOL")) if name == "otlp" else name for name in sorted(names & {"otlp", "console"})]
+
+
+def wants_deltas(environment: Mapping[str, str]) -> bool:
+    return _variable(environment, "EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE") in ("delta", "lowmemory")
+
+
+def wants_exponential_buckets(environment: Mapping[str, str]) -> bool:
+    aggregation = _variable(environment, "EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION")
+    return aggregation == "base2_exponential_bucket_histogram"
+
+
+def _variable(environment: Mapping[str, str], name: str) -> str:
+    return environment.get(f"OTEL_{name}", "").strip().lower()
 
 
 def _transport(protocol: str) -> str:

@@ -1,4 +1,4 @@
-"""A request's spans, named by the GenAI semantic conventions.
+"""A request's spans.
 
     chat MODEL          the gateway's part of the caller's trace
       queue             before each attempt, and before a refusal
@@ -6,61 +6,92 @@
         prefill         sent, to first output
         decode          first output, to last
 
-Phases are written afterwards from the job's timestamps, so tracing adds nothing to the path of a token.
+Phases are written afterwards from the job's timestamps, so tracing adds nothing to the path of a token. The sampler is
+asked before any span is made, since one that records nothing still costs a tenth of a request.
 """
 
+import logging
 import time
-from collections.abc import Mapping
+from random import getrandbits
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.sampling import Decision
+from opentelemetry.trace import Span, SpanKind, StatusCode, TraceFlags, TraceState
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from gateway import __version__
 from gateway.core.job import Job
 from gateway.core.record import Record
-
-Attributes = Mapping[str, str | int | float | bool | None]
-
-OPERATIONS = {
-    "/v1/chat/completions": "chat",
-    "/v1/responses": "chat",
-    "/v1/messages": "chat",
-    "/v1/completions": "text_completion",
-}
+from gateway.telemetry.conventions import Attributes, error_type, span_attributes
 
 _W3C = TraceContextTextMapPropagator()
+_NO_CALLER = Context()
 
-
-class Tracer:
-    def __init__(self, tracer: trace.Tracer) -> None:
-        self._tracer = tracer
-
-    def begin(self, traceparent: bytes | None, tracestate: bytes | None = None) -> "Trace":
-        given = {"traceparent": traceparent, "tracestate": tracestate}
-        headers = {name: value.decode("latin-1") for name, value in given.items() if value}
-        return Trace(self._tracer, _W3C.extract(headers, Context()))
+logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # it would log every client's malformed tracestate
 
 
 class Trace:
-    def __init__(self, tracer: trace.Tracer, caller: Context) -> None:
+    """One that is not sampled. Its replicas are told so, under the caller's trace id."""
+
+    def __init__(self, header_lines: bytes) -> None:
+        self._header_lines = header_lines
+
+    def attempt(self, job: Job) -> bytes:
+        """Begin an attempt, and return the header lines that make it the replica's parent."""
+        return self._header_lines
+
+    def end_attempt(self, job: Job, error: str | None) -> None:
+        pass
+
+    def finish(self, record: Record, job: Job | None, model: str) -> None:
+        pass
+
+
+class _DrawnIds(RandomIdGenerator):
+    """Gives a new trace the id by which the sampler has already judged it."""
+
+    trace_id = 0
+
+    def generate_trace_id(self) -> int:
+        return self.trace_id
+
+
+class Tracer:
+    def __init__(self, provider: TracerProvider) -> None:
+        self._ids = provider.id_generator = _DrawnIds()
+        self._sampler = provider.sampler
+        self._tracer = provider.get_tracer("weir", __version__)
+
+    def begin(self, traceparent: bytes | None, tracestate: bytes | None, arrived: float) -> Trace:
+        caller = _read_headers(traceparent, tracestate) if traceparent else _NO_CALLER
+        if caller:
+            parent = trace.get_current_span(caller).get_span_context()
+            trace_id, flags = parent.trace_id, parent.trace_flags & TraceFlags.RANDOM_TRACE_ID
+        else:
+            trace_id, flags = getrandbits(128) or 1, TraceFlags.RANDOM_TRACE_ID
+        sampling = self._sampler.should_sample(caller, trace_id, "request", SpanKind.SERVER)
+        if sampling.decision is Decision.DROP:
+            return Trace(_header_lines(trace_id, getrandbits(64) or 1, flags, sampling.trace_state))
+        self._ids.trace_id = trace_id
+        return SampledTrace(self._tracer, caller, arrived)
+
+
+class SampledTrace(Trace):
+    def __init__(self, tracer: trace.Tracer, caller: Context, arrived: float) -> None:
         self._tracer = tracer
-        self._caller = caller
-        self._began = time.monotonic()
         self._epoch = time.time_ns() - time.monotonic_ns()
-        self._request: Span | None = None
+        self._request = tracer.start_span("request", caller, SpanKind.SERVER, start_time=self._nanoseconds(arrived))
         self._attempt: Span | None = None
 
     def attempt(self, job: Job) -> bytes:
-        """Open an attempt's span, and return the header lines that make it the replica's parent."""
-        span = request = self._request_span(job)
-        if request.is_recording():
-            self._phase("queue", request, job.entered, job.sent)
-            span = self._attempt = self._start("attempt", request, job.sent, SpanKind.CLIENT)
-            _describe(span, {"weir.attempt": job.attempts, "weir.replica": job.replica.name if job.replica else None})
-        headers: dict[str, str] = {}
-        _W3C.inject(headers, trace.set_span_in_context(span))
-        return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode("latin-1")
+        self._phase("queue", self._request, job.entered, job.sent)
+        span = self._attempt = self._start("attempt", self._request, job.sent, SpanKind.CLIENT)
+        _describe(span, {"weir.attempt": job.attempts, "weir.replica": job.replica.name if job.replica else None})
+        own = span.get_span_context()
+        return _header_lines(own.trace_id, own.span_id, own.trace_flags, own.trace_state)
 
     def end_attempt(self, job: Job, error: str | None) -> None:
         span, self._attempt, now = self._attempt, None, time.monotonic()
@@ -75,25 +106,16 @@ class Trace:
         span.end(self._nanoseconds(now))
 
     def finish(self, record: Record, job: Job | None, model: str) -> None:
-        span = self._request_span(job)
-        if not span.is_recording():
-            return
+        span, attributes = self._request, span_attributes(record, job, model)
         if job and self._attempt:
             self.end_attempt(job, error_type(record))
         elif job and job.entered:
             self._phase("queue", span, job.entered, time.monotonic())
-        operation = operation_attributes(record, model)
-        span.update_name(f"{operation['gen_ai.operation.name']} {model}".strip())
-        _describe(span, {**operation, **_request_attributes(record, job)})
+        span.update_name(f"{attributes['gen_ai.operation.name']} {model}".strip())
+        _describe(span, attributes)
         if record.outcome == "failed" or (record.status or 0) >= 500:  # a 4xx is no error of a server's span
             span.set_status(StatusCode.ERROR, error_type(record))
         span.end(self._nanoseconds(time.monotonic()))
-
-    def _request_span(self, job: Job | None) -> Span:
-        if not self._request:
-            start = self._nanoseconds(min(job.arrived, self._began) if job else self._began)
-            self._request = self._tracer.start_span("request", self._caller, SpanKind.SERVER, start_time=start)
-        return self._request
 
     def _start(self, name: str, parent: Span, start: float, kind: SpanKind = SpanKind.INTERNAL) -> Span:
         return self._tracer.start_span(
@@ -107,40 +129,17 @@ class Trace:
         return self._epoch + int(monotonic * 1e9)
 
 
-def operation_attributes(record: Record, model: str) -> dict[str, str]:
-    """Attributes with few values, fit for metrics too. `model` is empty unless a replica lists it."""
-    route = record.route or "request"
-    operation = OPERATIONS.get(route) or route.rpartition("/")[2]
-    provider = "anthropic" if route.startswith("/v1/messages") else "openai"
-    attributes = {"gen_ai.operation.name": operation, "gen_ai.provider.name": provider}
-    return {**attributes, "gen_ai.request.model": model} if model else attributes
+def _read_headers(traceparent: bytes, tracestate: bytes | None) -> Context:
+    """Empty unless `traceparent` is valid."""
+    headers = {"traceparent": [traceparent.decode("latin-1")]}
+    if tracestate:
+        headers["tracestate"] = [tracestate.decode("latin-1")]
+    return _W3C.extract(headers, _NO_CALLER)
 
 
-def error_type(record: Record) -> str | None:
-    return None if record.outcome == "ok" else record.reason or record.outcome
-
-
-def _request_attributes(record: Record, job: Job | None) -> Attributes:
-    counted = record.outcome == "ok" and not record.estimated
-    return {
-        "gen_ai.request.stream": record.stream,
-        "gen_ai.request.max_tokens": job.max_tokens if job else None,
-        "gen_ai.request.choice.count": record.choices if record.choices > 1 else None,
-        "gen_ai.response.time_to_first_chunk": record.ttft_ms and record.ttft_ms / 1000,
-        "gen_ai.usage.input_tokens": record.input_tokens if counted else None,
-        "gen_ai.usage.output_tokens": record.output_tokens if counted else None,
-        "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
-        "http.route": record.route,
-        "http.response.status_code": record.status,
-        "error.type": error_type(record),
-        "weir.request_id": record.request_id,
-        "weir.outcome": record.outcome,
-        "weir.replica": record.replica,
-        "weir.policy": record.policy,
-        "weir.arm": record.arm,
-        "weir.tenant": record.tenant,
-        "weir.class": record.service_class,
-    }
+def _header_lines(trace_id: int, span_id: int, flags: int, state: TraceState | None) -> bytes:
+    parent = b"traceparent: 00-%032x-%016x-%02x\r\n" % (trace_id, span_id, flags)
+    return b"%btracestate: %b\r\n" % (parent, state.to_header().encode("latin-1")) if state else parent
 
 
 def _describe(span: Span, attributes: Attributes) -> None:

@@ -1,10 +1,18 @@
+import re
 import socket
 import subprocess
 import sys
+from itertools import product
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from gateway.core.job import Job
+from gateway.core.record import Record
 from gateway.telemetry.otel_switch import exporters
+from gateway.telemetry.tracing import Tracer
 from tests.processes import environment, gateway, wait_for
 from tests.scripted import ScriptedReplica, status
 from tests.telemetry.collector import Collector, attributes
@@ -120,3 +128,52 @@ def test_when_off_nothing_is_imported_and_the_callers_context_passes():
 def test_the_standard_variables_choose_the_exporters(variables, traces, metrics):
     env = {f"OTEL_{name}": value for name, value in variables.items()}
     assert (exporters("TRACES", env), exporters("METRICS", env)) == (traces, metrics)
+
+
+def traced(monkeypatch, sampler, traceparent=None, tracestate=None):
+    """The header lines that the replica gets for one request, and its spans."""
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", sampler)
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.5")
+    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    job = Job(arrived=1.0, model="m", prompt_tokens=1)
+    trace = Tracer(provider).begin(traceparent and traceparent.encode(), tracestate, job.arrived)
+    sent = dict(line.split(": ") for line in trace.attempt(job).decode().splitlines())
+    trace.finish(Record(arrival_s=0.0), job, "m")
+    return sent, exporter.get_finished_spans()
+
+
+@pytest.mark.parametrize(
+    ("sampler", "sampled"),
+    [  # for a low trace id that its caller did not and did sample, then a high one
+        ("always_on", "1111"),
+        ("always_off", "0000"),
+        ("traceidratio", "1100"),
+        ("parentbased_always_on", "0101"),
+        ("parentbased_always_off", "0101"),
+        ("parentbased_traceidratio", "0101"),
+    ],
+)
+def test_every_standard_sampler_continues_the_callers_trace(monkeypatch, sampler, sampled):
+    for (trace_id, flags), expected in zip(product(("1" * 32, "e" * 32), ("00", "01")), sampled, strict=True):
+        sent, spans = traced(monkeypatch, sampler, f"00-{trace_id}-{CALLER}-{flags}", b"vendor=1")
+        assert re.fullmatch(f"00-{trace_id}-[0-9a-f]{{16}}-0{expected}", sent["traceparent"])
+        assert (sent["tracestate"], len(spans)) == ("vendor=1", 3 * int(expected))
+
+
+def test_a_new_trace_is_judged_once_by_the_id_that_it_gets(monkeypatch):
+    seen = set()
+    for _ in range(64):
+        sent, spans = traced(monkeypatch, "parentbased_traceidratio")
+        _, trace_id, _, flags = sent["traceparent"].split("-")
+        low = trace_id[16] < "8"
+        assert (flags, [span.context.trace_id for span in spans]) == (
+            ("03", [int(trace_id, 16)] * 3) if low else ("02", [])
+        )
+        seen.add(low)
+    assert seen == {True, False}
+
+
+def test_a_malformed_tracestate_is_dropped_and_not_logged(monkeypatch, caplog):
+    sent, _ = traced(monkeypatch, "always_on", TRACEPARENT, b"not a pair")
+    assert (list(sent), caplog.text) == (["traceparent"], "")
