@@ -240,7 +240,7 @@ class Dispatcher:
             return
         replica.take(job, now)
         if job.stream:
-            job.predicted_ttft = now - job.arrived + replica.timeline.until_first_token(now)
+            job.predicted_ttft = job.expected - job.arrived + replica.timeline.delays.usual
         self._demand[job.model].placed(job)
         self.peers.changed(job, now)
 

@@ -78,7 +78,8 @@ class Job(msgspec.Struct, eq=False, kw_only=True):
 
     # The timeline's own.
     first: float | None = None  # when its first token came
-    origin: float = 0.0  # the replica's chunk clock one chunk before that
+    expected: float = 0.0  # when it would come, by the engine's work alone
+    origin: float = 0.0  # the replica's chunk clock one chunk before it came; until then, when the request was sent
     paced_from: float = inf  # with g tokens it is on pace if the next comes by this time + g * `pace`
     prefill: float = 0.0  # predicted seconds
     launches: bool = False  # its prefill does not share a step with the one before

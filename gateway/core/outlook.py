@@ -20,6 +20,7 @@ E2E_WEIGHT = 0.4  # harm under an E2E limit counts less, since no time is banked
 E2E_SAMPLE = 12  # that harm is spread over all streams, so it is estimated from about this many
 LAUNCH_SHARE = 0.5  # vLLM launches the next step before it hands out tokens, which takes up to this share of that step
 COMPANY = 2  # held requests for which one that opens a prefill step asks room too
+MOST_DELAY = 0.5  # of a TTFT limit. Only requests that are sent show a delay to be over, so it must not stop them all
 
 
 class Outlook:
@@ -27,7 +28,7 @@ class Outlook:
 
     def __init__(self, replica: Replica, lengths: Mapping[str, Lengths]) -> None:
         self.replica, self.timeline = replica, replica.timeline
-        self.step = self.backlog = self.kv_used = 0.0
+        self.step = self.backlog = self.kv_used = self._delay = 0.0
         self.too_long: dict[int, float] = {}  # by priority, a stall found to do too much damage; only saves work
         self._lengths = lengths
         self._launches = True
@@ -42,6 +43,8 @@ class Outlook:
         elif now == self._now:
             return
         self._now, self.backlog, self._launches = now, timeline.backlog(now), timeline.launches(now, self.step)
+        timeline.delays.expire(now)
+        self._delay = max(timeline.delays.usual, timeline.delays.intake)
         if gauges.strangers_waiting:
             # Their prompts are of unknown size: take them to be as long as those of theirs that are running.
             prompt = max(gauges.stranger_tokens / max(timeline.strangers - gauges.strangers_waiting, 1), 256)
@@ -59,7 +62,8 @@ class Outlook:
             if others_held > 0 and timeline.decoding:
                 stall += min(min(others_held, COMPANY) * stall, 4 * cost.launch)
             stall += cost.launch
-        wait = self.backlog + stall + step * (1 + new // TOKEN_BUDGET) + max(step, timeline.lateness)
+        delay = min(self._delay, MOST_DELAY * job.first_limit)
+        wait = self.backlog + stall + step * (1 + new // TOKEN_BUDGET) + max(step, delay)
         if job.generates:
             step += (cost.weights[CONTEXT] * job.prompt_tokens + cost.weights[DECODED] * job.choices) * timeline.stretch
         return stall, wait, step
@@ -69,7 +73,8 @@ class Outlook:
         cost = self.timeline.cost
         if cost.observations < 3:
             return 0.0
-        return cost.prefill(job.prompt_tokens, new) + cost.launch + self.step_alone(job) + self.timeline.lateness
+        delay = min(self.timeline.delays.usual, MOST_DELAY * job.first_limit)
+        return cost.prefill(job.prompt_tokens, new) + cost.launch + self.step_alone(job) + delay
 
     def step_alone(self, job: Job) -> float:
         return self.timeline.cost.step(job.prompt_tokens, job.choices)
@@ -104,6 +109,7 @@ class Outlook:
     def _damage_to_starting(self, job: Job, stall: float, slower: float) -> float:
         """These have banked nothing. One that shares a step with the new prompt gets its first token later."""
         now, step = self._now, self.step
+        unread = max(self.timeline.delays.intake, step)  # for so long after it is sent, a request may not have begun
         full_step = self.timeline.cost.weights[PREFILLED] * TOKEN_BUDGET
         all_done = now + self.backlog + stall + 3 * slower
         total = behind = 0.0  # `behind` is the prefill time of those sent after `other`
@@ -111,9 +117,9 @@ class Outlook:
             unhurried = not other.stream and other.paced_from > all_done and not other.slo.e2e and other.slo.tpot
             if not unhurried and other.priority <= job.priority and not other.late:
                 ahead, age = max(self.backlog - behind, 0.0), now - other.sent
-                first = now + ahead + 2 * step
+                first = now + ahead + 2 * step + max(unread - step - age, 0.0)
                 spare = other.arrived + TTFT_MARGIN * other.first_limit - first
-                push = 1.0 if age < step or ahead > full_step else LAUNCH_SHARE
+                push = 1.0 if age < unread or ahead > full_step else LAUNCH_SHARE
                 if push * min(behind, full_step) <= spare < push * min(behind + stall, full_step):
                     total += 1
                 resumes = first + behind - (max(full_step - other.prefill, 0.0) if age < step / 2 else 0.0)

@@ -7,16 +7,19 @@ or another gateway's) be followed like the rest.
 """
 
 from gateway.core.cost import CONTEXT, DECODED, LAUNCHES, PAIRS, PREFILLED, SETTLED, STEPS, Cost
+from gateway.core.delays import Delays
 from gateway.core.job import Job
 
 RESOLUTION = 0.001
 WINDOW = 0.3  # busy seconds that make an observation
 LONG_WINDOW = 3.0  # after which one is taken even with a prefill under way
+PIPELINE = 2  # steps that end between sending a request to a busy engine and its first token, at the least
 
 
 class Timeline:
     def __init__(self) -> None:
         self.cost = Cost()
+        self.delays = Delays()
         self.starting: dict[Job, None] = {}  # sent, without a first token; in the order sent
         self.decoding: dict[Job, None] = {}
         self.chunks = 0.0
@@ -27,7 +30,6 @@ class Timeline:
         self.strangers = 0  # requests on the replica that no gateway has told of
         self.stretch = 1.0  # how much slower they make everything
         self.idle_since = -float("inf")
-        self.lateness = 0.0  # the median delay of a first token beyond its engine work: network, tokenizing
         self.changes = 0  # grows when anything but the time does
 
         self._streams: dict[Job, None] = {}  # the decoding requests that have a live progress cell
@@ -62,10 +64,6 @@ class Timeline:
         left = self._prefill_work - (now - self._prefill_began)
         return max(left, 0.1 * self._prefill_work, -0.5 * left)
 
-    def until_first_token(self, now: float) -> float:
-        """Seconds that the request sent last has to wait."""
-        return self.backlog(now) + (self.step if self.decoding else 0.0) + self.lateness
-
     def launches(self, now: float, step: float) -> bool:
         """Whether a prompt sent now needs a step of its own, rather than sharing the last one's."""
         return not self.starting or now - next(reversed(self.starting)).sent >= step / 2
@@ -73,22 +71,24 @@ class Timeline:
     def send(self, job: Job, now: float) -> None:
         self.advance(now)
         step = self.step
+        queued_step = step if self.decoding else 0.0
         if not self.starting:
-            self._prefill_began = now + (step if self.decoding else 0.0)
+            self._prefill_began = now + queued_step
         job.first, job.launches = None, self.launches(now, step)
         job.prefill = self._predict_prefill(job)
         job.mark = None if job.stream or job.remote else self._totals.copy()
         self.starting[job] = None
         self._count(job, 1)
         self._count_pending(job, 1)
+        job.expected, job.origin = now + self.backlog(now) + queued_step, self.chunks
 
     def first_token(self, job: Job, now: float) -> None:
         self.advance(now, 0.0)
         if job not in self.starting:
             return
         if job.predicted_ttft is not None and self.cost.observations >= SETTLED:
-            late = now - job.arrived > job.predicted_ttft
-            self.lateness = max(self.lateness + (1 if late else -1) * (0.001 + 0.05 * self.lateness), 0.0)
+            passed_over = max(self.chunks - job.origin - PIPELINE, 0.0) * self.tokens_per_chunk
+            self.delays.add(now - job.expected, passed_over * self.step, now)
         job.late = now - job.arrived > job.first_limit
         self._finish_prefill(job, now)
         self._close_window(at_first=True)
@@ -132,6 +132,9 @@ class Timeline:
             totals[DECODED] += decoded
             self.chunks += chunks
             self.changes += 1
+            if self.starting and self._streams and self._prefill_began < now:
+                # Time that went into decoding did not go into the prefills.
+                self._prefill_began = min(self._prefill_began + steps * self.step, now)
         if self.starting:
             self._assume_prefills(now)
         else:

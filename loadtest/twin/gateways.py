@@ -60,7 +60,8 @@ class Gateways:
         text_bytes = max(1, round(request.input_tokens * BYTES_PER_TOKEN * spread))
         estimate = dispatcher.sizes.estimate(self._model, text_bytes)
         prompt, output = max(1, request.input_tokens), max(1, request.output_tokens)
-        sequence = Sequence(prompt, output, chain_blocks(request.hash_ids, request.block_tokens, prompt))
+        shareable = chain_blocks(request.hash_ids, request.block_tokens, prompt)
+        sequence = Sequence(prompt, output, shareable, request.stream)
         blocks = [key for key, _ in sequence.blocks]
         if blocks:  # the rest of the prompt takes room in the gateway's index too
             blocks += islice(self._unshared, ceil(prompt / request.block_tokens) - len(blocks))

@@ -28,11 +28,12 @@ class Costs(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     graph_launch_ms: Cost = 0.0  # instead, if the step is small enough to have a CUDA graph
     mixed_launch_ms: Cost = 0.0  # on top, if it decodes too: linear attention then runs two sets of kernels
     launch_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0  # of the step, run before its last kernel is queued
-    # Between the client and the engine. The API server does the last three one at a time.
+    # Between the client and the engine. The API server does all but the first one at a time.
     latency_ms: Cost = 0.0
     request_ms: Cost = 0.0
     intake_us: Cost = 0.0  # for each prompt token, on the way in
     detokenize_us: Cost = 0.0  # for each prompt token, before the first output
+    output_us: Cost = 0.0  # for each token of a stream
 
     def step_s(self, prefill: int, decodes: int, context: int, pairs: float) -> float:
         k = self.overlap

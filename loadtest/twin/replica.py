@@ -44,7 +44,7 @@ class SimReplica:
 
     def set_speed(self, speed: float) -> None:
         self._rouse()
-        self.engine.speed = speed
+        self.engine.set_speed(speed)
         self._wake_by(self.engine.due)
 
     def catch_up(self, now: float) -> None:

@@ -26,6 +26,7 @@ class Scheduler:
         self.counters = Counters()
         self.waiting: deque[Sequence] = deque()
         self.decoding: dict[Sequence, int] = {}  # to the step of its last token
+        self.streams = 0  # of those, how many are streamed
         self._context = 0  # tokens that the decoding sequences hold
         self._longest = 0  # the most that one of them holds
         self._prefilling: Sequence | None = None
@@ -51,7 +52,7 @@ class Scheduler:
         paused = []
         while len(self.decoding) > self.cache.free:
             paused.append(self._preempt())
-        batch = Batch(len(self.decoding), self.context, paused=paused)
+        batch = Batch(len(self.decoding), self.context, self.streams, paused=paused)
         self.decode(1)
         while batch.decodes + batch.prefill < self._budget:
             sequence = self._prefilling or (None if paused else self._admit())
@@ -106,6 +107,7 @@ class Scheduler:
         self._context += sequence.length
         self._longest = max(self._longest, sequence.length)
         self.decoding[sequence] = last = self._step + sequence.output - sequence.made
+        self.streams += sequence.stream
         heappush(self._endings, (last, next(self._order), sequence))
         batch.started.append(sequence)
 
@@ -128,6 +130,7 @@ class Scheduler:
             self._prefilling = None
         else:
             del self.decoding[sequence]
+            self.streams -= sequence.stream
             decoded = self._step - sequence.since
             sequence.made += decoded
             sequence.computed = sequence.length = sequence.length + decoded

@@ -22,6 +22,7 @@ class Sequence:
     prompt: int
     output: int
     blocks: Blocks
+    stream: bool = True
     owner: Any = None  # the driver's handle
     warm: int = 0  # prompt tokens known to be cached, when a recorded request is replayed without its history
 
@@ -39,6 +40,7 @@ class Batch:
 
     decodes: int
     context: int
+    streams: int  # of those that decode, how many are streamed
     prefill: int = 0
     pairs: float = 0.0
     paused: list[Sequence] = field(default_factory=list)  # preempted: no token in this step

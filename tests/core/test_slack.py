@@ -6,6 +6,7 @@ from random import Random
 import msgspec
 import pytest
 
+from gateway.core.cost import PRIOR
 from gateway.core.job import Usage
 from gateway.core.settings import ServiceClass, Settings
 from gateway.core.slo import Slo
@@ -20,10 +21,10 @@ CHAT = Slo(ttft=1.0, tpot=0.05)
 OVERLOAD = 28  # requests a second; one replica carries about 20
 
 
-def traffic(rate, seconds=30, seed=0, **fields):
+def traffic(rate, seconds=30, seed=0, answer=4.8, **fields):
     draw, requests, now = Random(seed), [], 0.0
     while (now := now + draw.expovariate(rate)) < seconds:
-        lengths = min(draw.lognormvariate(6.8, 0.8), 8000), min(draw.lognormvariate(4.8, 0.7), 1000)
+        lengths = min(draw.lognormvariate(6.8, 0.8), 8000), min(draw.lognormvariate(answer, 0.7), 1000)
         requests.append(Request(now, *(int(length) + 1 for length in lengths), **fields))
     return Workload(requests, seconds)
 
@@ -70,7 +71,7 @@ def test_light_load_is_neither_refused_nor_held():
 def test_it_relearns_when_a_replica_changes_speed(before, after):
     workload = traffic(OVERLOAD, 50)
     changing = simulation(workload, f"llama-8b-h100@{before}")
-    changing.clock.at(20, lambda now: setattr(changing.replicas["sim-0"].engine, "speed", after))
+    changing.clock.at(20, lambda now: changing.replicas["sim-0"].set_speed(after))
     changed, steady = (
         attainment([record for record in records if record.arrival_s > 28])
         for records in (changing.run(), run(workload, f"llama-8b-h100@{after}"))
@@ -162,6 +163,27 @@ def test_first_tokens_come_about_when_predicted():
     twin.on_record.append(lambda r, job, now: r.ttft_ms and ratios.append(r.ttft_ms / 1000 / job.predicted_ttft))
     twin.run()
     assert 0.8 < sorted(ratios)[len(ratios) // 2] < 1.25
+
+
+def test_it_holds_up_when_the_api_server_is_too_busy_to_read_requests():
+    [spec] = parse_fleet(["llama-8b-h100"])
+    costs = msgspec.structs.replace(spec.profile.costs, output_us=140)
+    records = run(
+        traffic(OVERLOAD, 40, answer=5.3), [replace(spec, profile=msgspec.structs.replace(spec.profile, costs=costs))]
+    )
+    assert attainment(records) > 0.8
+    assert kept_promises(records) > 0.95
+
+
+def test_a_spell_of_late_first_tokens_does_not_shut_a_replica_out():
+    dispatcher, now = fleet(1, slo=CHAT), 0.0
+    for delay in [0.02] * 20 + [3.0] * 150:
+        request = arrive(dispatcher, now)
+        stream(dispatcher, request, now := now + delay)
+        dispatcher.replicas["a"].timeline.cost.weights[:] = PRIOR  # so that the delay is not taken for work
+        dispatcher.end(request, now, Usage(100, 1))
+    assert dispatcher.replicas["a"].timeline.delays.usual > CHAT.ttft
+    assert not any(arrive(dispatcher, now + 0.001 * n).late for n in range(3))
 
 
 def test_embeddings_teach_the_prefill_cost_and_are_shed_by_it():

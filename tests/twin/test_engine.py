@@ -14,8 +14,8 @@ from loadtest.twin.sequence import Sequence, chain_blocks
 END = sys.float_info.max
 
 
-def profile(launch_ms=0.0, **limits):
-    costs = Costs(weights_ms=10, token_us=0, launch_ms=launch_ms, graph_launch_ms=launch_ms)
+def profile(launch_ms=0.0, output_us=0.0, **limits):
+    costs = Costs(weights_ms=10, token_us=0, launch_ms=launch_ms, graph_launch_ms=launch_ms, output_us=output_us)
     return Profile(name="m", costs=costs, **{"kv_tokens": 10_000, "block_tokens": 1, **limits})
 
 
@@ -81,6 +81,21 @@ def test_a_slow_launch_holds_back_the_step_before_it():
     engine.add(late, 0.05)
     times = [batch.at for batch in iter(lambda: engine.emit(END), None)]
     assert times == pytest.approx([0.2, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("streams", "stream", "gap", "held"), [(200, True, 0.02, True), (200, False, 0.01, False), (128, True, 0.01, False)]
+)
+def test_many_streams_slow_the_api_server_and_keep_a_request_out(streams, stream, gap, held):
+    engine, late = Engine(profile(output_us=100, kv_tokens=100_000)), sequence(10, 1)
+    for _ in range(streams):
+        engine.add(Sequence(1, 100, (), stream), 0.0)
+    early = list(iter(lambda: engine.emit(0.2), None))
+    engine.add(late, 0.2)
+    rest = list(iter(lambda: engine.emit(END), None))
+    first = next(place for place, batch in enumerate(rest) if late in batch.started)
+    assert early[-1].at - early[-2].at == pytest.approx(gap)
+    assert first > 16 if held else first <= 3
 
 
 @settings(max_examples=60, deadline=None)

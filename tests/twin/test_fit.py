@@ -9,7 +9,7 @@ from gateway.core.settings import Settings
 from loadtest.twin.fit.procedure import fit
 from loadtest.twin.fit.replay import misses
 from loadtest.twin.fit.stretch import Row, cut, split
-from loadtest.twin.fleet import parse_fleet
+from loadtest.twin.fleet import ReplicaSpec, parse_fleet
 from loadtest.twin.profile import load_profile
 from loadtest.twin.simulation import simulate
 from loadtest.workload.model import Request, Workload
@@ -45,6 +45,17 @@ def test_a_fit_finds_the_costs_and_the_token_budget():
     assert all(abs(miss.error) < 0.1 for miss in result.misses)
     assert (result.inferred, result.profile.max_num_batched_tokens) == (["max_num_batched_tokens"], 2048)
     assert result.profile.costs.token_us == pytest.approx(50, rel=0.1)
+
+
+def test_the_cost_of_output_is_fitted_where_many_streams_show_it():
+    small = load_profile(SMALL)
+    true = replace(small, kv_tokens=100_000, max_num_seqs=256, costs=replace(small.costs, output_us=300))
+    rows = []
+    for name, clients in (("closed-1", 1), ("closed-24", 24), ("closed-150", 150), ("open", 200)):
+        workload = Workload([Request(0.0, 16, 32)] * clients, inf, clients)
+        records = simulate(workload, [ReplicaSpec(true)], Settings(policy="round-robin"))
+        rows += [Row(**asdict(record), scenario=name) for record in records]
+    assert fit("small", rows, {}).profile.costs.output_us == pytest.approx(300, rel=0.1)
 
 
 def test_no_request_is_both_fitted_and_checked():

@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from scipy.optimize import Bounds, differential_evolution, least_squares
 
+from loadtest.twin.api_server import MERGING
+from loadtest.twin.fit.limits import peaks
 from loadtest.twin.fit.replay import replay
 from loadtest.twin.fit.stretch import Stretch, Timing
 from loadtest.twin.profile import Costs, Profile
 
 Vector = NDArray[np.float64]
 
-NAMES = Costs.__struct_fields__
 FLOORS = {"weights_ms": 0.001, "overlap": 1.0}
 CEILINGS = {"weights_ms": 1e6, "overlap": 8.0, "launch_share": 1.0}
 SPREADS = {"weights_ms": 0.03, "token_us": 0.08, "overlap": 0.3, "context_ns": 0.3}  # left in doubt by the descent
@@ -46,6 +47,7 @@ def first_guess(stretches: Sequence[Stretch]) -> Costs:
         request_ms=0.2,
         intake_us=1.0,
         detokenize_us=1.0,
+        output_us=90.0,  # as on the host of the built-in profiles
     )
 
 
@@ -54,7 +56,9 @@ class Objective:
 
     def __init__(self, stretches: Sequence[Stretch], guess: Costs) -> None:
         self._stretches = stretches
-        self._guess = _vector(guess)
+        crowded = any(peaks(stretch)[0] > MERGING for stretch in stretches)  # or nothing shows the cost of output
+        self._names = [name for name in Costs.__struct_fields__ if crowded or name != "output_us"]
+        self._guess = self._vector(guess)
         self._groups = [_groups(stretch) for stretch in stretches]
         self._measured = self._bands([[request.measured for request in stretch.sent] for stretch in stretches])
 
@@ -64,10 +68,10 @@ class Objective:
     def descend(self, profile: Profile, step: float) -> Profile:
         """Get near quickly, with slopes taken over `step` since the replay is rough at a finer scale."""
 
-        start = _vector(profile.costs)
+        start = self._vector(profile.costs)
 
         def residuals(shift: Vector) -> Vector:
-            return self._residuals(_with_costs(profile, start + shift))
+            return self._residuals(self._with_costs(profile, start + shift))
 
         def slopes(shift: Vector) -> Vector:
             nudges = step * np.eye(len(shift))
@@ -82,16 +86,16 @@ class Objective:
             max_nfev=8,
             ftol=1e-3,
         )
-        return _with_costs(profile, start + found.x)
+        return self._with_costs(profile, start + found.x)
 
     def evolve(self, profile: Profile) -> Profile:
         """Finish without slopes: a small change can move a request to another step, so the loss has cliffs."""
 
         def loss(point: Vector) -> float:
-            return self.loss(_with_costs(profile, point))
+            return self.loss(self._with_costs(profile, point))
 
-        start = _vector(profile.costs)
-        spread = np.array([SPREADS.get(name, 0.6) for name in NAMES])
+        start = self._vector(profile.costs)
+        spread = np.array([SPREADS.get(name, 0.6) for name in self._names])
         population = start + spread * np.random.default_rng(0).standard_normal((2 * len(start), len(start)))
         population[0] = start
         rows = sum(len(stretch.sent) for stretch in self._stretches)
@@ -107,11 +111,11 @@ class Objective:
             polish=False,
             seed=0,
         )
-        return _with_costs(profile, found.x)
+        return self._with_costs(profile, found.x)
 
     def _residuals(self, profile: Profile) -> Vector:
         modelled = self._bands([replay(profile, stretch) for stretch in self._stretches])
-        return np.concatenate([modelled - self._measured, PULL * (_vector(profile.costs) - self._guess)])
+        return np.concatenate([modelled - self._measured, PULL * (self._vector(profile.costs) - self._guess)])
 
     def _bands(self, timings: list[list[Timing]]) -> Vector:
         bands = []
@@ -120,6 +124,18 @@ class Objective:
                 logs = np.log(sorted(max(stretch[index][metric] or 0.0, 1e-6) for index in members))
                 bands.append(WEIGHTS[metric] * logs.repeat(BANDS).reshape(BANDS, -1).mean(axis=1))
         return np.concatenate(bands)
+
+    def _vector(self, costs: Costs) -> Vector:
+        """Logarithms, so that every cost stays positive and a step means the same for each."""
+        logs: Vector = np.log([max(getattr(costs, name), 1e-6) for name in self._names])
+        return logs
+
+    def _with_costs(self, profile: Profile, point: Vector) -> Profile:
+        values = {
+            name: float(f"{np.clip(value, FLOORS.get(name, 0.0), CEILINGS.get(name, 1e9)):.4g}")
+            for name, value in zip(self._names, np.exp(point), strict=True)
+        }
+        return replace(profile, costs=replace(profile.costs, **values))
 
 
 def _groups(stretch: Stretch) -> dict[tuple[int, int], list[int]]:
@@ -130,17 +146,3 @@ def _groups(stretch: Stretch) -> dict[tuple[int, int], list[int]]:
             if value:
                 groups[metric, (request.prompt - request.cached).bit_length()].append(index)
     return groups
-
-
-def _vector(costs: Costs) -> Vector:
-    """Logarithms, so that every cost stays positive and a step means the same for each."""
-    logs: Vector = np.log([max(cost, 1e-6) for cost in msgspec.structs.astuple(costs)])
-    return logs
-
-
-def _with_costs(profile: Profile, point: Vector) -> Profile:
-    values = {
-        name: float(f"{np.clip(value, FLOORS.get(name, 0.0), CEILINGS.get(name, 1e9)):.4g}")
-        for name, value in zip(NAMES, np.exp(point), strict=True)
-    }
-    return msgspec.structs.replace(profile, costs=Costs(**values))

@@ -11,7 +11,7 @@ ASSUMED_CONTEXT = 131_072
 
 def candidates(stretches: Sequence[Stretch], longest: int) -> dict[str, list[int]]:
     """For each limit, first a value that the records do not reach, then those that would have held them back."""
-    sequences, tokens = map(max, zip(*map(_peaks, stretches), strict=True))
+    sequences, tokens = map(max, zip(*map(peaks, stretches), strict=True))
     tight = [max(round(tokens * factor), longest + 64) for factor in (1.0, 1.02, 1.1)]
     return {
         "max_model_len": [max(ASSUMED_CONTEXT, longest)],
@@ -21,7 +21,7 @@ def candidates(stretches: Sequence[Stretch], longest: int) -> dict[str, list[int
     }
 
 
-def _peaks(stretch: Stretch) -> tuple[int, float]:
+def peaks(stretch: Stretch) -> tuple[int, float]:
     """The most sequences seen decoding at once, and the most tokens that they held."""
     spans = sorted((r.first, r.until, r.prompt, r.output) for r in stretch.sent if r.first and r.first < r.until)
     running: list[tuple[float, float, int, int]] = []

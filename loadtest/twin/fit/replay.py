@@ -33,7 +33,9 @@ class Miss(NamedTuple):
 def replay(profile: Profile, stretch: Stretch) -> list[Timing]:
     """The model's timing for each request that has a measured one, and an empty timing for the others."""
     engine, origin = Engine(profile), stretch.sent[0].at
-    sequences = [Sequence(r.prompt, r.output, r.blocks, warm=r.cached) for r in stretch.sent]
+    sequences = [
+        Sequence(r.prompt, r.output, r.blocks, stream=r.first is not None, warm=r.cached) for r in stretch.sent
+    ]
     events = [(request.at, False, index) for index, request in enumerate(stretch.sent)]
     events += [(request.until, True, index) for index, request in enumerate(stretch.sent) if not request.whole]
     firsts: dict[Sequence, float] = {}

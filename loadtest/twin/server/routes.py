@@ -82,7 +82,7 @@ class Routes:
             output, reason = body.answer(tokens, self._profile.context_limit, None if chat else COMPLETION_TOKENS)
             blocks = body.blocks(prompt, self._profile.block_tokens)
             for _ in range(body.n or 1):
-                reply.add(Sequence(tokens, output, blocks), reason)
+                reply.add(Sequence(tokens, output, blocks, bool(body.stream)), reason)
         self._pacer.submit(reply)
 
     def _embed(self, connection: Connection, body: Body) -> None:
