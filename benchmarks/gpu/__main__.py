@@ -1,6 +1,7 @@
 """weir before real vLLM on one 80 GB GPU, in about 25 minutes: python -m benchmarks.gpu --traces DIR --out DIR
 
-Run it where vLLM, weir, psutil and vllm-router are installed. With --rehearse it needs no GPU and uses `weir sim`.
+Run it where vLLM, weir, psutil and vllm-router are installed. Two rehearsals need no GPU: `--engine sim` uses
+`weir sim`, and `--engine timed` the vLLM of `make test-vllm`, with a worker that sleeps as long as the GPU would work.
 """
 
 import sys
@@ -10,7 +11,7 @@ import click
 
 from benchmarks.fronts import bench
 from benchmarks.gpu import admission, fleet, testers
-from benchmarks.gpu.engines import Engine, Engines
+from benchmarks.gpu.engines import KINDS, Engine, Engines, write_shape
 
 PARTS = ("azure-conv", "mooncake-conv", "testers", "fleet")
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
@@ -30,10 +31,10 @@ def warm_up(engines: list[Engine], out: Path) -> None:
 @click.option("--models", type=FOLDER, default=".gpu/models", help="Where model shapes are written, or found.")
 @click.option("--peers", type=FOLDER, default=Path(sys.executable).parent, help="Has vllm-router.")
 @click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS)
-@click.option("--rehearse", is_flag=True)
-def main(traces: Path, out: Path, models: Path, peers: Path, parts: tuple[str, ...], rehearse: bool) -> None:
+@click.option("--engine", "kind", type=click.Choice(KINDS), default="gpu")
+def main(traces: Path, out: Path, models: Path, peers: Path, parts: tuple[str, ...], kind: str) -> None:
     out.mkdir(parents=True)
-    engines = Engines(None if rehearse else models, out)
+    engines = Engines(kind, models, out)
     if set(parts) - {"fleet"}:
         with engines.launched("8b", 1, kv_gib=56) as (engine,):
             plans = [plan for key, plan in admission.PLANS.items() if key in parts]
@@ -44,7 +45,7 @@ def main(traces: Path, out: Path, models: Path, peers: Path, parts: tuple[str, .
             for study in studies:
                 study.run(engine.url)
             if "testers" in parts:
-                testers.run(engine.url, models / "8b", out)
+                testers.run(engine.url, engines.vllm, write_shape(models, "8b"), out)
     if "fleet" in parts:
         with engines.launched("1b", 2, kv_gib=28) as pair:
             warm_up(pair, out / "warm-1b")

@@ -1,4 +1,4 @@
-"""vLLM replicas with random weights on one GPU, or simulated ones for a rehearsal."""
+"""vLLM replicas with random weights on one GPU, or stand-ins for a rehearsal."""
 
 import json
 import os
@@ -16,7 +16,10 @@ import httpx
 from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import free_port
 
-VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+KINDS = ("gpu", "timed", "sim")
+CHECKOUT = Path(__file__).parents[2]
+PROFILE = "llama-8b-h100"
+SPEEDS = {"8b": 1, "1b": 2}  # of a stand-in, against the profile
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -56,8 +59,14 @@ class Engine:
 
 @dataclass
 class Engines:
-    models: Path | None  # where the model shapes are kept; None rehearses on `weir sim`
+    kind: str
+    models: Path  # where the model shapes are kept
     logs: Path
+
+    @property
+    def vllm(self) -> list[str]:
+        python = sys.executable if self.kind == "gpu" else str(CHECKOUT / ".venv-vllm/bin/python")
+        return [python, "-m", "vllm.entrypoints.cli.main"]
 
     @contextmanager
     def launched(self, shape: str, count: int, kv_gib: int) -> Iterator[list[Engine]]:
@@ -72,24 +81,29 @@ class Engines:
 
     def _launch(self, shape: str, index: int, kv_gib: int) -> Engine:
         port, log = free_port(), self.logs / f"{shape}-{index}.log"
-        if self.models:
-            command = [*VLLM, "serve", str(write_shape(self.models, shape)), "--served-model-name", MODEL]
-            command += ["--load-format=dummy", "--attention-backend=FLASH_ATTN", "--gpu-memory-utilization=0.1"]
-            command += [f"--kv-cache-memory-bytes={kv_gib << 30}", "--enable-prompt-tokens-details"]
-            command += ["--disable-uvicorn-access-log"]
-        else:
-            speed = 1 if shape == "8b" else 2
-            command = [sys.executable, "-m", "weir", "sim", f"llama-8b-h100@{speed}", "--model", MODEL]
         environment = os.environ | ENVIRONMENT | {"VLLM_CACHE_ROOT": str(self.logs / "cache" / f"{shape}-{index}")}
+        if self.kind == "timed":
+            environment |= {"CPUSHIM": "timed", "CPUSHIM_PROFILE": PROFILE, "CPUSHIM_SPEED": str(SPEEDS[shape])}
+            environment |= {"CPUSHIM_KV_TOKENS": str(kv_gib << 13), "PYTHONPATH": str(CHECKOUT), "OMP_NUM_THREADS": "1"}
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [*command, "--host=127.0.0.1", f"--port={port}"],
+                [*self._command(shape, kv_gib), "--host=127.0.0.1", f"--port={port}"],
                 env=environment,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
         return Engine(f"http://127.0.0.1:{port}", process, log)
+
+    def _command(self, shape: str, kv_gib: int) -> list[str]:
+        if self.kind == "sim":
+            return [sys.executable, "-m", "weir", "sim", f"{PROFILE}@{SPEEDS[shape]}", "--model", MODEL]
+        command = [*self.vllm, "serve", str(write_shape(self.models, shape)), "--served-model-name", MODEL]
+        command += ["--load-format=dummy", "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+        if self.kind == "timed":  # with the limits that vLLM picks on an H100
+            return [*command, "--enforce-eager", "--max-num-seqs=1024", "--max-num-batched-tokens=8192"]
+        memory = ["--gpu-memory-utilization=0.1", f"--kv-cache-memory-bytes={kv_gib << 30}"]
+        return [*command, "--attention-backend=FLASH_ATTN", *memory]
 
 
 def write_shape(models: Path, shape: str) -> Path:

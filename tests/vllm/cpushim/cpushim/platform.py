@@ -1,9 +1,15 @@
-"""CPUSHIM=script or CPUSHIM=model chooses the worker."""
+"""CPUSHIM=script, model or timed chooses the worker."""
 
 import os
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
+
+WORKERS = {
+    "model": "cpushim.worker.LlamaWorker",
+    "script": "cpushim.worker.ScriptWorker",
+    "timed": "cpushim.timed.TimedWorker",
+}
 
 
 class ShimPlatform(Platform):
@@ -31,6 +37,6 @@ class ShimPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        name = {"model": "LlamaWorker", "script": "ScriptWorker"}[os.environ["CPUSHIM"]]
-        vllm_config.parallel_config.worker_cls = f"cpushim.worker.{name}"
-        vllm_config.scheduler_config.async_scheduling = False
+        mode = os.environ["CPUSHIM"]
+        vllm_config.parallel_config.worker_cls = WORKERS[mode]
+        vllm_config.scheduler_config.async_scheduling = mode == "timed"
