@@ -1,7 +1,6 @@
 """`weir autoscale`: the signal, threshold, minimum and scale-down window that hold the SLO on the fewest GPU-hours."""
 
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,13 +9,13 @@ import click
 
 from gateway.core.errors import InputError
 from gateway.options import DURATION, Parsed, policy_option
-from loadtest.commands.options import SHARE, URL, Setup, describe, study_options
-from loadtest.commands.output import BELOW_MINIMUM, Output
+from loadtest.commands.options import Setup, study_options
+from loadtest.commands.output import Output
+from loadtest.commands.values import SHARE, URL, number
 from loadtest.commands.workload_options import workload_options
 from loadtest.report.folder import MANIFEST, REQUESTS, RESULTS, SUMMARY
 from loadtest.report.manifest import manifest
 from loadtest.report.terminal import say
-from loadtest.report.units import percent
 from loadtest.studies.autoscale import report
 from loadtest.studies.autoscale.days import Days
 from loadtest.studies.autoscale.hpa import Cluster
@@ -27,6 +26,7 @@ from loadtest.studies.autoscale.traffic import open_loop, recorded
 from loadtest.studies.autoscale.trials import Twin
 from loadtest.studies.live import LiveTarget
 from loadtest.studies.simulated import SimTarget
+from loadtest.studies.summary import has_slo
 from loadtest.twin.fit.calibration import Calibration
 from loadtest.twin.fit.procedure import fit
 from loadtest.twin.fleet import ReplicaSpec
@@ -48,16 +48,7 @@ def _name(text: str) -> str:
     return text
 
 
-def _amount(text: str) -> float:
-    try:
-        if 1e-3 <= float(text) <= 1e5:
-            return float(text)
-    except ValueError:
-        pass
-    raise InputError(f"{text!r} is not a number from 0.001 to 100,000")
-
-
-AMOUNT, REPLICAS = Parsed("number", _amount), click.IntRange(1, MOST_REPLICAS)
+AMOUNT, REPLICAS = number("number", 1e-3, 1e5), click.IntRange(1, MOST_REPLICAS)
 option = partial(click.option, show_default=True)
 
 
@@ -114,7 +105,7 @@ def command(
         traffic = Days(workload, day_peak, day_swing, setup.seed).traffic(replica)
         described = f"Two days built from {spec.label} ({day_peak / day_swing:.3g} to {day_peak:g} requests/s)"
     else:
-        traffic, described = recorded(workload, replica), describe(spec)
+        traffic, described = recorded(workload, replica), spec.description
     twin, searched = Twin(replica, settings, setup.seed), tuple(dict.fromkeys(signals or SIGNALS))
     brief = Brief(traffic, twin, cluster, target, searched, min_replicas, max_replicas, confirm)
     answer = AutoscaleStudy(brief, partial(say, err=True)).answer()
@@ -130,14 +121,11 @@ def command(
         folder.write(name, text)
     folder.publish(report.page(found, answer, gpus_per_replica))
     say(f"Manifests: {', '.join(FILES)} in {folder.path}")
-    if found.attainment < (setup.min_attainment or 0.0):
-        say(f"Attainment of {percent(found.attainment)} is below --min-attainment.", err=True)
-        sys.exit(BELOW_MINIMUM)
+    output.exit_if_below_minimum(found.attainment)
 
 
 def _cluster(setup: Setup, cold_start: float | None, scrape_delay: float) -> Cluster:
-    settings = setup.settings
-    if not (settings.slo or settings.model_slos or settings.classes):
+    if not has_slo(setup.settings):
         raise InputError("give the --slo to hold, such as --slo ttft=1s,tpot=50ms")
     if cold_start is None and isinstance(setup.target, SimTarget):
         cold_start = setup.target.fleet[0].profile.cold_start_s

@@ -4,7 +4,7 @@ import click
 from msgspec.structs import asdict
 
 from gateway.options import policy_option
-from loadtest.commands.options import Setup, describe, study_options, warmup_option
+from loadtest.commands.options import Setup, study_options, warmup_option
 from loadtest.commands.output import Output
 from loadtest.commands.workload_options import workload_options
 from loadtest.report.folder import REQUESTS
@@ -30,5 +30,5 @@ def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> None:
     run = measure(subject, spec.build(setup.seed), setup.seed, warmup_s or 0.0, label=spec.label)
     run.require_records()
     output.folder.append(REQUESTS, run.records)
-    study = Study(**asdict(run.result), **context_of(subject, describe(spec), [run], run.interrupted))
+    study = Study(**asdict(run.result), **context_of(subject, spec.description, [run], run.interrupted))
     output.finish(Findings(study, {subject.name: run.detail()}), [subject], [spec])

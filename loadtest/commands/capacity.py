@@ -6,12 +6,14 @@ import click
 
 from gateway.core.errors import InputError
 from gateway.options import Parsed, policy_option
-from loadtest.commands.options import SHARE, Setup, study_options, warmup_option
+from loadtest.commands.options import Setup, study_options, warmup_option
 from loadtest.commands.output import Output
-from loadtest.commands.workload_options import parse_number, workloads_options
+from loadtest.commands.values import SHARE, number, parse_number
+from loadtest.commands.workload_options import workloads_options
 from loadtest.report.folder import REQUESTS, SWEEP
 from loadtest.studies.capacity import Needs, find_capacity
 from loadtest.studies.goal import Goal
+from loadtest.studies.summary import has_slo
 from loadtest.studies.sweep import Method
 from loadtest.workload.spec import WorkloadSpec
 
@@ -37,11 +39,11 @@ def _api_prices(text: str) -> tuple[float, float]:
     type=Parsed("p", lambda text: parse_number(text.lower().removeprefix("p"), 1, 100)),
     help="Hold this percentile to each limit instead, and sweep concurrency unless --rate or --speed is given.",
 )
-@click.option("--max-load", type=Parsed("load", parse_number), help="Never go above this rate, speed or concurrency.")
+@click.option("--max-load", type=number("load"), help="Never go above this rate, speed or concurrency.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=3, show_default=True, metavar="N", help="At each load.")
 @warmup_option
-@click.option("--gpus", type=Parsed("n", parse_number), help="In the whole target.  [default: one a replica]")
-@click.option("--demand", type=Parsed("rps", parse_number), help="Count the replicas needed for this rate.")
+@click.option("--gpus", type=number("n"), help="In the whole target.  [default: one a replica]")
+@click.option("--demand", type=number("rps"), help="Count the replicas needed for this rate.")
 @click.option("--gpu-hour-price", type=Parsed("price", _price), help="Adds the cost of a million good tokens.")
 @click.option(
     "--api-price",
@@ -83,8 +85,7 @@ def command(
 
 
 def _goal(setup: Setup, attainment: float | None, percentile: float | None) -> Goal:
-    settings = setup.settings
-    if not settings.slo and (percentile or not (settings.model_slos or settings.classes)):
+    if not (setup.settings.slo if percentile else has_slo(setup.settings)):
         raise InputError("capacity is the highest load within an SLO; give one, such as --slo ttft=1s,tpot=50ms")
     if attainment is None:
         return Goal(setup.min_attainment or Goal.attainment, percentile)

@@ -8,9 +8,10 @@ import click
 
 from gateway.core.errors import InputError
 from gateway.options import POLICY, Parsed
-from loadtest.commands.options import Setup, describe, parse_url, study_options, warmup_option
+from loadtest.commands.options import Setup, study_options, warmup_option
 from loadtest.commands.output import Output
-from loadtest.commands.workload_options import parse_number, workload_options
+from loadtest.commands.values import parse_number, parse_url
+from loadtest.commands.workload_options import workload_options
 from loadtest.studies.compare import Compare
 from loadtest.studies.measure import Subject
 from loadtest.workload.spec import WorkloadSpec
@@ -99,7 +100,7 @@ def command(
     if len(subjects) < 2:
         raise InputError("a comparison needs two arms; repeat --policy or --deployment")
     output = Output(setup, "compare")
-    findings = Compare(subjects, spec, repeats, warmup_s, setup.seed, output.keep).run(describe(spec))
+    findings = Compare(subjects, spec, repeats, warmup_s, setup.seed, output.keep).run(spec.description)
     output.finish(findings, subjects, [spec])
 
 

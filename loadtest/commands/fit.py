@@ -1,6 +1,5 @@
 """`weir fit`: an engine profile from records, or from a calibration of a live replica."""
 
-import os
 from collections.abc import Sequence
 from itertools import count, islice
 from pathlib import Path
@@ -9,9 +8,11 @@ from typing import Any
 import click
 
 from gateway.core.errors import InputError
-from loadtest.commands.options import URL
+from loadtest.commands.options import api_key_option
+from loadtest.commands.values import URL
 from loadtest.live.endpoint import Endpoint
 from loadtest.live.probe import probe
+from loadtest.report.folder import REQUESTS, check_writable
 from loadtest.report.page import Page, Section, Table
 from loadtest.report.terminal import say, show
 from loadtest.report.units import count as counted
@@ -29,7 +30,7 @@ FILE = click.Path(path_type=Path, dir_okay=False)
 @click.command()
 @click.argument("records", required=False, type=click.Path(path_type=Path))
 @click.option("--url", type=URL, help="Calibrate this idle replica instead; it takes about a minute.")
-@click.option("--api-key", metavar="KEY", envvar="WEIR_TARGET_API_KEY", show_envvar=True, help="The replica's key.")
+@api_key_option
 @click.option("--out", type=FILE, default="profile.json", show_default=True)
 @click.option("--save-records", type=FILE, help="Keep the calibration's records too.")
 @click.option("--name", help="The profile's name.  [default: the model's]")
@@ -61,7 +62,7 @@ def command(
     if (records is None) == (url is None):
         raise InputError("give either a file of records or --url")
     for path in filter(None, (out, save_records)):
-        _check_writable(path)
+        check_writable(path.parent)
     known: dict[str, Any] = {}
     if url:
         calibration = Calibration(probe(Endpoint((url,), model, api_key)))
@@ -79,7 +80,7 @@ def command(
 
 
 def _read(path: Path, model: str | None, replica: str | None) -> list[Row]:
-    if path.is_dir() and (files := sorted(path.glob("*.jsonl"))) and not (path / "requests.jsonl").exists():
+    if path.is_dir() and (files := sorted(path.glob("*.jsonl"))) and not (path / REQUESTS).exists():
         raise InputError(f"{path} is not a run folder; fit one of its files: {', '.join(map(str, files[:8]))}")
     wanted = (row for row in read_records(path, Row) if model in (None, row.model) and replica in (None, row.replica))
     rows = list(islice(wanted, MOST_READ))
@@ -90,12 +91,6 @@ def _read(path: Path, model: str | None, replica: str | None) -> list[Row]:
     if len(rows) == MOST_READ:
         say(f"Reading only the first {MOST_READ:,} records.", err=True)
     return rows
-
-
-def _check_writable(path: Path) -> None:
-    folder = next(place for place in path.absolute().parents if place.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(f"cannot write {path}: {folder} is not a folder that can be written to")
 
 
 def _cleared(path: Path) -> Path:

@@ -7,50 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.settings import Settings
-from gateway.options import DURATION, Parsed, admission_options, slo_option
+from gateway.options import DURATION, admission_options, slo_option
+from loadtest.commands.values import JSON_OBJECT, SHARE, URL
 from loadtest.live.endpoint import Endpoint
 from loadtest.studies.measure import Subject
 from loadtest.studies.target import Target
-from loadtest.workload.spec import WorkloadSpec
 
 Command = Callable[..., Any]
 DISPATCHER_FLAGS = ("policy", "max_inflight", "max_queue", "queue_timeout", "shedding")
 ENDPOINT_FLAGS = ("model", "api_key", "extra_body", "api", "timeout_s", "max_tokens", "max_model_len")
-
-
-def parse_share(text: str) -> float:
-    """0.9, 90% and 90 are the same."""
-    try:
-        value = float(text.strip().removesuffix("%"))
-    except ValueError:
-        value = -1.0
-    share = value / 100 if value > 1 or "%" in text else value
-    if not 0 <= share <= 1:
-        raise InputError(f"{text!r} is not a share; write it as 0.9 or 90%")
-    return share
-
-
-def parse_url(text: str) -> str:
-    if "@" in text or "?" in text:  # either may hold a secret, so the URL is not repeated
-        raise InputError("a URL takes no password and no query; give the key with --api-key")
-    [backend] = Endpoint(urls=(text,)).backends()
-    if backend.from_dns:
-        raise InputError("a study needs a fixed set of replicas; give the URL of each")
-    return backend.url
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f'write a JSON object, such as {{"temperature": 0}} ({error})') from None
-
-
-SHARE, URL = Parsed("share", parse_share), Parsed("url", parse_url)
+api_key_option = click.option(
+    "--api-key", metavar="KEY", envvar="WEIR_TARGET_API_KEY", show_envvar=True, help="The target's key."
+)
 warmup_option = click.option(
     "--warmup", "warmup_s", type=DURATION, help="Load before each run, left out of its results."
 )
@@ -59,8 +30,8 @@ _OPTIONS = (
     click.option("--backend", "backends", type=URL, multiple=True, help="A replica, to put behind a new gateway."),
     click.option("--sim", "sims", metavar="PROFILE[:N][@SPEED]", multiple=True, help="Simulated replicas."),
     click.option("--model", metavar="NAME", help="Needed only if the target serves several."),
-    click.option("--api-key", metavar="KEY", envvar="WEIR_TARGET_API_KEY", show_envvar=True, help="The target's key."),
-    click.option("--extra-body", type=Parsed("json", _json_object), help="Fields to add to every request."),
+    api_key_option,
+    click.option("--extra-body", type=JSON_OBJECT, help="Fields to add to every request."),
     click.option("--api", type=click.Choice(["completions", "chat"]), help="Route to send to.  [default: found]"),
     click.option("--timeout", "timeout_s", type=DURATION, help="Silence that fails a request.  [default: 60s]"),
     click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Cap outputs; do not force them."),
@@ -159,13 +130,10 @@ def study_options(command: Command) -> Command:
         setup = Setup(**shared, flags=tuple((name, value) for name, value in flags.items() if value is not None))
         return command(setup=setup, **values)
 
-    decorated: Command = collect
-    for option in reversed(_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return with_options(collect, _OPTIONS)
 
 
-def describe(spec: WorkloadSpec) -> str:
-    if spec.concurrency:
-        return f"{spec.label} at concurrency {spec.concurrency}"
-    return f"{spec.label} at " + (f"{spec.rate:g} requests/s" if spec.rate else f"speed {spec.speed:g}")
+def with_options(command: Command, options: Sequence[Callable[[Command], Command]]) -> Command:
+    for option in reversed(options):
+        command = option(command)
+    return command

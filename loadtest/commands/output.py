@@ -60,7 +60,10 @@ class Output:
             raise findings.error
         if study.interrupted:
             sys.exit(INTERRUPTED)
-        reached, least = leader(study).attainment, self._setup.min_attainment
-        if least is not None and reached < least:
-            say(f"Attainment of {percent(reached)} is below --min-attainment {percent(least)}.", err=True)
+        self.exit_if_below_minimum(leader(study).attainment)
+
+    def exit_if_below_minimum(self, attainment: float) -> None:
+        least = self._setup.min_attainment
+        if least is not None and attainment < least:
+            say(f"Attainment of {percent(attainment)} is below --min-attainment {percent(least)}.", err=True)
             sys.exit(BELOW_MINIMUM)

@@ -8,6 +8,8 @@ from typing import Any
 import click
 
 from gateway.core.errors import InputError
+from gateway.options import Parsed
+from loadtest.commands.values import number
 from loadtest.sizing.answer import answer, as_text
 from loadtest.sizing.estimate import estimate, read_model
 from loadtest.sizing.launch import GPUS, Flags, parse_gpu
@@ -20,7 +22,7 @@ DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
 
 
-def amount(text: str) -> int:
+def _amount(text: str) -> int:
     """As vLLM reads it: 128k is 128,000 and 128K is 131,072."""
     match = re.fullmatch(r"(\d{1,13}(?:\.\d{1,6}(?=[kmg]))?)([kmgKMG]?)", text.strip())
     if not match or float(match[1]) == 0:
@@ -29,28 +31,27 @@ def amount(text: str) -> int:
     return max(1, min(1 << 50, round(float(match[1]) * int(base ** ["", "k", "m", "g"].index(match[2].lower())))))
 
 
-def length(text: str) -> int:
-    return AUTO if text.lower() in ("auto", "-1") else amount(text)
+def _length(text: str) -> int:
+    return AUTO if text.lower() in ("auto", "-1") else _amount(text)
 
 
-def fraction(text: str) -> float:
-    if not 0 < float(text) <= 1:
-        raise InputError(f"{text} is not above 0 and at most 1")
-    return float(text)
+AMOUNT, LENGTH = Parsed("n", _amount), Parsed("n|auto", _length)
 
 
 @click.command()
 @click.argument("config")
 @click.option("--gpu", required=True, help=f"{', '.join(GPUS)}, or one GPU's memory, such as 48GiB.")
 @click.option(
-    "--max-model-len", type=length, help="Tokens, or auto for the most that fit. [default: the model's limit]"
+    "--max-model-len", type=LENGTH, help="Tokens, or auto for the most that fit. [default: the model's limit]"
 )
 @click.option("--tensor-parallel-size", "-tp", "--tp", type=COUNT, default=1)
 @click.option("--pipeline-parallel-size", "-pp", type=COUNT, default=1)
 @click.option("--data-parallel-size", "-dp", type=COUNT, default=1)
 @click.option("--enable-expert-parallel", "-ep", is_flag=True)
-@click.option("--gpu-memory-utilization", type=fraction, default=Flags.gpu_memory_utilization, show_default=True)
-@click.option("--kv-cache-memory-bytes", type=amount, help="A fixed cache size per GPU.")
+@click.option(
+    "--gpu-memory-utilization", type=number("share", 0.01, 1), default=Flags.gpu_memory_utilization, show_default=True
+)
+@click.option("--kv-cache-memory-bytes", type=AMOUNT, help="A fixed cache size per GPU.")
 @click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), default="auto")
 @click.option(
     "--quantization",
@@ -60,8 +61,8 @@ def fraction(text: str) -> float:
 )
 @click.option("--kv-cache-dtype", type=click.Choice(CACHE_DTYPES, case_sensitive=False), default="auto")
 @click.option("--block-size", type=COUNT)
-@click.option("--max-num-seqs", type=amount)
-@click.option("--max-num-batched-tokens", type=amount)
+@click.option("--max-num-seqs", type=AMOUNT)
+@click.option("--max-num-batched-tokens", type=AMOUNT)
 @click.option("--enable-prefix-caching/--no-enable-prefix-caching", default=None)
 @click.option("--language-model-only", is_flag=True, help="Leave out the vision tower.")
 @click.option("--enforce-eager", is_flag=True, help="Only passed on to the command.")

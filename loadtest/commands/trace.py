@@ -7,7 +7,10 @@ from pathlib import Path
 import click
 
 from gateway.core.errors import InputError
+from loadtest.commands.options import api_key_option
+from loadtest.commands.values import URL
 from loadtest.commands.workload_options import slice_options
+from loadtest.live.endpoint import Endpoint
 from loadtest.workload.describe import Description, Lengths, describe
 from loadtest.workload.spec import WorkloadSpec
 
@@ -15,9 +18,9 @@ from loadtest.workload.spec import WorkloadSpec
 @click.command(params=[click.Argument(["trace"], type=click.Path(path_type=Path), metavar="FILE")])
 @slice_options
 @click.option("--max-model-len", type=click.IntRange(min=1), metavar="N", help="Count the rows beyond this context.")
-@click.option("--url", help="Take the context from this server.")
+@click.option("--url", type=URL, help="Take the context from this server.")
 @click.option("--model", help="With --url, if it serves several.")
-@click.option("--api-key", envvar="WEIR_TARGET_API_KEY", help="With --url.")
+@api_key_option
 @click.option("--sim", metavar="PROFILE", help="Take the context from this profile.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def command(
@@ -43,7 +46,6 @@ def command(
 
 
 def _server_context(url: str, model: str | None, api_key: str | None) -> int:
-    from loadtest.live.endpoint import Endpoint
     from loadtest.live.probe import probe
 
     context = probe(Endpoint((url,), model, api_key)).max_model_len

@@ -1,7 +1,6 @@
 """The options that describe a workload, shared by every study."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -11,23 +10,13 @@ import click
 
 from gateway.core.errors import InputError
 from gateway.options import DURATION, Parsed
+from loadtest.commands.options import Command, with_options
+from loadtest.commands.values import number, parse_number
 from loadtest.workload import synthetic
 from loadtest.workload.arrivals import PROCESSES
 from loadtest.workload.clock import TIME_UNITS
 from loadtest.workload.formats import ROLES, ReadOptions
 from loadtest.workload.spec import WorkloadSpec
-
-Command = Callable[..., Any]
-
-
-def parse_number(text: str, least: float = 1e-6, most: float = 1e6) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not least <= value <= most:
-        raise InputError(f"{text!r} is not a number from {least:f}".rstrip("0").rstrip(".") + f" to {most:,.0f}")
-    return value
 
 
 def _columns(text: str) -> list[tuple[str, str]]:
@@ -61,7 +50,7 @@ _SLICE = (
     click.option("--scenario", type=str, metavar="NAME", help="Only the records with this `scenario`."),
     click.option("--skip-bad-rows", is_flag=True, default=None, help="Count rows that cannot be read, and go on."),
 )
-_LOAD = (
+_SOURCE = (
     click.option(
         "--trace", type=click.Path(path_type=Path), metavar="FILE", help="A trace, request log or run folder."
     ),
@@ -73,17 +62,19 @@ _LOAD = (
         multiple=True,
         help=f"Such as 1024x256, or {', '.join(synthetic.NAMED)}.",
     ),
-    click.option("--rate", type=Parsed("rps", parse_number), help="Open loop: requests a second."),
+)
+_LOAD = (
+    click.option("--rate", type=number("rps"), help="Open loop: requests a second."),
     click.option("--concurrency", type=click.IntRange(1, 100_000), metavar="N", help="Closed loop: clients."),
     click.option("--arrivals", type=click.Choice(PROCESSES), help="With --rate.  [default: the trace's, else poisson]"),
     click.option(
         "--gap-cv",
-        type=Parsed("cv", lambda text: parse_number(text, 0.01, 20)),
+        type=number("cv", 0.01, 20),
         help="Burstiness of gamma arrivals; 1 is Poisson.  [default: 2]",
     ),
     click.option(
         "--ramp-from",
-        type=Parsed("rps", lambda text: parse_number(text, 0)),
+        type=number("rps", 0),
         help="A ramp goes from this to --rate.  [default: 0]",
     ),
     click.option("--turns", type=click.IntRange(1, 1000), metavar="N", help="Turns a session; each extends the last."),
@@ -109,12 +100,12 @@ def workload_options(command: Command) -> Command:
             raise InputError("give one --workload; only `weir capacity` takes several")
         return {"spec": specs[0]}
 
-    return _collecting(command, _LOAD[:2] + _SLICE + _LOAD[2:], one)
+    return _collecting(command, _SOURCE + _SLICE + _LOAD, one)
 
 
 def workloads_options(command: Command) -> Command:
     """Passes `specs`, one for each --workload."""
-    return _collecting(command, _LOAD[:2] + _SLICE + _LOAD[2:], lambda given: {"specs": _specs(given)})
+    return _collecting(command, _SOURCE + _SLICE + _LOAD, lambda given: {"specs": _specs(given)})
 
 
 def _collecting(
@@ -129,10 +120,7 @@ def _collecting(
         given = {name: values.pop(name) for name in ours & values.keys()}
         return command(*args, **values, **convert({k: v for k, v in given.items() if v is not None and v != ()}))
 
-    decorated: Command = collect
-    for option in reversed(options):
-        decorated = option(decorated)
-    return decorated
+    return with_options(collect, options)
 
 
 def _specs(given: dict[str, Any]) -> list[WorkloadSpec]:

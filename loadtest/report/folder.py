@@ -16,8 +16,9 @@ from loadtest.report.page import Page, render
 from loadtest.report.terminal import say, show
 from loadtest.studies.detail import Detail
 from loadtest.studies.results import FORMAT_VERSION, Study
+from loadtest.workload.files import RECORDS_FILE
 
-SUMMARY, REQUESTS, REPORT = "summary.json", "requests.jsonl", "report.html"
+SUMMARY, REQUESTS, REPORT = "summary.json", RECORDS_FILE, "report.html"
 MANIFEST, DETAILS, SWEEP = "manifest.json", "details.json", "sweep.jsonl"
 RESULTS = (SUMMARY, REQUESTS, REPORT, MANIFEST, DETAILS, SWEEP)
 
@@ -34,11 +35,7 @@ class RunFolder:
         self._results = files
         self._begun = False
         self._earlier: Path | None = None
-        try:
-            nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
-            tempfile.TemporaryFile(dir=nearest).close()
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path} ({error.strerror}); give another --out") from None
+        check_writable(self.path)
 
     def write(self, name: str, text: str) -> None:
         self._file(name).write_text(text, encoding="utf-8", errors="replace")
@@ -73,6 +70,15 @@ class RunFolder:
             self._earlier = _new_folder(self.path / "earlier")
             for file in earlier:
                 file.rename(self._earlier / file.name)
+
+
+def check_writable(folder: Path) -> None:
+    """It need not exist yet, and is not made."""
+    try:
+        nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {folder} ({error.strerror}); choose another folder") from None
 
 
 def _new_folder(wanted: Path) -> Path:

@@ -9,6 +9,7 @@ from gateway.core.errors import InputError
 from loadtest.studies.detail import Detail
 from loadtest.studies.measure import Measurement, Subject, notes_of
 from loadtest.studies.results import Study
+from loadtest.studies.summary import has_slo
 
 Keep = Callable[[Measurement, str, int], None]  # a finished run, the name of its arm or point, and its repeat
 
@@ -47,7 +48,7 @@ def context_of(subject: Subject, workload: str, runs: Sequence[Measurement], int
     notes = notes_of(runs)
     if interrupted:
         notes.insert(0, "Stopped early: this is what had been measured by then.")
-    if not (settings.slo or settings.model_slos or settings.classes):
+    if not has_slo(settings):
         notes.append("No --slo was given, so every whole response counts as good.")
     model = next((record.model for run in runs for record in run.records), None)
     return {

@@ -61,6 +61,10 @@ class Judged(NamedTuple):
     miss: str | None
 
 
+def has_slo(settings: Settings) -> bool:
+    return bool(settings.slo or settings.model_slos or settings.classes)
+
+
 def judge(records: Iterable[Record], slo: Slo | Settings) -> list[Judged]:
     """The records that count as offered, each with the reason it is not good. Settings give each class its SLO."""
     settings = slo if isinstance(slo, Settings) else Settings(slo=slo)

@@ -46,6 +46,12 @@ class WorkloadSpec:
         return self.trace.name if self.trace else str(self.name)
 
     @property
+    def description(self) -> str:
+        if self.concurrency:
+            return f"{self.label} at concurrency {self.concurrency}"
+        return f"{self.label} at " + (f"{self.rate:g} requests/s" if self.rate else f"speed {self.speed:g}")
+
+    @property
     def timed(self) -> bool:
         """Whether the arrivals are a trace's own."""
         return self.trace is not None and not self.arrivals and has_times(self.trace, self.reading)
