@@ -10,12 +10,11 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.cpu.replica import MODEL
-from benchmarks.cpu.routers import Launcher, free_port, running
+from benchmarks.cpu.routers import Launcher
 from gateway.core.settings import Settings
 from loadtest.studies.summary import Summary
 
 Front = str | Settings  # "direct", a Rust router's name, or weir with these settings
-_RUST_ARGUMENTS = {"vllm-router": (), "smg": ("launch", "--disable-tokenizer-autoload")}
 
 
 @contextmanager
@@ -29,16 +28,13 @@ def in_front(
         if front == "direct":
             yield list(backends)
         elif isinstance(front, str):
-            yield [stack.enter_context(launcher.rust(front, [peers / front, *_RUST_ARGUMENTS[front]])).url]
+            yield [stack.enter_context(launcher.rust(front, peers)).url]
         else:
             config: dict[str, object] = {"policy": front.policy, "slo": str(front.slo)}
             if front.queue_timeout:
                 config |= {"max_inflight": front.max_inflight, "queue_timeout": f"{front.queue_timeout}s"}
             if gateways > 1:
-                port = free_port()
-                redis = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
-                stack.enter_context(running(redis, folder / "redis.log"))
-                config["redis"] = f"redis://127.0.0.1:{port}"
+                config["redis"] = stack.enter_context(launcher.redis())
             yield [stack.enter_context(launcher.weir("weir", config)).url for _ in range(gateways)]
 
 

@@ -12,22 +12,19 @@ import click
 import uvloop
 
 from benchmarks.cpu import load
-from benchmarks.cpu.routers import SLO, Launcher, Router
+from benchmarks.cpu.routers import RUST, SLO, Launcher, Router
 from gateway.open_files import raise_file_limit
 
-RUST = ("vllm-router", "smg")
-SMG = ("launch", "--disable-tokenizer-autoload")
-BARE = ("--policy", "round_robin", "--log-level", "error")
 Starter = Callable[[Launcher, Path], AbstractContextManager[Router]]
 STARTERS: dict[str, Starter] = {
     "weir": lambda launcher, _: launcher.weir("weir", {}),
     "weir-slo": lambda launcher, _: launcher.weir("weir-slo", {"policy": "slack", "slo": SLO}),
     "weir-all": lambda launcher, _: launcher.weir_with_everything("weir-all", traced=0.01, resume=False),
     "weir-worst": lambda launcher, _: launcher.weir_with_everything("weir-worst", traced=1, resume=True),
-    "vllm-router": lambda launcher, peers: launcher.rust("vllm-router", [peers / "vllm-router"]),
-    "smg": lambda launcher, peers: launcher.rust("smg", [peers / "smg", *SMG]),
-    "vllm-router-bare": lambda launcher, peers: launcher.rust("vllm-router-bare", [peers / "vllm-router", *BARE]),
-    "smg-bare": lambda launcher, peers: launcher.rust("smg-bare", [peers / "smg", *SMG, *BARE]),
+    "vllm-router": lambda launcher, peers: launcher.rust("vllm-router", peers),
+    "smg": lambda launcher, peers: launcher.rust("smg", peers),
+    "vllm-router-bare": lambda launcher, peers: launcher.rust("vllm-router-bare", peers),
+    "smg-bare": lambda launcher, peers: launcher.rust("smg-bare", peers),
     "nginx": lambda launcher, _: launcher.nginx(),
 }
 Figures = dict[str, list[float]]  # by router, one for each round

@@ -1,7 +1,6 @@
 """Starts each router before the same replicas, with every port on loopback and nothing sent anywhere else."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -17,9 +16,12 @@ import httpx
 import psutil
 
 from benchmarks.cpu.replica import MODEL
+from loadtest.studies.children import child_environment
 
 API_KEY = "benchmark"
 SLO = "ttft=1s,tpot=50ms"
+RUST = {"vllm-router": (), "smg": ("launch", "--disable-tokenizer-autoload")}  # with the arguments each always needs
+BARE = ("--policy", "round_robin", "--log-level", "error")
 NGINX_CONFIG = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
 events {{ worker_connections 16000; }}
@@ -69,10 +71,9 @@ def free_port() -> int:
 def running(command: Sequence[object], log: Path, env: Mapping[str, str] | None = None) -> Iterator[psutil.Popen]:
     if not shutil.which(str(command[0])):
         raise click.ClickException(f"{command[0]} is not installed; docs/benchmarks.md says what is needed")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("WEIR_", "OTEL_"))}
     with log.open("ab") as output:
         process = psutil.Popen(
-            list(map(str, command)), env=inherited | dict(env or {}), stdout=output, stderr=subprocess.STDOUT
+            list(map(str, command)), env=child_environment(env), stdout=output, stderr=subprocess.STDOUT
         )
     try:
         yield process
@@ -114,35 +115,41 @@ class Launcher:
             yield router
 
     @contextmanager
+    def redis(self) -> Iterator[str]:
+        port = free_port()
+        with running(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""], self.folder / "redis.log"):
+            yield f"redis://127.0.0.1:{port}"
+
+    @contextmanager
     def weir_with_everything(self, name: str, *, traced: float, resume: bool) -> Iterator[Router]:
-        redis = free_port()
         tenant = {"api_keys": [API_KEY], "requests_per_minute": 1e9, "tokens_per_minute": 1e12, "cache_salt": "salt"}
         settings = {
             "slo": SLO,
             "tenants": {"benchmark": tenant},
-            "redis": f"redis://127.0.0.1:{redis}",
             "experiment": {"arms": ["slack", "lmetric"], "slice": "2s"},
             "resume_streams": resume,
         }
-        sampling = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": str(traced)}
+        otel = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": self.backends[0],
+            "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
+            "OTEL_TRACES_SAMPLER_ARG": str(traced),
+        }
         with (
-            running(["redis-server", "--bind", "127.0.0.1", "--port", redis, "--save", ""], self.folder / "redis.log"),
-            self.weir(name, settings, OTEL_EXPORTER_OTLP_ENDPOINT=self.backends[0], **sampling) as router,
+            self.redis() as redis,
+            self.weir(name, settings | {"redis": redis}, **otel) as router,
         ):
             yield router
 
     @contextmanager
-    def rust(self, name: str, command: Sequence[object]) -> Iterator[Router]:
-        port = free_port()
+    def rust(self, name: str, peers: Path) -> Iterator[Router]:
+        """At its defaults, unless the name ends in `-bare`."""
+        port, program = free_port(), name.removesuffix("-bare")
+        command = [peers / program, *RUST[program], *(() if program == name else BARE)]
         listen = [
-            "--host",
-            "127.0.0.1",
-            "--port",
-            port,
-            "--prometheus-host",
-            "127.0.0.1",
-            "--prometheus-port",
-            free_port(),
+            "--host=127.0.0.1",
+            f"--port={port}",
+            "--prometheus-host=127.0.0.1",
+            f"--prometheus-port={free_port()}",
         ]
         workers = ["--worker-startup-check-interval", 1, "--worker-urls", *self.backends]
         with self.start(name, [*command, *listen, *workers], port, HF_HUB_OFFLINE="1") as router:

@@ -10,21 +10,22 @@ from itertools import islice
 from math import inf
 from random import Random
 
+from gateway.core import eligible
+from gateway.core.aims import set_aims
 from gateway.core.demand import Demand
+from gateway.core.gauges import Load
 from gateway.core.job import Job, Refusal, Usage
 from gateway.core.lengths import Lengths
-from gateway.core.limits import set_limits
 from gateway.core.peers import Peers, Report
 from gateway.core.policies import POLICIES, check_policy
 from gateway.core.policies.base import Context
 from gateway.core.queue import Queue
-from gateway.core.replica import Load, Replica
+from gateway.core.replica import Replica
 from gateway.core.settings import ServiceClass, Settings
 from gateway.core.sizes import Sizes
 
 TICK = 0.02
 QUEUE_TIMEOUT = 30.0  # for a request with no limit of its own
-EASE = 5.0  # seconds over which a replica that came back regains its full share
 PASS_GAP = 0.015  # under a policy that holds requests, the queue is gone through at most this often
 PASS_WORK = 512  # pairs of held request and replica that one pass looks at, so a deep queue costs no more
 
@@ -69,7 +70,7 @@ class Dispatcher:
 
     def arrive(self, job: Job, now: float) -> list[Job]:
         self._sweep(now)
-        set_limits(job, self.settings.slo_for(job.model, job.service_class))
+        set_aims(job, self.settings.slo_for(job.model, job.service_class))
         if job.service_class:
             job.priority = self._class_of(job).priority
         if not job.weightless:
@@ -164,7 +165,7 @@ class Dispatcher:
 
     def _pass(self, model: str, reach: int, decided: list[Job], now: float) -> bool:
         """Whether to go round again, since none of those looked at had to stay."""
-        serving = self._serving(model)
+        serving = eligible.serving(self.replicas, model)
         if serving and all(replica.timeline.requests >= self.settings.max_inflight for replica in serving):
             return False
         head = list(islice(self.queue.in_order(model), reach))
@@ -190,12 +191,13 @@ class Dispatcher:
         verdict: Replica | Refusal | None
         if ahead and self.queue.must_yield(job, ahead):
             return False
-        if not job.weightless and (candidates := self._candidates(job, now)):
-            verdict = self._policy.place(job, candidates, ahead, now)
-        elif not (able := self._able(job)):
+        if not (able := eligible.able(self.replicas, job)):
             verdict = NO_REPLICA
+        elif job.weightless:
+            verdict = min(able, key=lambda replica: len(replica.jobs))
         else:
-            verdict = min(able, key=lambda replica: len(replica.jobs)) if job.weightless else None
+            candidates = eligible.with_room(able, self.settings.max_inflight, now, self._random)
+            verdict = self._policy.place(job, candidates, ahead, now) if candidates else None
         if verdict is None:
             return False
         if isinstance(verdict, Refusal):
@@ -203,32 +205,6 @@ class Dispatcher:
         else:
             self._send(job, verdict, now)
         return True
-
-    def _serving(self, model: str) -> list[Replica]:
-        return [r for r in self.replicas.values() if r.usable and model in r.models and not r.draining]
-
-    def _able(self, job: Job) -> list[Replica]:
-        if job.pinned:
-            holder = self.replicas.get(job.pinned)
-            return [holder] if holder and holder.usable else []
-        able = self._serving(job.model)
-        if job.tried:
-            able = [r for r in able if r.name not in job.tried] or able
-        # The size is an estimate, so a prompt that seems to fit nowhere is left for a replica to judge.
-        return [r for r in able if job.prompt_tokens < (r.max_model_len or inf)] or able
-
-    def _candidates(self, job: Job, now: float) -> list[Replica]:
-        """The able replicas with room. One that has just come back is passed over, less and less, if others have."""
-        cap = self.settings.max_inflight
-        preferred, passed_over = [], []
-        for replica in self._able(job):
-            if replica.timeline.requests < cap:
-                back = (now - replica.eased) / EASE
-                if back >= 1 or self._random.random() < 0.2 + 0.8 * back:
-                    preferred.append(replica)
-                else:
-                    passed_over.append(replica)
-        return preferred or passed_over
 
     def _send(self, job: Job, replica: Replica, now: float) -> None:
         if job in self.queue:

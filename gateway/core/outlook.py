@@ -7,10 +7,10 @@ that has banked less than the stall falls into debt, and is bad if it ends befor
 from collections.abc import Mapping
 from math import inf
 
+from gateway.core.aims import TPOT_MARGIN, TTFT_MARGIN
 from gateway.core.cost import CONTEXT, DECODED, PREFILLED
 from gateway.core.job import Job
 from gateway.core.lengths import Lengths
-from gateway.core.limits import TPOT_MARGIN, TTFT_MARGIN
 from gateway.core.replica import Replica
 
 TOKEN_BUDGET = 8192  # vLLM's tokens a step on an H100

@@ -10,8 +10,8 @@ from math import inf
 
 import msgspec
 
+from gateway.core.aims import set_aims
 from gateway.core.job import Job
-from gateway.core.limits import set_limits
 from gateway.core.replica import Replica
 from gateway.core.slo import Slo
 
@@ -135,7 +135,7 @@ class Peers:
         job = theirs.get(flight.id)
         if job is None:
             job = theirs[flight.id] = _remote_job(flight, now)
-            set_limits(job, Slo(*flight.slo))
+            set_aims(job, Slo(*flight.slo))
             job.replica = self._replicas[flight.replica]
             job.replica.take(job, now)
         if job.replica and job.first is None and flight.first_age is not None:

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 RECORD_VERSION = 1
+SIMULATED_OWNER = "weir-sim"  # the `owned_by` of a model whose answers are simulated
 
 Outcome = Literal["ok", "refused", "failed", "cancelled", "invalid"]
 
@@ -46,6 +47,10 @@ class Record(msgspec.Struct, kw_only=True, gc=False, rename={"service_class": "c
     @property
     def tokens_per_choice(self) -> float:
         return (self.output_tokens or 0) / self.choices
+
+    @property
+    def lasted_s(self) -> float:
+        return (self.total_ms or self.e2e_ms or 0.0) / 1000
 
     @property
     def tpot_ms(self) -> float | None:

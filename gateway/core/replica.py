@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from math import inf
 from typing import TYPE_CHECKING
 
-from gateway.core.gauges import Gauges
-from gateway.core.gauges import Load as Load
+from gateway.core.gauges import Gauges, Load
 from gateway.core.job import Job
 from gateway.core.prefix import PrefixIndex
 from gateway.core.timeline import Timeline

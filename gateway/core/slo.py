@@ -62,7 +62,7 @@ class Slo:
         """Whether a record counts as offered: invalid ones never, cancelled ones only if already past a limit."""
         if record.outcome != "cancelled":
             return record.outcome != "invalid"
-        elapsed = (record.total_ms or record.e2e_ms or 0.0) / 1000
+        elapsed = record.lasted_s
         if elapsed > (self.e2e or inf):
             return True
         if not record.stream:

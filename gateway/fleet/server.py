@@ -7,7 +7,7 @@ from time import monotonic
 
 from gateway.background import pause
 from gateway.core.dispatcher import Dispatcher
-from gateway.core.replica import Load
+from gateway.core.gauges import Load
 from gateway.fleet.backend import Source
 from gateway.fleet.member import Member
 from gateway.fleet.probe import Answer, Prober

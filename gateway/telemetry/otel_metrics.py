@@ -35,7 +35,7 @@ class ServerMetrics(ABC):
         error = error_type(record)
         labels = (*operation(record.route or ""), model, error)
         if error:
-            self._add(DURATION, labels, (record.total_ms or 0.0) / 1000)
+            self._add(DURATION, labels, record.lasted_s)
             return
         for name, milliseconds in (DURATION, record.e2e_ms), (TTFT, record.ttft_ms), (TPOT, record.tpot_ms):
             if milliseconds is not None:

@@ -9,6 +9,7 @@ from typing import Any
 import httpx
 
 from gateway.core.errors import InputError
+from gateway.core.record import SIMULATED_OWNER
 from gateway.fleet.backend import Backend
 from gateway.fleet.scrape import Card, context_limit, read_models
 from gateway.proxy.dialects.base import count
@@ -79,7 +80,7 @@ def _identify(endpoint: Endpoint, cards: list[Card], url: str) -> Server:
         model,
         endpoint.api or "completions",
         endpoint.max_model_len or context_limit(own) or context_limit(parents),
-        simulated=any(card.get("owned_by") == "weir-sim" for card in own),
+        simulated=any(card.get("owned_by") == SIMULATED_OWNER for card in own),
     )
 
 

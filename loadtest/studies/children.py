@@ -45,14 +45,18 @@ class Child:
         return self.log.read_text(encoding="utf-8", errors="replace")
 
 
+def child_environment(added: Mapping[str, str] | None) -> dict[str, str]:
+    """A production gateway's Redis, keys and collector may be in the environment, so a child gets none of those."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("WEIR_", "OTEL_"))}
+    return inherited | dict(added or {})
+
+
 @contextmanager
 def started(arguments: Sequence[str], env: Mapping[str, str] | None = None) -> Iterator[Child]:
-    """A production gateway's Redis, keys and collector may be in the environment, so the child gets none of those."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("WEIR_", "OTEL_"))}
     with tempfile.NamedTemporaryFile(prefix="weir-", suffix=".log") as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "weir", *arguments],
-            env=inherited | dict(env or {}),
+            env=child_environment(env),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -118,7 +118,7 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
 
 
 def end_s(record: Record) -> float:
-    return record.arrival_s + (record.total_ms or record.e2e_ms or 0.0) / 1000
+    return record.arrival_s + record.lasted_s
 
 
 def output_rate(records: Iterable[Record], start_s: float, stop_s: float) -> float:

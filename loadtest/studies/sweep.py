@@ -139,7 +139,7 @@ class Search:
         if not self.runs or any(point.passed for point in self._points.values()):
             return False
         run = self.runs[min(self.runs)]
-        busy_s = sum(record.total_ms or record.e2e_ms or 0.0 for record in run.records) / 1000
+        busy_s = sum(record.lasted_s for record in run.records)
         overlap = ratio(busy_s, run.result.window_s) / self._subject.target.replicas
         return overlap < (0.5 if run.result.attainment < 0.5 else 0.05)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import inf
 
-from gateway.core.replica import Load
+from gateway.core.gauges import Load
 from loadtest.twin.call import Call
 from loadtest.twin.clock import Clock
 from loadtest.twin.engine import Engine

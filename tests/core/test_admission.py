@@ -1,7 +1,7 @@
 from collections import Counter
 
+from gateway.core.gauges import Load
 from gateway.core.job import Usage
-from gateway.core.replica import Load
 from gateway.core.settings import ServiceClass
 from gateway.core.slo import Slo
 from tests.core.fleet import arrive, fleet, job

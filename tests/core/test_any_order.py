@@ -4,9 +4,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from gateway.core.gauges import Load
 from gateway.core.job import Usage
 from gateway.core.policies import POLICIES
-from gateway.core.replica import Load
 from gateway.core.settings import ServiceClass, Settings
 from gateway.core.slo import Slo
 from tests.core.fleet import fleet, job, stream

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from gateway.core.errors import InputError
+from gateway.core.gauges import Load
 from gateway.core.policies import POLICIES
-from gateway.core.replica import Load
 from tests.core.fleet import arrive, fleet, stream
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from gateway.core.gauges import Load
 from gateway.core.record import Record
-from gateway.core.replica import Load
 from gateway.experiment.spec import ExperimentSpec
 
 

@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse
 
 from gateway import __version__
 from gateway.admin.guard import Guard
+from gateway.core.record import SIMULATED_OWNER
 from gateway.experiment.runner import Experiments
 from gateway.experiment.summary import summarize
 from gateway.fleet.fleet import Fleet
@@ -70,7 +71,7 @@ def _snapshot(telemetry: Telemetry, experiments: Experiments, fleet: Fleet) -> d
         "policy": settings.policy,
         "slo": slo,
         "other_slos": bool((slos | class_slos) - {slo}),
-        "simulated": any(card.get("owned_by") == "weir-sim" for card in fleet.models()),
+        "simulated": any(card.get("owned_by") == SIMULATED_OWNER for card in fleet.models()),
         "queued": len(telemetry.dispatcher.queue),
         "replicas": replicas,
         "recent": telemetry.trend.recent(),

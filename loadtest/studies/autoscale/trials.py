@@ -121,5 +121,5 @@ class Trials:
             signals=signals[:, 1:][:, kept],
             throughput=float(each_tick([end_s(record) for record in records], work * served)[kept].mean()),
             refused_share=1 - float(served.mean()),
-            drain_s=float(np.percentile([(record.total_ms or 0.0) / 1000 for record in records], 98)),
+            drain_s=float(np.percentile([record.lasted_s for record in records], 98)),
         )

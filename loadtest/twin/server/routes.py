@@ -8,6 +8,7 @@ import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from gateway import __version__
+from gateway.core.record import SIMULATED_OWNER
 from loadtest.twin.engine import Engine
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.sequence import Sequence
@@ -31,7 +32,7 @@ class Routes:
             "id": model,
             "object": "model",
             "created": int(time.time()),
-            "owned_by": "weir-sim",
+            "owned_by": SIMULATED_OWNER,
             "root": spec.profile.name,
             "parent": None,
             "max_model_len": spec.profile.context_limit,

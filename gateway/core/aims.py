@@ -9,7 +9,7 @@ TTFT_MARGIN = 0.975
 TPOT_MARGIN = 0.99
 
 
-def set_limits(job: Job, slo: Slo) -> None:
+def set_aims(job: Job, slo: Slo) -> None:
     job.slo = slo
     job.first_limit = min(slo.ttft or inf, slo.e2e or inf) if job.stream else slo.e2e or slo.ttft or inf
     job.pace = TPOT_MARGIN * (slo.tpot or inf)
