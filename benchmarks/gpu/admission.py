@@ -16,7 +16,7 @@ from loadtest.workload.spec import WorkloadSpec
 
 MIDDLE_S = 1770  # of either trace; the cap is tuned on rows before it
 TUNING_S = 900
-STEP = 1.06
+STEP = 1.03
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Plan:
 
 
 PLANS = {
-    "azure-conv": Plan(CASES["azure-conv"], 700, light=2.0, knee=2.9, above=1.42, search=True),
+    "azure-conv": Plan(CASES["azure-conv"], 700, light=2.0, knee=2.75, above=1.42, search=True),
     "mooncake-conv": Plan(CASES["mooncake-conv"], 70, light=0.3, knee=0.5, above=1.5, search=False),
 }
 
