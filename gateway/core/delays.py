@@ -21,8 +21,10 @@ class Delays:
         self._recent: deque[tuple[float, float]] = deque()
         self._sorted: list[float] = []
 
-    def add(self, delay: float, intake: float, now: float) -> None:
+    def add_delay(self, delay: float) -> None:
         self.usual = max(self.usual + (1 if delay > self.usual else -1) * (0.001 + 0.05 * self.usual), 0.0)
+
+    def add_intake(self, intake: float, now: float) -> None:
         self._recent.append((now, intake))
         insort(self._sorted, intake)
         self.expire(now)

@@ -86,9 +86,11 @@ class Timeline:
         self.advance(now, 0.0)
         if job not in self.starting:
             return
-        if job.predicted_ttft is not None and self.cost.observations >= SETTLED:
+        if job.predicted_ttft is not None:
             passed_over = max(self.chunks - job.origin - PIPELINE, 0.0) * self.tokens_per_chunk
-            self.delays.add(now - job.expected, passed_over * self.step, now)
+            self.delays.add_intake(passed_over * self.step, now)
+            if self.cost.observations >= SETTLED:
+                self.delays.add_delay(now - job.expected)
         job.late = now - job.arrived > job.first_limit
         self._finish_prefill(job, now)
         self._close_window(at_first=True)

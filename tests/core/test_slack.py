@@ -6,7 +6,7 @@ from random import Random
 import msgspec
 import pytest
 
-from gateway.core.cost import PRIOR
+from gateway.core.cost import PRIOR, SETTLED
 from gateway.core.job import Usage
 from gateway.core.settings import ServiceClass, Settings
 from gateway.core.slo import Slo
@@ -125,7 +125,7 @@ def test_it_copes_with(workload, conditions, slo):
 def test_it_finds_an_engines_limit_on_sequences():
     (spec,) = parse_fleet(["llama-8b-h100"])
     small = [replace(spec, profile=msgspec.structs.replace(spec.profile, max_num_seqs=16))]
-    records = run(traffic(OVERLOAD), small)
+    records = [r for seed in range(3) for r in run(traffic(OVERLOAD, seed=seed), small)]
     assert kept_promises(records) > 0.85
     assert attainment(records) > 0.35
 
@@ -154,7 +154,8 @@ def test_batch_work_fills_spare_room_and_is_shed_first():
 
 
 def test_a_flooding_tenant_does_not_starve_a_quiet_one():
-    records = run(together(traffic(100, 15, tenant="flood"), traffic(4, 15, seed=1, tenant="quiet")))
+    pairs = [(traffic(100, 15, seed, tenant="flood"), traffic(4, 15, seed + 1, tenant="quiet")) for seed in (0, 2, 4)]
+    records = [r for pair in pairs for r in run(together(*pair))]
     assert attainment([r for r in records if r.tenant == "quiet"]) > 0.85
 
 
@@ -173,6 +174,17 @@ def test_it_holds_up_when_the_api_server_is_too_busy_to_read_requests():
     )
     assert attainment(records) > 0.8
     assert kept_promises(records) > 0.95
+
+
+def test_a_gateway_that_starts_under_overload_sees_unread_requests_before_its_costs_settle():
+    dispatcher = fleet(1, slo=CHAT)
+    decoding, unread = arrive(dispatcher, 0.0), arrive(dispatcher, 0.0)
+    stream(dispatcher, decoding, 0.05)
+    decoding.events += 40
+    stream(dispatcher, unread, 0.6)
+    timeline = dispatcher.replicas["a"].timeline
+    assert timeline.cost.observations < SETTLED
+    assert 0.2 < timeline.delays.intake < 0.6
 
 
 def test_a_spell_of_late_first_tokens_does_not_shut_a_replica_out():
