@@ -13,7 +13,7 @@ from benchmarks.fronts import bench
 from benchmarks.gpu import admission, fleet, testers
 from benchmarks.gpu.engines import KINDS, Engine, Engines, write_shape
 
-PARTS = ("azure-conv", "mooncake-conv", "testers", "fleet")
+PARTS = ("azure-conv", "testers", "mooncake-conv", "fleet")
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
@@ -35,17 +35,16 @@ def warm_up(engines: list[Engine], out: Path) -> None:
 def main(traces: Path, out: Path, models: Path, peers: Path, parts: tuple[str, ...], kind: str) -> None:
     out.mkdir(parents=True)
     engines = Engines(kind, models, out)
-    if set(parts) - {"fleet"}:
+    if alone := [part for part in parts if part != "fleet"]:
         with engines.launched("8b", 1, kv_gib=56) as (engine,):
-            plans = [plan for key, plan in admission.PLANS.items() if key in parts]
-            studies = [admission.Admission(plan, traces, peers, out) for plan in plans]
+            plans = {part: plan for part, plan in admission.PLANS.items() if part in parts}
+            studies = {part: admission.Admission(plan, traces, peers, out) for part, plan in plans.items()}
             warm_up([engine], out / "warm-8b")
-            columns = "Attainment (by tokens) | TTFT p50 / p95 | TPOT p50 / p95"
-            click.echo(f"| Load | Through | {columns} | Twin: {columns} |\n" + "|---" * 8 + "|")
-            for study in studies:
-                study.run(engine.url)
-            if "testers" in parts:
-                testers.run(engine.url, engines.vllm, write_shape(models, "8b"), out)
+            for part in alone:
+                if part == "testers":
+                    testers.run(engine.url, engines.vllm, write_shape(models, "8b"), out)
+                else:
+                    studies[part].run(engine.url)
     if "fleet" in parts:
         with engines.launched("1b", 2, kv_gib=28) as pair:
             warm_up(pair, out / "warm-1b")

@@ -1,6 +1,8 @@
 """One replica with the whole GPU, where only admission can differ. The twin predicts each run before it is made."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
+from math import ceil
 from pathlib import Path
 
 import click
@@ -16,7 +18,8 @@ from loadtest.workload.spec import WorkloadSpec
 
 MIDDLE_S = 1770  # of either trace; the cap is tuned on rows before it
 TUNING_S = 900
-STEP = 1.03
+STEP, MOST_STEPS = 1.03, 2
+UNADMITTED = ("direct", "vllm-router")
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,13 @@ class Plan:
     light: float
     knee: float  # where the twin expects the direct run to give way
     above: float  # the last load, as a multiple of the knee
-    search: bool  # whether to move the knee to where the direct run is seen to miss the target
+    search: bool  # whether to move the knee to where the runs without admission are seen to miss the target
+    repeats: int  # of `slack` at the last load
 
 
 PLANS = {
-    "azure-conv": Plan(CASES["azure-conv"], 700, light=2.0, knee=2.75, above=1.42, search=True),
-    "mooncake-conv": Plan(CASES["mooncake-conv"], 70, light=0.3, knee=0.5, above=1.5, search=False),
+    "azure-conv": Plan(CASES["azure-conv"], 700, light=2.0, knee=2.75, above=1.4, search=True, repeats=3),
+    "mooncake-conv": Plan(CASES["mooncake-conv"], 70, light=0.3, knee=0.5, above=1.5, search=False, repeats=1),
 }
 
 
@@ -42,25 +46,26 @@ class Admission:
     peers: Path
     out: Path
     fronts: dict[str, Front] = field(init=False)
+    runs: Counter[tuple[str, float]] = field(default_factory=Counter)  # made so far, by front and speed
 
     def __post_init__(self) -> None:
         slack = Settings(slo=self.plan.case.slo)
         self.fronts = {"direct": "direct", "slack": slack, "vllm-router": "vllm-router", "static cap": self._tune_cap()}
 
     def run(self, url: str) -> None:
-        plan = self.plan
+        plan, columns = self.plan, "Attainment (by tokens) | TTFT p50 / p95 | TPOT p50 / p95"
+        click.echo(f"| Load | Through | {columns} | Twin: {columns} |\n" + "|---" * 8 + "|")
         knee = self._find_knee(url)
-        loads = [(knee, plan.rows), (round(knee * plan.above, 2), plan.rows), (plan.light, plan.rows // 2)]
-        for speed, rows in loads:
+        above = ceil(round(knee * plan.above * 100, 6)) / 100
+        for speed, rows in ((knee, plan.rows), (above, plan.rows), (plan.light, plan.rows // 2)):
             for name in self.fronts:
-                if (name, speed) != ("direct", knee):
+                while self.runs[name, speed] < (plan.repeats if (name, speed) == ("slack", above) else 1):
                     self._measure(url, name, speed, rows)
 
     def _find_knee(self, url: str) -> float:
         speed = self.plan.knee
-        for steps_left in (2, 1, 0):
-            attainment = self._measure(url, "direct", speed, self.plan.rows).attainment
-            if attainment < TARGET or not self.plan.search or not steps_left:
+        for _ in range(MOST_STEPS if self.plan.search else 0):
+            if all(self._measure(url, name, speed, self.plan.rows).attainment < TARGET for name in UNADMITTED):
                 break
             speed = round(speed * STEP, 2)
         return speed
@@ -69,7 +74,8 @@ class Admission:
         case, front = self.plan.case, self.fronts[name]
         settings = front if isinstance(front, Settings) else Settings(policy="round-robin", slo=case.slo)
         predicted = self._predict(settings, MIDDLE_S, speed, rows)
-        folder = self.out / f"{case.name}-{speed}-{name}".replace(" ", "-").lower()
+        self.runs[name, speed] += 1
+        folder = self.out / f"{case.name}-{speed}-{name}-{self.runs[name, speed]}".replace(" ", "-").lower()
         load = ["--trace", self._trace, "--start", f"{MIDDLE_S}s", "--limit", rows, "--speed", speed]
         with in_front(front, [url], folder, self.peers) as urls:
             measured = bench(urls, folder / "run", *load, "--slo", case.slo, "--max-model-len", 131072)

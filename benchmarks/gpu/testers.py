@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
@@ -16,11 +16,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.cpu.replica import MODEL
 from benchmarks.fronts import bench
 from benchmarks.gpu.engines import ENVIRONMENT
+from loadtest.live.prompts import words
 from loadtest.workload.records import read_records
 
-INPUT, OUTPUT, RATE, REQUESTS = 1024, 128, 10, 150  # evenly spaced, so that both see the same queueing
-ROUNDS = 3
-ROWS = ("Median TTFT", "Median TPOT", "Median E2E", "Mean TTFT", "Mean TTFT, by the server")
+LOADS = ((1024, 10), (4096, 3))  # prompt tokens, and requests a second; evenly spaced, so that both see the same queue
+OUTPUT, SECONDS, ROUNDS = 128, 10, 3
+ROWS = ("Median TTFT", "Median TPOT", "Median E2E", "Mean TTFT", "Mean TTFT, by the server", "Prompt tokens")
+BY_THE_SERVER = {"vllm:time_to_first_token_seconds": 1000, "vllm:request_prompt_tokens": 1}  # histograms, and a scale
 
 
 class Seen(NamedTuple):
@@ -33,54 +35,69 @@ class Seen(NamedTuple):
 
 
 def run(url: str, vllm: Sequence[str], tokenizer: Path, out: Path) -> None:
-    testers = partial(_ours, url, out), partial(_theirs, url, out, vllm, tokenizer)
-    rounds = [[_beside_server(url, partial(tester, seed)) for tester in testers] for seed in range(ROUNDS)]
-    click.echo("| ms | `weir bench` | `vllm bench serve` |\n|---|---|---|")
-    for row, name in enumerate(ROWS):
-        columns = ([figures[row] for figures in runs] for runs in zip(*rounds, strict=True))
-        click.echo(f"| {name} | " + " | ".join(f"{median(c):.2f} ({min(c):.2f}-{max(c):.2f})" for c in columns) + " |")
+    click.echo("| Load | Figure | `weir bench` | `vllm bench serve` | Ratio |\n" + "|---" * 5 + "|")
+    for tokens, rate in LOADS:
+        rounds = [
+            Round(url, vllm, tokenizer, tokens, rate, out / f"testers-{tokens}-{number}").run()
+            for number in range(ROUNDS)
+        ]
+        for row, name in enumerate(ROWS):
+            ours, theirs = ([figures[row] for figures in runs] for runs in zip(*rounds, strict=True))
+            cells = [f"{median(column):.2f} ({min(column):.2f}-{max(column):.2f})" for column in (ours, theirs)]
+            load, ratio = f"{tokens}x{OUTPUT} at {rate}/s", f"{median(ours) / median(theirs):.3f}"
+            click.echo("| " + " | ".join([load, name, *cells, ratio]) + " |")
 
 
-def _beside_server(url: str, tester: Callable[[], Seen]) -> tuple[float, ...]:
-    """The server's own TTFT tells a difference in the load from one in the clients."""
-    seconds_before, count_before = _server_ttft(url)
-    seen = tester()
-    seconds, count = _server_ttft(url)
-    return *seen, 1000 * (seconds - seconds_before) / (count - count_before)
+@dataclass
+class Round:
+    url: str
+    vllm: Sequence[str]
+    tokenizer: Path
+    tokens: int
+    rate: int
+    folder: Path
 
+    def run(self) -> list[tuple[float, ...]]:
+        return [self._beside_server(self._ours), self._beside_server(self._theirs)]
 
-def _server_ttft(url: str) -> tuple[float, float]:
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
-    values = {sample.name: sample.value for family in families for sample in family.samples}
-    return values["vllm:time_to_first_token_seconds_sum"], values["vllm:time_to_first_token_seconds_count"]
+    def _beside_server(self, tester: Callable[[], Seen]) -> tuple[float, ...]:
+        """The server's own figures tell a difference in the load from one in the clients."""
+        before = self._scrape()
+        seen = tester()
+        grown = {name: value - before.get(name, 0) for name, value in self._scrape().items()}
+        return *seen, *(scale * grown[f"{name}_sum"] / grown[f"{name}_count"] for name, scale in BY_THE_SERVER.items())
 
+    def _scrape(self) -> dict[str, float]:
+        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", trust_env=False).text)
+        return {sample.name: sample.value for family in families for sample in family.samples}
 
-def _ours(url: str, out: Path, seed: int) -> Seen:
-    load = ["--workload", f"{INPUT}x{OUTPUT}", "--rate", RATE, "--arrivals", "constant", "--limit", REQUESTS]
-    folder = out / f"tester-{seed}"
-    found = bench([url], folder, *load, "--api", "completions")
-    mean_ttft = mean(record.ttft_ms for record in read_records(folder) if record.ttft_ms)
-    return Seen(found.ttft_ms.p50 or 0, found.tpot_ms.p50 or 0, found.e2e_ms.p50 or 0, mean_ttft)
+    def _ours(self) -> Seen:
+        load = ["--workload", f"{self.tokens}x{OUTPUT}", "--rate", self.rate, "--limit", self.rate * SECONDS]
+        found = bench([self.url], self.folder, *load, "--arrivals", "constant", "--api", "completions")
+        mean_ttft = mean(record.ttft_ms for record in read_records(self.folder) if record.ttft_ms)
+        return Seen(found.ttft_ms.p50 or 0, found.tpot_ms.p50 or 0, found.e2e_ms.p50 or 0, mean_ttft)
 
-
-def _theirs(url: str, out: Path, vllm: Sequence[str], tokenizer: Path, seed: int) -> Seen:
-    result = out / f"vllm-{seed}.json"
-    flags = {
-        "base-url": url,
-        "model": MODEL,
-        "tokenizer": tokenizer,
-        "dataset-name": "random",
-        "random-input-len": INPUT,
-        "random-output-len": OUTPUT,
-        "num-prompts": REQUESTS,
-        "request-rate": RATE,
-        "burstiness": "inf",
-        "seed": seed,  # or the prompts of a later round would be cached
-        "percentile-metrics": "ttft,tpot,e2el",
-        "result-filename": result,
-    }
-    command = [*vllm, "bench", "serve", "--ignore-eos", "--save-result", *(f"--{k}={v}" for k, v in flags.items())]
-    with (out / "vllm-bench.log").open("ab") as log:
-        subprocess.run(command, env=os.environ | ENVIRONMENT, stdout=log, stderr=log, check=True, timeout=120)
-    found = json.loads(result.read_text())
-    return Seen(*(found[f"{key}_ms"] for key in ("median_ttft", "median_tpot", "median_e2el", "mean_ttft")))
+    def _theirs(self) -> Seen:
+        """It is given prompts of weir's words, since the server takes longer over its own random tokens."""
+        prompts, result = self.folder / "prompts.jsonl", self.folder / "vllm.json"
+        texts = (words(os.urandom(self.tokens)).decode() for _ in range(self.rate * SECONDS))
+        prompts.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+        flags = {
+            "base-url": self.url,
+            "model": MODEL,
+            "tokenizer": self.tokenizer,
+            "dataset-name": "custom",
+            "dataset-path": prompts,
+            "custom-output-len": OUTPUT,
+            "num-prompts": self.rate * SECONDS,
+            "request-rate": self.rate,
+            "burstiness": "inf",
+            "percentile-metrics": "ttft,tpot,e2el",
+            "result-filename": result,
+        }
+        command = [*self.vllm, "bench", "serve", "--ignore-eos", "--skip-chat-template", "--save-result"]
+        command += [f"--{name}={value}" for name, value in flags.items()]
+        with (self.folder / "vllm.log").open("wb") as log:
+            subprocess.run(command, env=os.environ | ENVIRONMENT, stdout=log, stderr=log, check=True, timeout=120)
+        found = json.loads(result.read_text())
+        return Seen(*(found[f"{key}_ms"] for key in ("median_ttft", "median_tpot", "median_e2el", "mean_ttft")))

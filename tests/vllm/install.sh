@@ -7,7 +7,7 @@ venv=${1:?usage: install.sh VENV}
 pip() { "$venv/bin/pip" -q --no-input "$@"; }
 
 python3 -m venv "$venv"
-pip install --no-compile uv torch==2.13.0
+pip install --no-compile uv torch==2.13.0 pandas  # `vllm bench serve` reads a file of prompts with pandas
 pip install --no-compile --no-deps vllm==0.35.0
 "$venv/bin/python" - > "$venv/requirements.txt" <<'PYTHON'
 import re
