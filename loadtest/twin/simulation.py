@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
+from functools import partial
 from itertools import count
 from math import inf
 from random import Random
@@ -22,6 +23,7 @@ from loadtest.twin.scheduler import Counters
 from loadtest.workload.model import Request, Workload
 
 PLAIN = Conditions()
+READ_BYTES, READ_S = 256_000, 0.0001  # uvloop, under both weir and vLLM, reads this much of a socket at a time
 
 
 class ReplicaSample(NamedTuple):
@@ -142,6 +144,12 @@ class Simulation:
 
     def _arrive(self, index: int, now: float) -> None:
         self._open[index] = call = self._gateways.call(index, self._workload.requests[index])
+        if more_reads := call.job.body_bytes // READ_BYTES:  # so the rest of its burst overtakes it
+            self.clock.at(now + more_reads * READ_S, partial(self._received, call))
+        else:
+            self._received(call, now)
+
+    def _received(self, call: Call, now: float) -> None:
         self._gateways.catch_up(now)
         self._gateways.arrive(call, now)
 

@@ -33,6 +33,13 @@ def test_a_seed_repeats_a_run_and_every_row_is_labelled():
     assert all(record.simulated for record in first)
 
 
+@pytest.mark.parametrize(("tokens", "overtaken"), [(30_000, False), (72_000, True)])
+def test_a_body_that_takes_several_reads_is_overtaken_by_the_rest_of_its_burst(tokens, overtaken):
+    records = simulate(Workload([Request(0.0, tokens, 8), Request(0.0, 1000, 8)], 1.0), ONE, TURNS)
+    ttft = {record.input_tokens: record.ttft_ms for record in records}
+    assert (ttft[1000] < ttft[tokens] / 10) == overtaken
+
+
 def test_coasting_changes_no_time(monkeypatch):
     workload = WorkloadSpec(name="512x400", rate=3, duration_s=20).build()
     coasted = simulate(workload, TWO, TURNS)
