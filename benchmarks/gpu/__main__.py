@@ -1,4 +1,4 @@
-"""weir before real vLLM on one 80 GB GPU, in about 25 minutes: python -m benchmarks.gpu --traces DIR --out DIR
+"""weir before real vLLM on one 80 GB GPU, in about 30 minutes: python -m benchmarks.gpu --traces DIR --out DIR
 
 Run it where vLLM, weir, psutil and vllm-router are installed. Two rehearsals need no GPU: `--engine sim` uses
 `weir sim`, and `--engine timed` the vLLM of `make test-vllm`, with a worker that sleeps as long as the GPU would work.
