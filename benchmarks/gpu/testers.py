@@ -22,7 +22,7 @@ from loadtest.workload.records import read_records
 LOADS = ((1024, 10), (4096, 3))  # prompt tokens, and requests a second; evenly spaced, so that both see the same queue
 OUTPUT, SECONDS, ROUNDS = 128, 10, 3
 ROWS = ("Median TTFT", "Median TPOT", "Median E2E", "Mean TTFT", "Mean TTFT, by the server", "Prompt tokens")
-BY_THE_SERVER = {"vllm:time_to_first_token_seconds": 1000, "vllm:request_prompt_tokens": 1}  # histograms, and a scale
+TTFT = "vllm:time_to_first_token_seconds"
 
 
 class Seen(NamedTuple):
@@ -65,7 +65,8 @@ class Round:
         before = self._scrape()
         seen = tester()
         grown = {name: value - before.get(name, 0) for name, value in self._scrape().items()}
-        return *seen, *(scale * grown[f"{name}_sum"] / grown[f"{name}_count"] for name, scale in BY_THE_SERVER.items())
+        requests = grown[f"{TTFT}_count"]
+        return *seen, 1000 * grown[f"{TTFT}_sum"] / requests, grown["vllm:prompt_tokens_total"] / requests
 
     def _scrape(self) -> dict[str, float]:
         families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", trust_env=False).text)
