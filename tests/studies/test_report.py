@@ -10,7 +10,7 @@ from loadtest.report.figures import goodput_chart
 from loadtest.report.units import percent
 
 # Written by the first release. Never regenerate these: they stand for the folders that users have kept.
-FROZEN = Path(__file__).with_name("format_1")
+FROZEN = Path(__file__).parents[1] / "release/stored"
 CHARTS = (
     "Goodput against offered load",
     "Throughput against p95",

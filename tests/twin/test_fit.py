@@ -17,7 +17,7 @@ from loadtest.workload.records import read_records, write_records
 from loadtest.workload.spec import WorkloadSpec
 from tests.processes import run_weir, sim
 
-SMALL = str(Path(__file__).with_name("profile-v1.json"))
+SMALL = str(Path(__file__).parents[1] / "release/stored/profile-v1.json")
 H100 = Path(__file__).parents[3] / "shared" / "h100"
 
 

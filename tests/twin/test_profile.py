@@ -10,7 +10,7 @@ from loadtest.twin.profile import BUILT_IN, load_profile
 from loadtest.twin.simulation import simulate
 from loadtest.workload.model import Request, Workload
 
-VERSION_1 = Path(__file__).with_name("profile-v1.json")
+VERSION_1 = Path(__file__).parents[1] / "release/stored/profile-v1.json"
 
 
 def edited(tmp_path, **fields):

@@ -8,7 +8,7 @@ from loadtest.workload.records import read_records, write_records
 from loadtest.workload.spec import WorkloadSpec
 
 # Never edit this file: it stands for the logs that users have stored.
-VERSION_1 = Path(__file__).with_name("records-v1.jsonl")
+VERSION_1 = Path(__file__).parents[1] / "release/stored/records-v1.jsonl"
 
 
 def row(arrival_s, input_tokens=100, output_tokens=10, **more):

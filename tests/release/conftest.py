@@ -1,0 +1,3 @@
+from tests.studies.conftest import weir
+
+__all__ = ["weir"]
