@@ -56,7 +56,7 @@ class Trial:
         return leader
 
 
-class Figures(NamedTuple):
+class Capacities(NamedTuple):
     """Capacities for one case and seed."""
 
     round_robin: float
@@ -82,14 +82,14 @@ def best_static_cap(traces: Path, key: str) -> Settings:
     return leader[1]
 
 
-def measure(traces: Path, key: str, capped: Settings, seed: int) -> Figures:
+def measure(traces: Path, key: str, capped: Settings, seed: int) -> Capacities:
     case = CASES[key]
     by_requests, by_tokens = Trial(case, traces, "report", seed), Trial(case, traces, "report", seed, by_tokens=True)
     slack = Settings(policy="slack", slo=case.slo)
     round_robin, *others = (replace(slack, policy=policy) for policy in PUBLISHED)
     baseline = by_requests.capacity(round_robin, case.start)
     published = by_requests.best(others, (baseline, round_robin))[0]
-    return Figures(
+    return Capacities(
         round_robin=baseline,
         published=published,
         capped=by_requests.capacity(capped, published),
@@ -101,9 +101,9 @@ def measure(traces: Path, key: str, capped: Settings, seed: int) -> Figures:
     )
 
 
-def column(capped: Settings, runs: list[Figures]) -> dict[str, str]:
+def column(capped: Settings, runs: list[Capacities]) -> dict[str, str]:
     """Means over seeds. A cap that loses on the reported half is not used there."""
-    means = Figures(*map(mean, zip(*runs, strict=True)))
+    means = Capacities(*map(mean, zip(*runs, strict=True)))
     ratios = [run.slack / run.published for run in runs if run.published]
     return {
         "Round robin": f"{means.round_robin:.3g}",

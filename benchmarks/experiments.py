@@ -11,11 +11,11 @@ from gateway.core.job import Job
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
-from gateway.core.switchback.ledger import Ledger
-from gateway.core.switchback.plan import Plan
-from gateway.core.switchback.results import Comparison, Results
 from gateway.experiment.runner import unfinished_arrivals
 from gateway.experiment.spec import ExperimentSpec
+from gateway.experiment.switchback.ledger import Ledger
+from gateway.experiment.switchback.plan import Plan
+from gateway.experiment.switchback.results import Contrast, Results
 from loadtest.studies.search import find_limit
 from loadtest.studies.summary import summarize
 from loadtest.twin.fleet import parse_fleet
@@ -26,7 +26,7 @@ SETTINGS = Settings(slo=Slo(ttft=1.0, tpot=0.05))
 
 
 @dataclass(frozen=True)
-class Trial:
+class SwitchbackTrial:
     arms: str
     fleet: str
     load: WorkloadSpec
@@ -36,7 +36,7 @@ class Trial:
     def plan(self, seed: int) -> Plan:
         return ExperimentSpec.model_validate({"arms": self.arms, "slice": self.slice_s, "seed": seed}).plan()
 
-    def at(self, rate: float) -> "Trial":
+    def at(self, rate: float) -> "SwitchbackTrial":
         return replace(self, load=replace(self.load, rate=rate))
 
     def simulation(self, settings: Settings, seed: int) -> Simulation:
@@ -45,11 +45,13 @@ class Trial:
 
 
 # Short slices and bursty arrivals at capacity, so that one slice's backlog spills into the next.
-SAME = Trial("slack,slack", "qwen-27b-h100:1", WorkloadSpec(name="1024x64", rate=3.2, arrivals="gamma"), 10.0, 60)
-GAIN = Trial("round-robin,slack", "qwen-27b-h100:2", WorkloadSpec(name="1024x256"), 60.0, 20)
+SAME = SwitchbackTrial(
+    "slack,slack", "qwen-27b-h100:1", WorkloadSpec(name="1024x64", rate=3.2, arrivals="gamma"), 10.0, 60
+)
+GAIN = SwitchbackTrial("round-robin,slack", "qwen-27b-h100:2", WorkloadSpec(name="1024x256"), 60.0, 20)
 
 
-def switchback(trial: Trial, seed: int) -> tuple[list[Comparison], Results]:
+def switchback(trial: SwitchbackTrial, seed: int) -> tuple[list[Contrast], Results]:
     """Run an experiment with a look after every slice. Gives each look, and the final results."""
     plan, ledger, looks = trial.plan(seed), Ledger(since=0.0), []
     simulation, end = trial.simulation(SETTINGS, seed), trial.slice_s * trial.slices
@@ -76,13 +78,13 @@ def switchback(trial: Trial, seed: int) -> tuple[list[Comparison], Results]:
     return looks, look(max(simulation.clock.now, end))
 
 
-def alone(trial: Trial, policy: str, seed: int) -> float:
+def alone(trial: SwitchbackTrial, policy: str, seed: int) -> float:
     """A policy's attainment when it has the fleet for the whole of the same arrivals."""
     records = trial.simulation(replace(SETTINGS, policy=policy), seed).run()
     return summarize(records, SETTINGS.slo, trial.slice_s * trial.slices).attainment
 
 
-def ever_names_a_winner(trial: Trial, seed: int) -> tuple[bool, float]:
+def ever_names_a_winner(trial: SwitchbackTrial, seed: int) -> tuple[bool, float]:
     looks, results = switchback(trial, seed)
     return any(look.winner is not None for look in looks), results.arm(0).attainment or 0.0
 
@@ -93,7 +95,7 @@ def capacity(policy: str) -> float:
     return find_limit(lambda rate: alone(run.at(rate), policy, 0) - 0.9, 4.5, ceiling=9.0).load
 
 
-def gain_row(trial: Trial, load: str, seed: int) -> str:
+def gain_row(trial: SwitchbackTrial, load: str, seed: int) -> str:
     looks, results = switchback(trial, seed)
     last, separate = looks[-1], [alone(trial, arm.policy, seed) for arm in results.plan.arms]
     gain, true_gain = last.attainment, separate[1] - separate[0]

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import yaml
 
-from loadtest.sizing.estimate import Estimate, estimate, read_model
+from loadtest.sizing.estimate import MemoryEstimate, estimate, read_model
 from loadtest.sizing.launch import GIB, Flags, parse_gpu
 
 SHAPES = Path(__file__).with_name("sizing_shapes.yaml")
@@ -24,7 +24,7 @@ DIMS = (
 CALIBRATION = ("qwen2.5-7b", "gemma-2-")
 
 
-def predict(row: dict[str, str], shapes: dict[str, dict[str, Any]]) -> Estimate:
+def predict(row: dict[str, str], shapes: dict[str, dict[str, Any]]) -> MemoryEstimate:
     shape = next(shape for key, shape in shapes.items() if key in row["model"].lower())
     # The log's compressed-tensors checkpoints all have 8-bit weights.
     quantization = {"None": None, "compressed-tensors": "fp8"}.get(row["quantization"], row["quantization"])

@@ -22,7 +22,7 @@ from loadtest.studies.measure import Subject, measure
 from loadtest.studies.results import Result, Sweep
 from loadtest.studies.search import find_limit
 from loadtest.studies.simulated import SimTarget
-from loadtest.studies.sweep import Method, Search
+from loadtest.studies.sweep import LoadSearch, Method
 from loadtest.studies.warmup import default_warmup
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import parse_fleet
@@ -36,7 +36,7 @@ OVERLOADS = (0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0)
 
 
 @dataclass(frozen=True)
-class Case:
+class StudyCase:
     fleet: str
     spec: WorkloadSpec
     policy: str
@@ -49,11 +49,11 @@ class Case:
         target = SimTarget(parse_fleet([f"{self.fleet}@{speed}"]), Conditions(speed_noise=noise))
         return Subject(name, target, Settings(policy=self.policy, slo=self.slo))
 
-    def at(self, load: float) -> "Case":
+    def at(self, load: float) -> "StudyCase":
         return replace(self, spec=replace(self.spec, speed=load) if self.spec.trace else replace(self.spec, rate=load))
 
     def capacity(self) -> Sweep:
-        search = Search(self.subject(), self.spec, Method(Goal(), quiet=True))
+        search = LoadSearch(self.subject(), self.spec, Method(Goal(), quiet=True))
         search.run()
         return search.sweep()
 
@@ -63,23 +63,23 @@ class Case:
         return [measure(subject, workload, seed, default_warmup(workload)).result for seed, workload in workloads]
 
 
-class Tally(NamedTuple):
+class Wins(NamedTuple):
     first_won: int
     second_won: int
     mean_repeats: float
     gain: float  # of the first arm, over all comparisons
 
 
-def tally_winners(case: Case, second_speed: float, comparisons: int) -> Tally:
+def tally_winners(case: StudyCase, second_speed: float, comparisons: int) -> Wins:
     subjects = [case.subject("first", 1.0, SPEED_NOISE), case.subject("second", second_speed, SPEED_NOISE)]
     studies = [Compare(subjects, case.spec, seed=seed, quiet=True).run().study for seed in range(comparisons)]
     first, second = (fmean(each for study in studies for each in study.arms[arm].goodputs) for arm in (0, 1))
     winners = [study.winner for study in studies]
     repeats = fmean(len(study.arms[0].goodputs) for study in studies)
-    return Tally(winners.count("first"), winners.count("second"), repeats, first / second - 1)
+    return Wins(winners.count("first"), winners.count("second"), repeats, first / second - 1)
 
 
-def speed_for_gain(case: Case, runs: int) -> float:
+def speed_for_gain(case: StudyCase, runs: int) -> float:
     """The speed of a fleet over which this one has TRUE_GAIN more goodput."""
 
     def goodput(slowdown: float) -> float:
@@ -89,7 +89,7 @@ def speed_for_gain(case: Case, runs: int) -> float:
     return 1 / (1 + find_limit(lambda more: goodput(1 + more) - wanted, 0.04, tolerance=0.05).load)
 
 
-def dense_capacity(case: Case, around: float, repeats: int, multiples: Sequence[float] = DENSE) -> float:
+def dense_capacity(case: StudyCase, around: float, repeats: int, multiples: Sequence[float] = DENSE) -> float:
     """The highest load that passes. Its runs are as long as the search's, and have other arrivals."""
     for multiple in reversed(multiples):
         if median(result.attainment for result in case.at(around * multiple).runs(repeats)) >= Goal().attainment:
@@ -97,7 +97,7 @@ def dense_capacity(case: Case, around: float, repeats: int, multiples: Sequence[
     raise click.ClickException(f"{case}: no load near {around:g} passed")
 
 
-def _trace_cases(traces: Path | None, policy: str) -> list[Case]:
+def _trace_cases(traces: Path | None, policy: str) -> list[StudyCase]:
     if traces is None:
         return []
     conversations = WorkloadSpec(trace=traces / "azure_2023_conv.csv", start_s=1800, limit=2500)
@@ -105,9 +105,9 @@ def _trace_cases(traces: Path | None, policy: str) -> list[Case]:
     mooncake = WorkloadSpec(trace=traces / "mooncake_conversation.jsonl.gz", start_s=1800, limit=1500)
     fleet = "llama-8b-h100:2"
     return [
-        Case(fleet, conversations, policy),
-        Case(fleet, code, policy),
-        Case(fleet, mooncake, policy, Slo(5.0, 0.05)),
+        StudyCase(fleet, conversations, policy),
+        StudyCase(fleet, code, policy),
+        StudyCase(fleet, mooncake, policy, Slo(5.0, 0.05)),
     ]
 
 
@@ -123,7 +123,7 @@ def main() -> None:
 @click.option("--policy", type=POLICY, default="round-robin", show_default=True)
 @click.option("--comparisons", default=200, show_default=True)
 def winners(policy: str, comparisons: int) -> None:
-    case = Case("qwen-27b-h100", WorkloadSpec(name="1024x64", duration_s=40), policy)
+    case = StudyCase("qwen-27b-h100", WorkloadSpec(name="1024x64", duration_s=40), policy)
     case = case.at(case.capacity().capacity_load)
     click.echo(f"{case} at {case.spec.rate:g} requests/s, its capacity; {SPEED_NOISE:.0%} noise in speed")
     slower = {"itself": 1.0, "10% less goodput": speed_for_gain(case, 200)}
@@ -139,10 +139,10 @@ def winners(policy: str, comparisons: int) -> None:
 @traces_option
 def capacity(traces: Path | None) -> None:
     cases = [
-        Case("qwen-27b-h100:2", WorkloadSpec(name="chat-1k"), "slack"),
-        Case("qwen-27b-h100:2", WorkloadSpec(name="chat"), "least-inflight"),
-        Case("llama-8b-h100", WorkloadSpec(name="chat-1k"), "round-robin"),
-        Case("llama-8b-h100:2", WorkloadSpec(name="long"), "lmetric"),
+        StudyCase("qwen-27b-h100:2", WorkloadSpec(name="chat-1k"), "slack"),
+        StudyCase("qwen-27b-h100:2", WorkloadSpec(name="chat"), "least-inflight"),
+        StudyCase("llama-8b-h100", WorkloadSpec(name="chat-1k"), "round-robin"),
+        StudyCase("llama-8b-h100:2", WorkloadSpec(name="long"), "lmetric"),
         *_trace_cases(traces, "lmetric"),
     ]
     for case in cases:
@@ -164,7 +164,7 @@ def capacity(traces: Path | None) -> None:
 @traces_option
 @click.option("--policy", type=POLICY, default="slack", show_default=True)
 def overload(traces: Path | None, policy: str) -> None:
-    for case in [Case("qwen-27b-h100:2", WorkloadSpec(name="chat-1k"), policy), *_trace_cases(traces, policy)]:
+    for case in [StudyCase("qwen-27b-h100:2", WorkloadSpec(name="chat-1k"), policy), *_trace_cases(traces, policy)]:
         load = case.capacity().capacity_load
         results = [case.at(load * multiple).runs(1)[0] for multiple in OVERLOADS]
         goodputs = [result.goodput_rps for result in results]

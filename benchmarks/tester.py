@@ -26,7 +26,7 @@ NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE
 
 
 @dataclass(frozen=True)
-class Cost:
+class TesterCost:
     first_request_s: float
     cpu_s: float  # from the first request to the exit, so that the noise of starting up stays out
     peak_mb: float
@@ -38,17 +38,17 @@ class Bench:
     folder: Path
     vllm: Path
 
-    def weir(self, *workload: object) -> Cost:
+    def weir(self, *workload: object) -> TesterCost:
         cost = self._run([sys.executable, "-m", "weir", "bench", "--url", self.url, "--out", self.out, *workload])
         outcomes = {record.outcome for record in read_records(self.out)}
         if outcomes != {"ok"}:
             raise RuntimeError(f"weir bench saw {outcomes}")
         return cost
 
-    def weir_streams(self, tokens: int) -> Cost:
+    def weir_streams(self, tokens: int) -> TesterCost:
         return self.weir("--workload", f"{PROMPT_TOKENS}x{tokens}", "--concurrency", STREAMS, "--limit", STREAMS)
 
-    def vllm_streams(self, tokens: int) -> Cost:
+    def vllm_streams(self, tokens: int) -> TesterCost:
         result = self.folder / "vllm.json"
         flags = {
             "--backend": "openai-chat",
@@ -72,7 +72,7 @@ class Bench:
     def out(self) -> Path:
         return self.folder / "run"
 
-    def _run(self, command: Sequence[object]) -> Cost:
+    def _run(self, command: Sequence[object]) -> TesterCost:
         log, launched = self.folder / "tester.log", time.monotonic()
         with httpx.Client(trust_env=False, verify=False) as http, running(command, log, NO_TELEMETRY) as process:
             # Two at once, since a probe is no load.
@@ -84,16 +84,16 @@ class Bench:
             _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise RuntimeError(f"{command[0]} failed:\n{log.read_text()[-2000:]}")
-        return Cost(first_request_s, usage.ru_utime + usage.ru_stime - before, usage.ru_maxrss / 1024)
+        return TesterCost(first_request_s, usage.ru_utime + usage.ru_stime - before, usage.ru_maxrss / 1024)
 
 
 def compare_per_token(bench: Bench, rounds: int) -> None:
     """A further token's cost is the difference between a run of long answers and one of short ones."""
-    testers: dict[str, Callable[[int], Cost]] = {
+    testers: dict[str, Callable[[int], TesterCost]] = {
         "weir bench": bench.weir_streams,
         "vllm bench serve": bench.vllm_streams,
     }
-    pairs: dict[str, list[tuple[Cost, Cost]]] = {name: [] for name in testers}
+    pairs: dict[str, list[tuple[TesterCost, TesterCost]]] = {name: [] for name in testers}
     for _ in range(rounds):
         for name, run in testers.items():
             pairs[name].append((run(SHORT), run(LONG)))

@@ -26,7 +26,7 @@ from loadtest.studies.compare import Compare
 from loadtest.studies.live import LiveTarget
 from loadtest.studies.measure import Subject
 from loadtest.studies.own_gateway import own_gateway
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 from loadtest.workload.records import write_records
 from loadtest.workload.spec import WorkloadSpec
 
@@ -101,17 +101,17 @@ def conversations(per_s: float, seconds: float, seed: int, *, rising: bool = Fal
     return Workload(sorted(inside, key=lambda turn: turn.arrival_s), seconds)
 
 
-def _conversation(number: int, time_s: float, rng: random.Random) -> Iterator[Request]:
+def _conversation(number: int, time_s: float, rng: random.Random) -> Iterator[Arrival]:
     tokens = BLOCK_TOKENS + round(rng.triangular(*DOCUMENT_TOKENS, DOCUMENT_TOKENS[0]))
     for _ in range(rng.randint(*TURNS)):
         answer = rng.randint(*ANSWER_TOKENS)
         own_blocks = (number * 1000 + block for block in range(1, ceil(tokens / BLOCK_TOKENS)))
-        yield Request(round(time_s, 4), tokens, answer, (0, *own_blocks), BLOCK_TOKENS)
+        yield Arrival(round(time_s, 4), tokens, answer, (0, *own_blocks), BLOCK_TOKENS)
         tokens += answer + rng.randint(*QUESTION_TOKENS)
         time_s += rng.uniform(*PAUSE_S)
 
 
-def _row(request: Request) -> Record:
+def _row(request: Arrival) -> Record:
     return Record(
         arrival_s=request.arrival_s,
         input_tokens=request.input_tokens,

@@ -9,14 +9,14 @@ from typing import Any, Literal
 from benchmarks.cpu.replica import MODEL
 from gateway.fleet.backend import Backend
 from gateway.proxy.headers import Header
-from gateway.proxy.upstream import Pool, request_head
+from gateway.proxy.upstream import ConnectionPool, request_head
 
 PATIENCE = 60.0
 Ending = Literal["whole", "error event", "cancelled", "error without output", "wrong answer", "cut", "hung"]
 
 
 @dataclass
-class Reply:
+class Received:
     done: asyncio.Event = field(default_factory=asyncio.Event)
     status: int = 0
     body: bytes = b""
@@ -46,8 +46,8 @@ def draw_request(random: Random) -> dict[str, Any]:
     return request
 
 
-async def ask(pool: Pool, gateway: Backend, number: int, random: Random) -> Ending:
-    request, reply = draw_request(random), Reply()
+async def ask(pool: ConnectionPool, gateway: Backend, number: int, random: Random) -> Ending:
+    request, reply = draw_request(random), Received()
     patience = random.uniform(0, 0.05) if random.random() < 0.1 else PATIENCE
     body = json.dumps(request).encode()
     head = request_head(gateway, b"POST", b"/v1/chat/completions", b"x-request-id: chaos-%d\r\n" % number, len(body))
@@ -62,7 +62,7 @@ async def ask(pool: Pool, gateway: Backend, number: int, random: Random) -> Endi
     return judge(request, reply)
 
 
-def judge(request: dict[str, Any], reply: Reply) -> Ending:
+def judge(request: dict[str, Any], reply: Received) -> Ending:
     if reply.broken:
         return "cut"
     if reply.status != 200:

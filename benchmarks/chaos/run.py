@@ -16,7 +16,7 @@ from benchmarks.chaos.clients import PATIENCE, Ending, ask
 from benchmarks.chaos.faults import FAULTS, Victim, harm
 from benchmarks.cpu.routers import Launcher, Router
 from gateway.fleet.backend import parse_backend
-from gateway.proxy.upstream import Pool
+from gateway.proxy.upstream import ConnectionPool
 
 REPLICAS = 4
 STALL_TIMEOUT = 1.0
@@ -31,7 +31,7 @@ LOGGED_AS: dict[Ending, tuple[list[str], ...]] = {
 
 
 @dataclass
-class Result:
+class ChaosResult:
     endings: dict[int, Ending] = field(default_factory=dict)  # by request, as its client saw it
     logged: dict[int, list[str]] = field(default_factory=dict)  # the outcomes of its rows in the request log
     faults: Counter[str] = field(default_factory=Counter)
@@ -57,9 +57,9 @@ class Result:
         return [f"{count:g} {what}" for what, count in counts.items() if count]
 
 
-def run(requests: int, clients: int, seed: int, folder: Path) -> Result:
+def run(requests: int, clients: int, seed: int, folder: Path) -> ChaosResult:
     """At least `requests`, and more if that is needed to meet every kind of fault. Logs go to `folder`."""
-    result = Result()
+    result = ChaosResult()
     with ExitStack() as stack:
         victims = [Victim(folder, stack) for _ in range(REPLICAS)]
         for victim in victims:
@@ -74,9 +74,9 @@ def run(requests: int, clients: int, seed: int, folder: Path) -> Result:
 
 
 async def _storm(
-    gateway: Router, victims: list[Victim], requests: int, clients: int, seed: int, result: Result
+    gateway: Router, victims: list[Victim], requests: int, clients: int, seed: int, result: ChaosResult
 ) -> None:
-    pool, backend, sent = Pool(), parse_backend(gateway.url), 0
+    pool, backend, sent = ConnectionPool(), parse_backend(gateway.url), 0
 
     async def client(quarter: int) -> None:
         nonlocal sent
@@ -107,7 +107,7 @@ async def _settled_gauges(url: str) -> float:
     return sum(values)
 
 
-def _read_logs(folder: Path, result: Result) -> None:
+def _read_logs(folder: Path, result: ChaosResult) -> None:
     result.tracebacks = sum(log.read_text().count("Traceback") for log in folder.glob("[0-9]*.log"))
     with next(folder.glob("*.jsonl")).open() as rows:
         for row in map(json.loads, rows):

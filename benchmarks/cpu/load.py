@@ -12,7 +12,7 @@ from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import API_KEY, Router
 from gateway.fleet.backend import parse_backend
 from gateway.proxy.headers import Header
-from gateway.proxy.upstream import Pool, request_head
+from gateway.proxy.upstream import ConnectionPool, request_head
 
 PROMPT_BYTES = 5000
 WARM_UP = 0.5
@@ -26,7 +26,7 @@ class Caller:
 
     def __init__(self, router: Router, failures: list[str], on_data: Callable[[bytes], None]) -> None:
         self.backend = parse_backend(router.url, API_KEY)
-        self.upstream = Pool().take(self.backend, fresh=True)
+        self.upstream = ConnectionPool().take(self.backend, fresh=True)
         self.failures, self.on_data = failures, on_data
         self.on_end: Callable[[], None] = lambda: failures.append("a stream ended early")
 

@@ -26,11 +26,11 @@ OTHER_METRICS = 'vllm:e2e_request_latency_seconds_bucket{engine="0",le="0.5",mod
 
 
 @dataclass
-class Engine:
+class StandInEngine:
     step: float
     stamps: bool
     frozen: bool = False
-    working: set["Connection"] = field(default_factory=set)
+    working: set["StandInConnection"] = field(default_factory=set)
 
     def page(self, path: bytes) -> tuple[int, str]:
         if path == b"/v1/models":
@@ -45,8 +45,8 @@ class Engine:
         return 200 if path in (b"/health", b"/v1/traces", b"/v1/metrics") else 404, ""  # it is an OTLP sink too
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, engine: Engine) -> None:
+class StandInConnection(asyncio.Protocol):
+    def __init__(self, engine: StandInEngine) -> None:
         self.engine = engine
         self.parser = httptools.HttpRequestParser(self)
         self.url = self.body = b""
@@ -133,11 +133,11 @@ def whole(status: int, body: bytes) -> bytes:
     return b"HTTP/1.1 %d \r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (status, len(body), body)
 
 
-async def serve(port: int, engine: Engine) -> None:
+async def serve(port: int, engine: StandInEngine) -> None:
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGUSR1, setattr, engine, "frozen", True)
     loop.add_signal_handler(signal.SIGUSR2, setattr, engine, "frozen", False)
-    server = await loop.create_server(lambda: Connection(engine), "127.0.0.1", port, backlog=4096)
+    server = await loop.create_server(lambda: StandInConnection(engine), "127.0.0.1", port, backlog=4096)
     await server.serve_forever()
 
 
@@ -146,7 +146,7 @@ async def serve(port: int, engine: Engine) -> None:
 @click.option("--step", type=float, default=0.02, help="Seconds between tokens.")
 @click.option("--stamps", is_flag=True, help="Each token's text is the monotonic microsecond at which it was sent.")
 def main(port: int, step: float, stamps: bool) -> None:
-    uvloop.run(serve(port, Engine(step, stamps)))
+    uvloop.run(serve(port, StandInEngine(step, stamps)))
 
 
 if __name__ == "__main__":

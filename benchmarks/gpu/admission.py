@@ -23,7 +23,7 @@ UNADMITTED = ("direct", "vllm-router")
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     case: Case
     rows: int  # the same at each speed, and half as many at the lightest
     light: float
@@ -34,14 +34,14 @@ class Plan:
 
 
 PLANS = {
-    "azure-conv": Plan(CASES["azure-conv"], 700, light=2.0, knee=2.75, above=1.4, search=True, repeats=3),
-    "mooncake-conv": Plan(CASES["mooncake-conv"], 70, light=0.3, knee=0.5, above=1.5, search=False, repeats=1),
+    "azure-conv": LoadPlan(CASES["azure-conv"], 700, light=2.0, knee=2.75, above=1.4, search=True, repeats=3),
+    "mooncake-conv": LoadPlan(CASES["mooncake-conv"], 70, light=0.3, knee=0.5, above=1.5, search=False, repeats=1),
 }
 
 
 @dataclass
 class Admission:
-    plan: Plan
+    plan: LoadPlan
     traces: Path
     peers: Path
     out: Path

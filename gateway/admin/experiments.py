@@ -10,18 +10,18 @@ from pydantic import ValidationError
 from gateway.admin.guard import Guard
 from gateway.config.document import dotted
 from gateway.config.reader import problems
-from gateway.config.values import Section
+from gateway.config.values import ConfigSection
 from gateway.experiment.history import Conflict, Experiment
 from gateway.experiment.runner import Experiments
 from gateway.experiment.spec import ExperimentSpec
 from gateway.experiment.summary import summarize
 
-Body = TypeVar("Body", bound=Section)
+Body = TypeVar("Body", bound=ConfigSection)
 
 CUT_OFF = "Redis is unreachable; other gateways will hear of changes, and this one of theirs, when it is back"
 
 
-class Promotion(Section):
+class Promotion(ConfigSection):
     arm: str | None = None
 
 

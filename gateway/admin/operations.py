@@ -12,17 +12,17 @@ from gateway import __version__
 from gateway.config.document import dotted
 from gateway.config.reader import problems
 from gateway.config.schema import BackendConfig
-from gateway.config.values import Section
+from gateway.config.values import ConfigSection
 from gateway.core.errors import InputError
 from gateway.fleet.roster import NoSuchReplica
 
 if TYPE_CHECKING:
     from gateway.service import Gateway
 
-Body = TypeVar("Body", bound=Section)
+Body = TypeVar("Body", bound=ConfigSection)
 
 
-class ReplicaUrl(Section):
+class ReplicaUrl(ConfigSection):
     url: str
 
 

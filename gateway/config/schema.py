@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_va
 from gateway.access.tenant import Tenant, hex_salt
 from gateway.config.values import (
     BlankIsUnset,
+    ConfigSection,
     Count,
     Duration,
     Key,
@@ -18,7 +19,6 @@ from gateway.config.values import (
     PolicyName,
     Ranks,
     RedisUrl,
-    Section,
     Size,
     SloLimits,
     Timeout,
@@ -34,7 +34,7 @@ CONFIG_VERSION = 1
 _SETTINGS, _LIMITS = Settings(), Limits()
 
 
-class BackendConfig(Section):
+class BackendConfig(ConfigSection):
     url: str
     api_key: OptionalKey = None
     ca_file: str | None = None
@@ -47,17 +47,17 @@ class BackendConfig(Section):
         return self
 
 
-class ModelConfig(Section):
+class ModelConfig(ConfigSection):
     slo: SloLimits
 
 
-class ClassConfig(Section):
+class ClassConfig(ConfigSection):
     slo: SloLimits | None = None
     priority: int = 0
     queue_timeout: Duration | None = None
 
 
-class TenantConfig(Section):
+class TenantConfig(ConfigSection):
     api_keys: Annotated[Keys, Field(min_length=1)]
     models: Annotated[tuple[Name, ...], Field(min_length=1), OneOrMore] | None = None
     service_class: Name | None = Field(None, alias="class")
@@ -79,7 +79,7 @@ class TenantConfig(Section):
         )
 
 
-class LimitsConfig(Section):
+class LimitsConfig(ConfigSection):
     max_body_bytes: Size = ByteSize(_LIMITS.max_body_bytes)
     max_held_bytes: Size = ByteSize(_LIMITS.max_held_bytes)
     max_header_bytes: Size = ByteSize(_LIMITS.max_header_bytes)
@@ -100,7 +100,7 @@ BackendEntry = Annotated[
 ]
 
 
-class Config(Section):
+class Config(ConfigSection):
     version: Count = CONFIG_VERSION
     host: Name = "127.0.0.1"
     port: int = Field(8080, ge=0, le=65535)

@@ -29,7 +29,7 @@ class UnknownKey(InputError):
         self.key = key
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
     """A mapping with fixed keys. A key without a value takes its default."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)

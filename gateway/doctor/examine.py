@@ -8,7 +8,7 @@ import httpx
 from gateway.doctor.findings import Examined, Finding
 from gateway.doctor.generation import check_full_context, check_streaming
 from gateway.fleet.backend import Backend
-from gateway.fleet.probe import Answer, Prober
+from gateway.fleet.probe import Prober, ProbeResult
 from gateway.fleet.scrape import context_limit, read_models, read_page
 
 METRICS_TIMEOUT = 5.0
@@ -43,7 +43,7 @@ async def examine(backend: Backend, wanted: Wanted) -> Examined:
     return server
 
 
-def _check_access(server: Examined, backend: Backend, answer: Answer, model: str | None) -> Finding:
+def _check_access(server: Examined, backend: Backend, answer: ProbeResult, model: str | None) -> Finding:
     if not answer.status:
         change = "Check the host, port and scheme, that the server has started, and that it listens beyond loopback."
         if "certificate" in answer.error.lower():
@@ -74,7 +74,7 @@ def _check_context(server: Examined) -> Finding:
     return Finding("ok", "context", f"{server.context:,} tokens")
 
 
-def _check_metrics(server: Examined, answer: Answer) -> Finding:
+def _check_metrics(server: Examined, answer: ProbeResult) -> Finding:
     if server.page.has_load:
         return Finding("ok", "metrics", f"{server.page.running or 0:g} running, {server.page.waiting or 0:g} waiting")
     return Finding(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gateway.fleet.scrape import Page
+from gateway.fleet.scrape import Scrape
 
 Level = Literal["ok", "warn", "fail"]
 
@@ -22,7 +22,7 @@ class Examined:
     url: str
     models: list[str] = field(default_factory=list)
     context: int | None = None
-    page: Page = field(default_factory=Page)
+    page: Scrape = field(default_factory=Scrape)
     findings: list[Finding] = field(default_factory=list)
 
     @property

@@ -10,9 +10,9 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.settings import Settings
-from gateway.core.switchback.ledger import Ledger
-from gateway.core.switchback.plan import ARM_SETTINGS, Arm, Plan
-from gateway.core.switchback.results import Results
+from gateway.experiment.switchback.ledger import Ledger
+from gateway.experiment.switchback.plan import ARM_SETTINGS, Arm, Plan
+from gateway.experiment.switchback.results import Results
 
 HISTORY = 20
 MAX_SLICES = 5000

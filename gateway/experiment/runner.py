@@ -16,10 +16,10 @@ import msgspec
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Record
 from gateway.core.settings import Settings
-from gateway.core.switchback.plan import Arm, Plan
 from gateway.experiment.history import Conflict, Experiment, History, Status
 from gateway.experiment.spec import ExperimentSpec
 from gateway.experiment.store import Store
+from gateway.experiment.switchback.plan import Arm, Plan
 
 if TYPE_CHECKING:
     from gateway.fleet.link import RedisLink

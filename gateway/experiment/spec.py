@@ -4,10 +4,10 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from gateway.config.values import Duration, Name, PolicyName, Section, Timeout
+from gateway.config.values import ConfigSection, Duration, Name, PolicyName, Timeout
 from gateway.core.durations import format_duration
 from gateway.core.settings import Shedding
-from gateway.core.switchback.plan import Arm, Metric, Plan
+from gateway.experiment.switchback.plan import Arm, Metric, Plan
 
 SHORTEST_SLICE = 0.1
 LONGEST_SLICE = 86400.0
@@ -23,7 +23,7 @@ def _arm_from_text(value: object) -> object:
     return {**{key.replace("-", "_"): given for key, _, given in pairs}, "policy": policy}
 
 
-class ArmSpec(Section):
+class ArmSpec(ConfigSection):
     policy: PolicyName
     name: Name | None = None
     shedding: Shedding | None = None
@@ -35,7 +35,7 @@ class ArmSpec(Section):
 ArmEntry = Annotated[ArmSpec, BeforeValidator(_arm_from_text)]
 
 
-class ExperimentSpec(Section):
+class ExperimentSpec(ConfigSection):
     arms: tuple[ArmEntry, ArmEntry]
     name: Name | None = None
     slice: Duration = 60.0

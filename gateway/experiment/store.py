@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, TypeVar, cast
 import msgspec
 
 from gateway.core.policies import check_policy
-from gateway.core.switchback.ledger import Ledger
 from gateway.experiment.history import Experiment, History, Status
+from gateway.experiment.switchback.ledger import Ledger
 
 if TYPE_CHECKING:
     from gateway.fleet.link import RedisLink
@@ -30,7 +30,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class Stored(msgspec.Struct):
+class Envelope(msgspec.Struct):
     v: int
     data: msgspec.Raw = msgspec.Raw(b"null")
 
@@ -113,7 +113,7 @@ def _encode(data: Status | Ledger) -> bytes:
 
 
 def _decode(row: bytes, kind: type[T]) -> T:
-    stored = msgspec.json.decode(row, type=Stored)
+    stored = msgspec.json.decode(row, type=Envelope)
     if stored.v > STATE_VERSION:
         raise ValueError(f"it has format version {stored.v} and this weir reads up to {STATE_VERSION}; upgrade weir")
     return msgspec.json.decode(stored.data, type=kind)

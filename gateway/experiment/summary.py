@@ -2,15 +2,15 @@
 
 import msgspec
 
-from gateway.core.switchback.interval import CONFIDENCE, MIN_PAIRS, Estimate
-from gateway.core.switchback.plan import Metric
-from gateway.core.switchback.results import ArmResult, Comparison
 from gateway.experiment.history import Experiment, History, State, Status
+from gateway.experiment.switchback.interval import CONFIDENCE, MIN_PAIRS, Estimate
+from gateway.experiment.switchback.plan import Metric
+from gateway.experiment.switchback.results import ArmResult, Contrast
 
 RECENT_SLICES = 60
 
 
-class Difference(msgspec.Struct):
+class ArmDifference(msgspec.Struct):
     """The second arm minus the first. The first fields repeat those of the metric that decides."""
 
     metric: Metric
@@ -31,7 +31,7 @@ class SliceSummary(msgspec.Struct):
     unfinished: int
 
 
-class Summary(msgspec.Struct):
+class ExperimentSummary(msgspec.Struct):
     id: str
     name: str
     state: State
@@ -42,7 +42,7 @@ class Summary(msgspec.Struct):
     cooldown_s: float
     guardrail: float | None
     arms: list[ArmResult]
-    difference: Difference
+    difference: ArmDifference
     winner: str | None
     current_arm: str | None  # in force now: the slice's while it runs, then the one promoted or left by the guardrail
     stopped_arm: str | None
@@ -50,7 +50,7 @@ class Summary(msgspec.Struct):
     slices: list[SliceSummary]
 
 
-def summarize(experiment: Experiment, history: History, now: float) -> Summary:
+def summarize(experiment: Experiment, history: History, now: float) -> ExperimentSummary:
     status, plan, results = experiment.status, experiment.status.plan, experiment.results(now)
     arms, comparison = [results.arm(0), results.arm(1)], results.compare()
     deciding = comparison.attainment if plan.metric == "attainment" else comparison.goodput_rps
@@ -59,7 +59,7 @@ def summarize(experiment: Experiment, history: History, now: float) -> Summary:
     def name(arm: int | None) -> str | None:
         return None if arm is None else plan.arms[arm].name
 
-    return Summary(
+    return ExperimentSummary(
         id=status.id,
         name=plan.name,
         state=status.state,
@@ -70,7 +70,7 @@ def summarize(experiment: Experiment, history: History, now: float) -> Summary:
         cooldown_s=plan.cooldown_s,
         guardrail=plan.guardrail,
         arms=arms,
-        difference=Difference(
+        difference=ArmDifference(
             metric=plan.metric,
             **msgspec.structs.asdict(deciding),
             confidence=CONFIDENCE,
@@ -89,7 +89,7 @@ def summarize(experiment: Experiment, history: History, now: float) -> Summary:
     )
 
 
-def _finding(status: Status, arms: list[ArmResult], comparison: Comparison, deciding: Estimate) -> str:
+def _finding(status: Status, arms: list[ArmResult], comparison: Contrast, deciding: Estimate) -> str:
     if status.state == "guardrail" and status.breached is not None:
         name, floor = arms[status.breached].name, 100 * (status.plan.guardrail or 0)
         return f"The guardrail stopped {name}: its attainment fell below {floor:g}%."

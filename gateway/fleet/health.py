@@ -83,7 +83,7 @@ def in_rotation(replicas: Mapping[str, tuple[State, Collection[str]]], draining:
 
 
 @dataclass(slots=True)
-class Progress:
+class Liveness:
     """How long a replica has held our requests with nothing advancing."""
 
     advanced: float = 0.0

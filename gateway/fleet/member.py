@@ -7,8 +7,8 @@ import msgspec
 
 from gateway.core.replica import Replica
 from gateway.fleet.backend import Backend
-from gateway.fleet.health import Health, Progress
-from gateway.fleet.scrape import Card, Page, context_limit
+from gateway.fleet.health import Health, Liveness
+from gateway.fleet.scrape import Card, Scrape, context_limit
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ class Member:
     backend: Backend
     replica: Replica
     health: Health = field(default_factory=Health)
-    progress: Progress = field(default_factory=Progress)
+    progress: Liveness = field(default_factory=Liveness)
     cards: list[Card] = field(default_factory=list)
-    page: Page = field(default_factory=Page)  # empty while /metrics is missing
+    page: Scrape = field(default_factory=Scrape)  # empty while /metrics is missing
     kv_tokens: int | None = None
     idle_scrapes: int = 0  # in a row that showed no work
     leaving: bool = False  # no longer listed; removed once its requests end
@@ -59,7 +59,7 @@ class Member:
         self.cards = cards
         self._describe()
 
-    def scraped(self, page: Page, now: float) -> None:
+    def scraped(self, page: Scrape, now: float) -> None:
         if page.has_load and self.page.has_load and page.progress != self.page.progress:
             self.progress.advance(now)
         idle = page.has_load and not page.running and not page.waiting

@@ -17,7 +17,7 @@ OUR_OWN_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-class Answer(NamedTuple):
+class ProbeResult(NamedTuple):
     status: int  # 0 if there was none
     body: bytes = b""
     error: str = ""
@@ -36,7 +36,7 @@ class Prober:
     def __init__(self) -> None:
         self._idle: list[Connection] = []
 
-    async def ask(self, backend: Backend, path: str, timeout: float, json: bytes | None = None) -> Answer:
+    async def ask(self, backend: Backend, path: str, timeout: float, json: bytes | None = None) -> ProbeResult:
         """GET `path`, or POST `json` to it. Never raises."""
         request = _request(backend, path, json)
         try:
@@ -50,18 +50,18 @@ class Prober:
                 fresh = await asyncio.open_connection(backend.host, backend.port, ssl=backend.tls, server_hostname=name)
                 return await self._exchange(fresh, request)
         except TimeoutError:
-            return Answer(0, error=f"no answer in {timeout:g} s", inconclusive=True)
+            return ProbeResult(0, error=f"no answer in {timeout:g} s", inconclusive=True)
         except OSError as error:
             cause = error.strerror or str(error) or "connection lost"
-            return Answer(0, error=cause, inconclusive=error.errno in OUR_OWN_FAULT)
+            return ProbeResult(0, error=cause, inconclusive=error.errno in OUR_OWN_FAULT)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            return Answer(0, error="the answer is not HTTP")
+            return ProbeResult(0, error="the answer is not HTTP")
 
     def hang_up(self) -> None:
         while self._idle:
             self._idle.pop()[1].transport.abort()
 
-    async def _exchange(self, connection: Connection, request: bytes) -> Answer:
+    async def _exchange(self, connection: Connection, request: bytes) -> ProbeResult:
         reader, writer = connection
         response = _Response()
         try:
@@ -74,7 +74,7 @@ class Prober:
                 self._idle.append(connection)
             else:
                 writer.transport.abort()
-        return Answer(response.status, bytes(response.body))
+        return ProbeResult(response.status, bytes(response.body))
 
 
 class _Response:

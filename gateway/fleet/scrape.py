@@ -47,7 +47,7 @@ _RANK = re.compile(rb'[{,] ?(?:engine|dp_rank)="(\d{1,4})"')
 
 
 @dataclass(frozen=True, slots=True)
-class Page:
+class Scrape:
     """One engine's figures, or a whole server's. What the page lacks is None."""
 
     running: float | None = None
@@ -60,7 +60,7 @@ class Page:
     cache_hits: float | None = None
     steps: float | None = None
     cache_config: dict[str, str] = field(default_factory=dict)
-    ranks: dict[int, "Page"] = field(default_factory=dict)  # a server's data-parallel engines
+    ranks: dict[int, "Scrape"] = field(default_factory=dict)  # a server's data-parallel engines
 
     @property
     def has_load(self) -> bool:
@@ -72,7 +72,7 @@ class Page:
         return self.prompt_tokens, self.generation_tokens, self.steps
 
 
-def read_page(body: bytes) -> Page:
+def read_page(body: bytes) -> Scrape:
     """Never fails: a page of anything else has no figures."""
     samples: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     cache_config: dict[str, str] = {}
@@ -86,8 +86,8 @@ def read_page(body: bytes) -> Page:
             rank = _RANK.search(labels)
             samples[int(rank[1]) if rank else 0][name.decode()].append(value)
     engines = {rank: _engine_figures(series) for rank, series in samples.items()}
-    ranks = {rank: Page(**figures, cache_config=cache_config) for rank, figures in engines.items()}
-    return Page(**_server_figures(list(engines.values())), cache_config=cache_config, ranks=ranks)
+    ranks = {rank: Scrape(**figures, cache_config=cache_config) for rank, figures in engines.items()}
+    return Scrape(**_server_figures(list(engines.values())), cache_config=cache_config, ranks=ranks)
 
 
 def _engine_figures(series: dict[str, list[float]]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from gateway.core.dispatcher import Dispatcher
 from gateway.core.gauges import Load
 from gateway.fleet.backend import Source
 from gateway.fleet.member import Member
-from gateway.fleet.probe import Answer, Prober
-from gateway.fleet.scrape import Card, Page, read_models, read_page
+from gateway.fleet.probe import Prober, ProbeResult
+from gateway.fleet.scrape import Card, Scrape, read_models, read_page
 
 PROBE_INTERVAL = 0.5
 PROBE_TIMEOUT = 10.0
@@ -66,7 +66,7 @@ class Server:
             for member in self.members:
                 member.health.overdue()
 
-    async def list_models(self, timeout: float = PROBE_TIMEOUT) -> Answer:
+    async def list_models(self, timeout: float = PROBE_TIMEOUT) -> ProbeResult:
         """A failed listing keeps the last one."""
         answer = await self.prober.ask(self.source.backend, "/v1/models", timeout)
         if answer.status == 200 and (cards := read_models(answer.body)):
@@ -133,22 +133,22 @@ class Server:
                 continue
             if answer.status:
                 self._heard_at = monotonic()
-            self._scraped(read_page(answer.body) if answer.status == 200 else Page())
+            self._scraped(read_page(answer.body) if answer.status == 200 else Scrape())
             await asyncio.sleep(NO_METRICS_INTERVAL if answer.status in (404, 405, 501) else SCRAPE_INTERVAL)
 
-    def _scraped(self, page: Page) -> None:
+    def _scraped(self, page: Scrape) -> None:
         now = monotonic()
         if len(page.ranks) > len(self.engines):
             self.engines = sorted(page.ranks)
             self._changed()
         for member in self.members:
-            own = page if member.backend.rank is None else page.ranks.get(member.backend.rank, Page())
+            own = page if member.backend.rank is None else page.ranks.get(member.backend.rank, Scrape())
             member.scraped(own, now)
             if own.has_load:
                 self._dispatcher.scraped(member.replica, Load(own.running or 0, own.waiting or 0, own.kv_usage), now)
 
 
-def _why_no_models(listing: Answer) -> str:
+def _why_no_models(listing: ProbeResult) -> str:
     if listing.status in (401, 403):
         return f"/v1/models: {listing}; give the replica's key with --backend-api-key"
     if listing.status == 200:

@@ -12,7 +12,7 @@ import msgspec
 
 from gateway.core.job import Job
 from gateway.fleet.member import Member
-from gateway.fleet.probe import Answer, Prober
+from gateway.fleet.probe import Prober, ProbeResult
 
 FRESH = 0.4  # progress as recent as this spares a pass over thousands of streams
 RESCUE_AFTER = 2.0  # of quiet on a replica that is down; one that shuts down gracefully keeps advancing
@@ -121,11 +121,11 @@ def _rescue(member: Member, others: Collection[Member]) -> None:
             job.owner.abandon("replica_dead")
 
 
-async def _health_generate(member: Member, prober: Prober, patience: float) -> Answer:
+async def _health_generate(member: Member, prober: Prober, patience: float) -> ProbeResult:
     return await prober.ask(member.backend, f"/health_generate?timeout_s={patience:g}", patience + 1)
 
 
-async def _trial(member: Member, prober: Prober, patience: float) -> Answer:
+async def _trial(member: Member, prober: Prober, patience: float) -> ProbeResult:
     """A one-token request, since a client's that was sent on trial would wait a whole stall timeout."""
     for path, body in TRIALS.items():
         request = msgspec.json.encode({"model": member.models[0], **body})

@@ -11,7 +11,7 @@ import msgspec
 from gateway.access.access import ANYONE
 from gateway.core.job import Refusal
 from gateway.proxy.dialects.base import Dialect
-from gateway.proxy.request import Request
+from gateway.proxy.request import HttpRequest
 from gateway.proxy.routes import OPENAI
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def refuse(client: Client, dialect: Dialect, refusal: Refusal, headers: bytes) -
     _send(client, refusal.status, headers, dialect.error_body(refusal.status, refusal.reason, refusal.message))
 
 
-def list_models(client: Client, request: Request, cards: list[dict[str, Any]], headers: bytes) -> None:
+def list_models(client: Client, request: HttpRequest, cards: list[dict[str, Any]], headers: bytes) -> None:
     """Answer /v1/models or /v1/models/NAME with what the caller may use."""
     allowed = {card["id"]: card for card in cards if (request.tenant or ANYONE).allows(card["id"])}
     name = unquote(request.path.removeprefix(b"/v1/models").removeprefix(b"/").decode(errors="replace"))

@@ -9,12 +9,12 @@ from starlette.types import ASGIApp
 
 from gateway.proxy import headers
 from gateway.proxy.client import Client
-from gateway.proxy.request import Request
+from gateway.proxy.request import HttpRequest
 
 log = logging.getLogger(__name__)
 
 
-async def answer(app: ASGIApp, client: Client, request: Request) -> None:
+async def answer(app: ASGIApp, client: Client, request: HttpRequest) -> None:
     incoming = [{"type": "http.request", "body": bytes(request.body)}]
     outgoing: list[MutableMapping[str, Any]] = []
 
@@ -35,7 +35,7 @@ async def answer(app: ASGIApp, client: Client, request: Request) -> None:
         client.respond(start["status"], headers.to_client(start.get("headers", ())), body)
 
 
-def _scope(client: Client, request: Request) -> dict[str, Any]:
+def _scope(client: Client, request: HttpRequest) -> dict[str, Any]:
     peer, local = client.transport.get_extra_info("peername"), client.transport.get_extra_info("sockname")
     return {
         "type": "http",

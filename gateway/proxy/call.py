@@ -13,7 +13,7 @@ from gateway.proxy.body import Body, is_true
 from gateway.proxy.form import read_form
 from gateway.proxy.limits import Rejected
 from gateway.proxy.prompt import MEDIA_TOKENS, Prompt
-from gateway.proxy.request import Request
+from gateway.proxy.request import HttpRequest
 from gateway.proxy.resume import Transcript, can_resume
 from gateway.proxy.routes import CANCEL_RESPONSE, CREATE_RESPONSE, GET_RESPONSE, Route
 
@@ -43,7 +43,7 @@ class UnknownModel(Rejected):
         super().__init__(404, "model_not_found", f"The model `{model[:200]}` does not exist.")
 
 
-def prepare(proxy: Proxy, request: Request, route: Route, tenant: Tenant, now: float) -> Call:
+def prepare(proxy: Proxy, request: HttpRequest, route: Route, tenant: Tenant, now: float) -> Call:
     """Raises Rejected."""
     if request.header.get(b"content-encoding", b"identity").lower() != b"identity":
         raise Rejected(415, "bad_encoding", "A request body with a Content-Encoding is not supported; send it plain.")

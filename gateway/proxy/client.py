@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from gateway.proxy.limits import Rejected
-from gateway.proxy.request import Request, RequestReader
+from gateway.proxy.request import HttpRequest, RequestReader
 
 if TYPE_CHECKING:
     from gateway.proxy.exchange import Exchange
@@ -20,7 +20,7 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 class Client(asyncio.Protocol):
     def __init__(self, proxy: Proxy) -> None:
-        self.request: Request | None = None  # the one being answered
+        self.request: HttpRequest | None = None  # the one being answered
         self.exchange: Exchange | None = None
         self.started = False  # its response's head has been sent
         self.paused = False  # the client reads more slowly than we write

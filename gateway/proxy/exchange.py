@@ -15,7 +15,7 @@ from gateway.proxy.call import Call, UnknownModel, prepare
 from gateway.proxy.limits import Rejected
 from gateway.proxy.meter import Meter
 from gateway.proxy.records import make_record
-from gateway.proxy.request import Request
+from gateway.proxy.request import HttpRequest
 from gateway.proxy.routes import Route
 from gateway.proxy.stored import Holder
 from gateway.proxy.upstream import request_head
@@ -41,7 +41,7 @@ BLAME: dict[str, Failure] = {
 class Exchange:
     call: Call  # once it is `prepared`
 
-    def __init__(self, proxy: Proxy, client: Client, request: Request, route: Route) -> None:
+    def __init__(self, proxy: Proxy, client: Client, request: HttpRequest, route: Route) -> None:
         self.proxy, self.client, self.request, self.route = proxy, client, request, route
         self.arrived = monotonic()
         self.tenant = request.tenant or ANYONE

@@ -25,11 +25,11 @@ class Gate(Protocol):
     limits: Limits
     held_bytes: int
 
-    def screen(self, request: Request) -> None:
+    def screen(self, request: HttpRequest) -> None:
         """Judge a request by its head, and raise Rejected to spare its body."""
 
 
-class Request(Struct, eq=False):
+class HttpRequest(Struct, eq=False):
     gate: Gate
     method: bytes = b""
     target: bytes = b""
@@ -55,8 +55,8 @@ class RequestReader:
     """Finished requests appear in `ready`. So does a rejected one, at once, and nothing after it is read."""
 
     def __init__(self, gate: Gate) -> None:
-        self.ready: deque[Request] = deque()
-        self.current: Request | None = None
+        self.ready: deque[HttpRequest] = deque()
+        self.current: HttpRequest | None = None
         self.expects_continue = False
         self.stopped = False
         self._gate = gate
@@ -82,7 +82,7 @@ class RequestReader:
             self.reject(self._head_too_large())
 
     def reject(self, rejected: Rejected) -> None:
-        request = self.current or Request(self._gate)
+        request = self.current or HttpRequest(self._gate)
         request.refusal, request.keep_alive = rejected.refusal, False
         request.release()
         self.ready.append(request)
@@ -96,7 +96,7 @@ class RequestReader:
         del self._parser  # it refers back to this reader
 
     def on_message_begin(self) -> None:
-        self.current = Request(self._gate)
+        self.current = HttpRequest(self._gate)
         self._head_bytes = 0
         if len(self.ready) >= MOST_PIPELINED:
             raise Rejected(429, "pipeline_full", f"More than {MOST_PIPELINED} requests are waiting on this connection.")
@@ -165,6 +165,6 @@ class RequestReader:
         return Rejected(431, "headers_too_large", f"The request's headers are larger than the limit of {limit} bytes.")
 
 
-def _body_too_large(request: Request) -> Rejected:
+def _body_too_large(request: HttpRequest) -> Rejected:
     message = f"The request body is too large; the limit is {request.max_body_bytes} bytes."
     return Rejected(413, "body_too_large", message)

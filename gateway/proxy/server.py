@@ -18,10 +18,10 @@ from gateway.proxy import answers, asgi, headers
 from gateway.proxy.client import Client
 from gateway.proxy.exchange import Exchange
 from gateway.proxy.limits import Limits, Rejected
-from gateway.proxy.request import Request
+from gateway.proxy.request import HttpRequest
 from gateway.proxy.routes import MODELS, OPENAI, find_route
 from gateway.proxy.stored import StoredResponses
-from gateway.proxy.upstream import Pool
+from gateway.proxy.upstream import ConnectionPool
 
 if TYPE_CHECKING:
     from gateway.fleet.fleet import Fleet
@@ -47,7 +47,7 @@ class Proxy:
         self.dispatcher, self.fleet, self.access, self.telemetry = dispatcher, fleet, access, telemetry
         self.limits = limits
         self.hasher = hasher or PrefixHasher()
-        self.pool = Pool()
+        self.pool = ConnectionPool()
         self.stored = StoredResponses()
         self.clients: set[Client] = set()
         self.held_bytes = 0
@@ -65,7 +65,7 @@ class Proxy:
         self._sweep()
         return int(self._server.sockets[0].getsockname()[1])
 
-    def screen(self, request: Request) -> None:
+    def screen(self, request: HttpRequest) -> None:
         request.route = route = find_route(request.path)
         request.max_body_bytes = self.limits.max_body_bytes if route else ADMIN_BODY_BYTES
         if route is None:
@@ -80,7 +80,7 @@ class Proxy:
         if self.draining:
             raise Rejected.of(DRAINING)
 
-    def serve(self, client: Client, request: Request) -> None:
+    def serve(self, client: Client, request: HttpRequest) -> None:
         route = request.route
         if route and route is not MODELS and request.method == route.method:
             client.exchange = Exchange(self, client, request, route)

@@ -28,7 +28,7 @@ class Listener(Protocol):
 
 
 class Upstream(asyncio.Protocol):
-    def __init__(self, pool: Pool, backend: Backend) -> None:
+    def __init__(self, pool: ConnectionPool, backend: Backend) -> None:
         self.backend = backend
         self.splice: Splice | None = None  # a listener may set it in `on_data`; it lasts until it declines a read
         self.idle_since = 0.0
@@ -151,7 +151,7 @@ class Upstream(asyncio.Protocol):
             listener.on_broken(reason)
 
 
-class Pool:
+class ConnectionPool:
     """Idle connections, the most recently used first. Those of a departed replica expire like any other."""
 
     def __init__(self) -> None:

@@ -36,7 +36,7 @@ class Histogram:
         self.total += value
 
 
-class Series:
+class Histograms:
     """All that is measured for one model, replica and policy, so that a request costs one look-up."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class Metrics:
     """Every key is a tuple of label values, in which "" stands for none."""
 
     def __init__(self) -> None:
-        self.series: dict[tuple[str, str, str], Series] = {}  # model, replica, policy
+        self.series: dict[tuple[str, str, str], Histograms] = {}  # model, replica, policy
         self.outcomes: Counter[tuple[str, str]] = Counter()  # outcome, reason
         self.verdicts: Counter[tuple[str, str, str, str]] = Counter()  # model, class, tenant, verdict
         self.retries: Counter[tuple[str, str]] = Counter()  # replica, reason

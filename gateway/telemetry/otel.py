@@ -20,7 +20,7 @@ from gateway.core.job import Job
 from gateway.core.record import Record
 from gateway.telemetry.otel_metrics import FixedHistograms, SdkHistograms, ServerMetrics
 from gateway.telemetry.otel_switch import wants_deltas, wants_exponential_buckets
-from gateway.telemetry.tracing import Trace, Tracer
+from gateway.telemetry.tracing import RequestTrace, Tracer
 
 OTLP = "opentelemetry.exporter.otlp.proto"
 
@@ -33,7 +33,7 @@ class Otel:
         self.tracer = self._start_traces(resource, traces) if traces else None
         self._metrics = [self._start_metrics(resource, exporter) for exporter in metrics]
 
-    def finish(self, record: Record, job: Job | None, model: str, trace: Trace | None) -> None:
+    def finish(self, record: Record, job: Job | None, model: str, trace: RequestTrace | None) -> None:
         if trace:
             trace.finish(record, job, model)
         for metrics in self._metrics:

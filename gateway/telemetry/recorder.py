@@ -13,13 +13,13 @@ from gateway.core.dispatcher import Dispatcher
 from gateway.core.job import Job
 from gateway.core.record import Record
 from gateway.experiment.runner import Experiments
-from gateway.telemetry.metrics import Metrics, Series
+from gateway.telemetry.metrics import Histograms, Metrics
 from gateway.telemetry.otel_switch import start_otel
 from gateway.telemetry.request_log import RequestLog
 from gateway.telemetry.trend import STEP, Trend
 
 if TYPE_CHECKING:
-    from gateway.telemetry.tracing import Trace
+    from gateway.telemetry.tracing import RequestTrace
 
 FLUSH_TIMEOUT = 2.0
 
@@ -44,7 +44,7 @@ class Telemetry:
             if old:
                 old.close()
 
-    def finish(self, record: Record, job: Job | None = None, trace: Trace | None = None) -> None:
+    def finish(self, record: Record, job: Job | None = None, trace: RequestTrace | None = None) -> None:
         model = self._served_model(record, job)
         verdict = self._judge(record, job)
         self._count(record, job, model, verdict)
@@ -57,7 +57,7 @@ class Telemetry:
         if self._otel:
             self._otel.finish(record, job, model, trace)
 
-    def retried(self, job: Job, reason: str, trace: Trace | None = None) -> None:
+    def retried(self, job: Job, reason: str, trace: RequestTrace | None = None) -> None:
         if job.replica and job.replica.name in self.dispatcher.replicas:
             self.metrics.retries[job.replica.name, reason] += 1
         if trace:
@@ -104,7 +104,7 @@ class Telemetry:
             metrics.tenant_tokens[tenant, "output"] += record.output_tokens or 0
         if job.replica.name in self.dispatcher.replicas:  # a straggler must not bring a departed replica back
             labels = model, job.replica.name, job.policy or ""
-            series = metrics.series.get(labels) or metrics.series.setdefault(labels, Series())
+            series = metrics.series.get(labels) or metrics.series.setdefault(labels, Histograms())
             series.observe(record, job)
 
     async def _sample(self) -> None:

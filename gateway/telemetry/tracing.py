@@ -33,7 +33,7 @@ _NO_CALLER = Context()
 logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # it would log every client's malformed tracestate
 
 
-class Trace:
+class RequestTrace:
     """One that is not sampled. Its replicas are told so, under the caller's trace id."""
 
     def __init__(self, header_lines: bytes) -> None:
@@ -65,7 +65,7 @@ class Tracer:
         self._sampler = provider.sampler
         self._tracer = provider.get_tracer("weir", __version__)
 
-    def begin(self, traceparent: bytes | None, tracestate: bytes | None, arrived: float) -> Trace:
+    def begin(self, traceparent: bytes | None, tracestate: bytes | None, arrived: float) -> RequestTrace:
         caller = _read_headers(traceparent, tracestate) if traceparent else _NO_CALLER
         if caller:
             parent = trace.get_current_span(caller).get_span_context()
@@ -74,12 +74,12 @@ class Tracer:
             trace_id, flags = getrandbits(128) or 1, TraceFlags.RANDOM_TRACE_ID
         sampling = self._sampler.should_sample(caller, trace_id, "request", SpanKind.SERVER)
         if sampling.decision is Decision.DROP:
-            return Trace(_header_lines(trace_id, getrandbits(64) or 1, flags, sampling.trace_state))
+            return RequestTrace(_header_lines(trace_id, getrandbits(64) or 1, flags, sampling.trace_state))
         self._ids.trace_id = trace_id
         return SampledTrace(self._tracer, caller, arrived)
 
 
-class SampledTrace(Trace):
+class SampledTrace(RequestTrace):
     def __init__(self, tracer: trace.Tracer, caller: Context, arrived: float) -> None:
         self._tracer = tracer
         self._epoch = time.time_ns() - time.monotonic_ns()

@@ -5,7 +5,7 @@ from collections import Counter, deque
 import msgspec
 
 from gateway.core.record import Record
-from gateway.core.switchback.tally import Figures, Tally
+from gateway.experiment.switchback.tally import Figures, Tally
 
 STEP = 2.0
 STEPS = 150

@@ -15,7 +15,7 @@ from gateway.core.errors import InputError
 from gateway.logs import start_logging
 from gateway.serve import config_source, serve_options
 from gateway.up.plan import HOST, deal_gpus, flag_value, gpus_per_replica, replica_ports
-from gateway.up.replica import Replica
+from gateway.up.replica import VllmProcess
 
 
 @click.command()
@@ -62,7 +62,7 @@ def command(
     # The gateway's probes would fill vLLM's access log.
     start = [_find_vllm(vllm), "serve", model, "--tensor-parallel-size", str(tp), "--disable-uvicorn-access-log"]
     fleet = [
-        Replica(
+        VllmProcess(
             name=f"replica {index} (GPU {device})",
             url=url,
             command=[*start, "--host", HOST, "--port", str(port), *vllm_flags],
@@ -90,7 +90,7 @@ def _environment(devices: str, key: str | None) -> dict[str, str]:
     return environment | ({"VLLM_API_KEY": key} if key else {})
 
 
-async def _run(fleet: list[Replica], source: ConfigSource) -> None:
+async def _run(fleet: list[VllmProcess], source: ConfigSource) -> None:
     from gateway.service import serve  # --help needs no web framework
 
     gateway = asyncio.create_task(serve(source))

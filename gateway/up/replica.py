@@ -25,7 +25,7 @@ PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Replica:
+class VllmProcess:
     name: str
     url: str
     command: list[str] = field(repr=False)

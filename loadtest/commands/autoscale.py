@@ -19,7 +19,7 @@ from loadtest.report.terminal import say
 from loadtest.studies.autoscale import report
 from loadtest.studies.autoscale.days import Days
 from loadtest.studies.autoscale.hpa import Cluster
-from loadtest.studies.autoscale.manifests import FILES, Placement, manifests
+from loadtest.studies.autoscale.manifests import FILES, ScaleTarget, manifests
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.study import MOST_REPLICAS, AutoscaleStudy, Brief
 from loadtest.studies.autoscale.traffic import open_loop, recorded
@@ -63,8 +63,8 @@ option = partial(click.option, show_default=True)
 @option("--gpus-per-replica", type=AMOUNT, default="1")
 @option("--scrape-delay", type=DURATION, default="15s", help="The age of a metric when the autoscaler reads it.")
 @option("--confirm", type=DURATION, default="1h", help="The stretch to run in the full twin; 0 runs none.")
-@option("--deployment", type=Parsed("name", _name), default=Placement.deployment, help="What the manifests scale.")
-@option("--prometheus", type=URL, default=Placement.prometheus, help="Its address, for the manifests.")
+@option("--deployment", type=Parsed("name", _name), default=ScaleTarget.deployment, help="What the manifests scale.")
+@option("--prometheus", type=URL, default=ScaleTarget.prometheus, help="Its address, for the manifests.")
 @option("--label", "labels", type=Parsed("name=value", _label), multiple=True, help="Picks this fleet's series.")
 @study_options
 @policy_option
@@ -116,7 +116,7 @@ def command(
     folder.write_json(SUMMARY, found)
     folder.write_json(MANIFEST, manifest([setup.subject()], [spec], setup.seed))
     folder.append(REQUESTS, answer.confirmed.records if answer.confirmed else [])
-    placement = Placement(deployment, prometheus, dict(labels))
+    placement = ScaleTarget(deployment, prometheus, dict(labels))
     for name, text in manifests(answer.scaler, placement, f"From weir autoscale (simulated). {found.headline}").items():
         folder.write(name, text)
     folder.publish(report.page(found, answer, gpus_per_replica))

@@ -8,7 +8,7 @@ from math import inf
 
 from loadtest.commands.options import Setup
 from loadtest.report.answer import headline, leader
-from loadtest.report.folder import DETAILS, MANIFEST, REQUESTS, RESULTS, SUMMARY, RunFolder, Stored
+from loadtest.report.folder import DETAILS, MANIFEST, REQUESTS, RESULTS, SUMMARY, RunFolder, StoredRun
 from loadtest.report.layout import study_page
 from loadtest.report.manifest import manifest
 from loadtest.report.terminal import say
@@ -55,7 +55,7 @@ class Output:
         self.folder.write_json(SUMMARY, study)
         self.folder.write_json(MANIFEST, described)
         self.folder.write_json(DETAILS, findings.details, indent=-1)
-        self.folder.publish(study_page(Stored(study, findings.details, described)))
+        self.folder.publish(study_page(StoredRun(study, findings.details, described)))
         if findings.error:
             raise findings.error
         if study.interrupted:

@@ -11,7 +11,7 @@ from loadtest.commands.options import api_key_option
 from loadtest.commands.values import URL
 from loadtest.commands.workload_options import slice_options
 from loadtest.live.endpoint import Endpoint
-from loadtest.workload.describe import Description, Lengths, describe
+from loadtest.workload.describe import Description, LengthSpread, describe
 from loadtest.workload.spec import WorkloadSpec
 
 
@@ -79,6 +79,6 @@ def _text(found: Description) -> str:
     return "\n".join([*(f"{name:<17}{value}" for name, value in rows.items()), *notes, *found.notes])
 
 
-def _lengths(lengths: Lengths, total: int) -> str:
+def _lengths(lengths: LengthSpread, total: int) -> str:
     spread = f"p50 {lengths.p50:,}, p95 {lengths.p95:,}, p99 {lengths.p99:,}, max {lengths.max:,}"
     return f"mean {lengths.mean:,.0f}, {spread}; {total:,} in all"

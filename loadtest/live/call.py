@@ -14,7 +14,7 @@ from gateway.proxy.splice import Splice
 from gateway.proxy.upstream import request_head
 from loadtest.live.answer import Answer, error_field, error_message, printable
 from loadtest.live.connections import CONNECT_TIMEOUT_S, Connections
-from loadtest.live.pacer import Pacer
+from loadtest.live.pacer import TokenSink
 from loadtest.live.payload import Payload
 
 STALE_WITHIN_S = 1.0  # a used connection that closes this soon was closed as idle, before the request reached it
@@ -25,11 +25,11 @@ class Line(NamedTuple):
     """What a process's calls have in common."""
 
     connections: Connections
-    pacer: Pacer
-    ended: Callable[["Call"], None]
+    pacer: TokenSink
+    ended: Callable[["LiveCall"], None]
 
 
-class Call:
+class LiveCall:
     """`record` comes with the lengths that were asked for, and keeps them unless the answer is whole."""
 
     def __init__(self, record: Record, payload: Payload, due: float, backend: Backend, line: Line) -> None:

@@ -7,12 +7,12 @@ from contextlib import suppress
 from weakref import WeakSet
 
 from gateway.fleet.backend import Backend
-from gateway.proxy.upstream import Pool, Upstream
+from gateway.proxy.upstream import ConnectionPool, Upstream
 
 CONNECT_TIMEOUT_S = 30.0
 
 
-class Connections(Pool):
+class Connections(ConnectionPool):
     def __init__(self) -> None:
         super().__init__()
         self.opening: dict[asyncio.Task[None], Backend] = {}

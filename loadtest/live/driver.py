@@ -6,12 +6,12 @@ from collections.abc import Callable
 from math import inf
 
 from gateway.core.record import Record
-from loadtest.live.call import Call, Line
+from loadtest.live.call import Line, LiveCall
 from loadtest.live.connections import Connections
 from loadtest.live.health import Measured
-from loadtest.live.pacer import Pacer
+from loadtest.live.pacer import TokenSink
 from loadtest.live.progress import Counts
-from loadtest.live.schedule import Schedule, Share, Written
+from loadtest.live.schedule import Schedule, Shard, Written
 
 TICK_S = 0.1
 CONNECT_AHEAD_S = 0.25
@@ -20,11 +20,11 @@ SLOWEST_TOKEN_S = 0.1  # what an answer that is not streamed may take for each t
 
 
 class Driver:
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: Shard) -> None:
         self._share, self._requests = share, share.workload.requests
         self._schedule = Schedule(share)
-        self._line = Line(Connections(), Pacer(), self._ended)
-        self._calls: dict[Call, int] = {}  # in flight, with the request's row
+        self._line = Line(Connections(), TokenSink(), self._ended)
+        self._calls: dict[LiveCall, int] = {}  # in flight, with the request's row
         self._thinking: dict[int, asyncio.TimerHandle] = {}
         self._next_turn = {r.follows: row for row, r in enumerate(self._requests) if r.follows is not None}
         self._measured, self._counts = Measured(), Counts()
@@ -102,9 +102,9 @@ class Driver:
             simulated=server.simulated,
         )
         self._counts.sent += 1
-        self._calls[Call(record, payload, due, written.backend, self._line)] = written.row
+        self._calls[LiveCall(record, payload, due, written.backend, self._line)] = written.row
 
-    def _ended(self, call: Call) -> None:
+    def _ended(self, call: LiveCall) -> None:
         row, now = self._calls.pop(call), time.monotonic()
         self._measured.add(row, self._requests[row], call)
         self._counts.add(call.record.outcome)

@@ -38,7 +38,7 @@ class Counting:
 
 
 @dataclass(frozen=True)
-class Server:
+class ServedModel:
     endpoint: Endpoint
     model: str
     api: str = "completions"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gateway.core.record import Record
-from loadtest.live.call import Call
+from loadtest.live.call import LiveCall
 from loadtest.studies.summary import percentile
-from loadtest.workload.model import Request
+from loadtest.workload.model import Arrival
 
 MOST_LAG_MS = 50.0
 MOST_CPU_SHARE = 0.9
@@ -23,7 +23,7 @@ class Measured:
     faults: Counter[str] = field(default_factory=Counter)
     problems: dict[str, str] = field(default_factory=dict)  # the first of each outcome
 
-    def add(self, index: int, request: Request, call: Call) -> None:
+    def add(self, index: int, request: Arrival, call: LiveCall) -> None:
         record = call.record
         self.records.append((index, record))
         if record.outcome != "ok":
@@ -37,7 +37,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Health:
+class TesterHealth:
     lag_p50_ms: float = 0.0
     lag_p99_ms: float = 0.0
     lag_max_ms: float = 0.0
@@ -65,7 +65,7 @@ class Health:
         return [*warnings, *self.problems]
 
 
-def assess(parts: Sequence[Measured]) -> Health:
+def assess(parts: Sequence[Measured]) -> TesterHealth:
     records = [record for part in parts for _, record in part.records]
     lags = sorted(record.lag_ms or 0.0 for record in records) or [0.0]
     lag_p99 = percentile(lags, 99)
@@ -74,7 +74,7 @@ def assess(parts: Sequence[Measured]) -> Health:
     read_lag = max(percentile(sorted(part.tick_lags_ms) or [0.0], 75) for part in parts)
     out_of_sockets = any(record.reason == "out_of_sockets" for record in records)
     faults = sum((part.faults for part in parts), Counter[str]())
-    return Health(
+    return TesterHealth(
         lag_p50_ms=round(percentile(lags, 50), 3),
         lag_p99_ms=round(lag_p99, 3),
         lag_max_ms=lags[-1],

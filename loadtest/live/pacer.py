@@ -7,7 +7,7 @@ MANY_STREAMS = 32  # with fewer there is little to gather, and every token is ti
 PAUSE_S = 0.0005
 
 
-class Pacer(asyncio.Transport):
+class TokenSink(asyncio.Transport):
     """Stands where the gateway has its client's socket: tokens are written to it, and it keeps none."""
 
     __slots__ = ("_due", "streams")

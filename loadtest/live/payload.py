@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from loadtest.live.endpoint import PATHS, Server
+from loadtest.live.endpoint import PATHS, ServedModel
 from loadtest.live.prompts import prompt
-from loadtest.workload.model import Request
+from loadtest.workload.model import Arrival
 
 # Not every server takes these, and load can be sent without them.
 OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "cache_salt")
@@ -20,7 +20,7 @@ class Payload(NamedTuple):
     forced: bool  # the answer should have exactly the request's output tokens
 
 
-def payload(request: Request, index: int, server: Server, salt: bytes) -> Payload:
+def payload(request: Arrival, index: int, server: ServedModel, salt: bytes) -> Payload:
     if request.body is None:
         # Our words need no escaping, and a long prompt is not worth scanning for it.
         text = msgspec.Raw(b'"%b"' % prompt(request, index, salt, server.counting))
@@ -44,7 +44,7 @@ def prompt_fields(api: str, text: object) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}]} if api == "chat" else {"prompt": text}
 
 
-def complete(fields: dict[str, Any], server: Server, *, stream: bool) -> dict[str, Any]:
+def complete(fields: dict[str, Any], server: ServedModel, *, stream: bool) -> dict[str, Any]:
     """With the model, streaming and the user's extra fields."""
     extra = server.endpoint.extra_body
     body = {**fields, "model": server.model, "stream": stream, "stream_options": {"include_usage": True}, **extra}
@@ -54,7 +54,7 @@ def complete(fields: dict[str, Any], server: Server, *, stream: bool) -> dict[st
     return {name: value for name, value in body.items() if name not in unwanted}
 
 
-def _length_fields(request: Request, server: Server) -> dict[str, Any]:
+def _length_fields(request: Arrival, server: ServedModel) -> dict[str, Any]:
     cap = server.endpoint.max_tokens
     if cap is None:
         return {"max_tokens": request.output_tokens, "ignore_eos": True}

@@ -14,7 +14,7 @@ from gateway.fleet.backend import Backend
 from gateway.fleet.scrape import Card, context_limit, read_models
 from gateway.proxy.dialects.base import count
 from loadtest.live.answer import Answer, error_message
-from loadtest.live.endpoint import PATHS, Counting, Endpoint, Server
+from loadtest.live.endpoint import PATHS, Counting, Endpoint, ServedModel
 from loadtest.live.payload import OPTIONAL_FIELDS, complete, prompt_fields
 from loadtest.live.prompts import words
 
@@ -30,7 +30,7 @@ class _RejectedError(Exception):
         self.status, self.text = response.status_code, response.text
 
 
-def probe(endpoint: Endpoint) -> Server:
+def probe(endpoint: Endpoint) -> ServedModel:
     """Raises InputError where load would be pointless. A server that is merely failing is what a test may be for."""
     backends = endpoint.backends()
     listed = [_list_models(backend, endpoint) for backend in backends]
@@ -67,7 +67,7 @@ def _unauthorised(url: object, endpoint: Endpoint) -> InputError:
     return InputError(f"{url} refused the API key (401)" if endpoint.api_key else f"{url} needs an --api-key (401)")
 
 
-def _identify(endpoint: Endpoint, cards: list[Card], url: str) -> Server:
+def _identify(endpoint: Endpoint, cards: list[Card], url: str) -> ServedModel:
     names = list(dict.fromkeys(card["id"] for card in cards))
     if not endpoint.model and len(names) != 1:
         found = f"serves {', '.join(map(repr, names[:20]))}" if names else "lists no model at /v1/models"
@@ -75,7 +75,7 @@ def _identify(endpoint: Endpoint, cards: list[Card], url: str) -> Server:
     model = endpoint.model or names[0]
     own = [card for card in cards if card["id"] == model]
     parents = [card for card in cards if any(card["id"] == adapter.get("parent") for adapter in own)]
-    return Server(
+    return ServedModel(
         endpoint,
         model,
         endpoint.api or "completions",
@@ -84,7 +84,7 @@ def _identify(endpoint: Endpoint, cards: list[Card], url: str) -> Server:
     )
 
 
-def _by_tokenizing(client: httpx.Client, server: Server) -> Server | None:
+def _by_tokenizing(client: httpx.Client, server: ServedModel) -> ServedModel | None:
     """Preferred, since it leaves nothing in the server's metrics. A 405 shows that the route is there."""
     answers: list[Any] = []
 
@@ -102,7 +102,7 @@ def _by_tokenizing(client: httpx.Client, server: Server) -> Server | None:
     return replace(server, counting=counting, max_model_len=server.max_model_len or count(answers[0], "max_model_len"))
 
 
-def _by_generating(client: httpx.Client, server: Server) -> Server:
+def _by_generating(client: httpx.Client, server: ServedModel) -> ServedModel:
     """Text completions come first: a chat template makes the shortest prompts too long."""
     rejections: dict[str, _RejectedError] = {}
     for api in [server.endpoint.api] if server.endpoint.api else PATHS:
@@ -121,7 +121,7 @@ def _by_generating(client: httpx.Client, server: Server) -> Server:
     raise InputError(f"the server takes no request for model {server.model!r}: {causes}")
 
 
-def _generate(client: httpx.Client, server: Server, text: str) -> Answer:
+def _generate(client: httpx.Client, server: ServedModel, text: str) -> Answer:
     fields = {**prompt_fields(server.api, text), "max_tokens": 1, "ignore_eos": True, "cache_salt": "probe"}
     deadline = monotonic() + PROBE_TIMEOUT_S  # keep-alive comments would hold off the client's own timeout for ever
     with client.stream("POST", PATHS[server.api], json=complete(fields, server, stream=True)) as response:
@@ -137,7 +137,7 @@ def _generate(client: httpx.Client, server: Server, text: str) -> Answer:
     return answer
 
 
-def _calibrate_api(client: httpx.Client, server: Server) -> Server:
+def _calibrate_api(client: httpx.Client, server: ServedModel) -> ServedModel:
     def tokens(text: str) -> int | None:
         usage = _generate(client, server, text).usage
         return usage.input_tokens if usage else None
@@ -155,7 +155,7 @@ def _calibrate_api(client: httpx.Client, server: Server) -> Server:
     return replace(server, counting=counting)
 
 
-def _calibrate(tokens: Callable[[str], int | None], server: Server) -> Counting | None:
+def _calibrate(tokens: Callable[[str], int | None], server: ServedModel) -> Counting | None:
     """A line through the counts of a short prompt and a longer one."""
     short, long = 4, max(8, min(244, (server.max_model_len or 2048) // 5))
     few = tokens(words(os.urandom(short)).decode())
@@ -168,5 +168,5 @@ def _calibrate(tokens: Callable[[str], int | None], server: Server) -> Counting 
     return Counting(few - short * per_word, per_word)
 
 
-def _noting(server: Server, note: str) -> Server:
+def _noting(server: ServedModel, note: str) -> ServedModel:
     return replace(server, notes=(*server.notes, note))

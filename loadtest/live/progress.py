@@ -28,7 +28,7 @@ class Counts:
         return Counts(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
-class Progress:
+class ProgressLine:
     def __init__(self, label: str | None, workload: Workload) -> None:
         self._label = label
         self._terminal = sys.stderr.isatty()

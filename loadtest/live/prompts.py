@@ -3,7 +3,7 @@
 from hashlib import shake_128
 
 from loadtest.live.endpoint import Counting
-from loadtest.workload.model import Request
+from loadtest.workload.model import Arrival
 
 # With a space before it, each is one token in the common vocabularies, and four bytes as a token of English is.
 WORDS = (
@@ -24,7 +24,7 @@ def words(picks: bytes) -> bytearray:
     return text
 
 
-def prompt(request: Request, index: int, salt: bytes, counting: Counting) -> bytes:
+def prompt(request: Arrival, index: int, salt: bytes, counting: Counting) -> bytes:
     """A block's words follow from its hash and the salt. What the hashes do not cover belongs to `index` alone."""
     length = max(WORD_BYTES, round((request.input_tokens - counting.fixed) / counting.per_word * WORD_BYTES))
     count = -(-length // WORD_BYTES)

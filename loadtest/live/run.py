@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from gateway.core.record import Record
 from gateway.open_files import raise_file_limit
-from loadtest.live.endpoint import Server
-from loadtest.live.health import Health, assess
-from loadtest.live.progress import Counts, Progress
-from loadtest.live.schedule import Share
+from loadtest.live.endpoint import ServedModel
+from loadtest.live.health import TesterHealth, assess
+from loadtest.live.progress import Counts, ProgressLine
+from loadtest.live.schedule import Shard
 from loadtest.live.workers import run_apart, run_here
 from loadtest.studies.summary import end_s
 from loadtest.workload.model import Workload
@@ -23,16 +23,16 @@ class LoadResult:
     records: list[Record]  # in order of arrival
     window_s: float
     interrupted: bool
-    health: Health
+    health: TesterHealth
 
 
-def run_load(workload: Workload, server: Server, *, processes: int = 1, label: str | None = None) -> LoadResult:
+def run_load(workload: Workload, server: ServedModel, *, processes: int = 1, label: str | None = None) -> LoadResult:
     """Each call has a salt of its own, so it finds nothing in the server's cache. Progress is shown under `label`."""
     raise_file_limit()
     salt = secrets.token_hex(8).encode()
     parts = min(processes, workload.concurrency or len(workload.requests))
-    shares = [Share(workload, server, salt, part, parts) for part in range(parts)]
-    progress = Progress(label, workload)
+    shares = [Shard(workload, server, salt, part, parts) for part in range(parts)]
+    progress = ProgressLine(label, workload)
     with _noting_signals() as interrupted:
 
         def go_on(counts: Counts) -> bool:

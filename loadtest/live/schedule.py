@@ -8,7 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from gateway.fleet.backend import Backend
-from loadtest.live.endpoint import Server
+from loadtest.live.endpoint import ServedModel
 from loadtest.live.payload import Payload, payload
 from loadtest.workload.model import Workload
 
@@ -16,11 +16,11 @@ AHEAD_REQUESTS, AHEAD_BYTES = 128, 16 << 20
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """Every `parts`-th session of a run, from the `part`-th."""
 
     workload: Workload
-    server: Server
+    server: ServedModel
     salt: bytes
     part: int = 0
     parts: int = 1
@@ -33,7 +33,7 @@ class Written(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: Shard) -> None:
         self._share, self._requests = share, share.workload.requests
         openers = (row for row, request in enumerate(self._requests) if request.follows is None)
         self._openers = islice(openers, share.part, None, share.parts)

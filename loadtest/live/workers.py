@@ -15,12 +15,12 @@ import uvloop
 from loadtest.live.driver import TICK_S, Driver
 from loadtest.live.health import Measured
 from loadtest.live.progress import Counts
-from loadtest.live.schedule import Share
+from loadtest.live.schedule import Shard
 
 GoOn = Callable[[Counts], bool]
 
 
-def run_here(share: Share, go_on: GoOn, agree_origin: Callable[[], float] = monotonic) -> Measured:
+def run_here(share: Shard, go_on: GoOn, agree_origin: Callable[[], float] = monotonic) -> Measured:
     async def drive() -> Measured:
         driver = Driver(share)
         await driver.prepare()
@@ -36,7 +36,7 @@ def run_here(share: Share, go_on: GoOn, agree_origin: Callable[[], float] = mono
         gc.unfreeze()
 
 
-def run_apart(shares: Sequence[Share], go_on: GoOn) -> list[Measured]:
+def run_apart(shares: Sequence[Shard], go_on: GoOn) -> list[Measured]:
     """A worker says that it is ready, is told the origin, reports its counts each tick and at last what it measured."""
     context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe() for _ in shares]

@@ -2,7 +2,7 @@
 
 from loadtest.report.page import Stat
 from loadtest.report.units import compact, count, dollars, millis, number, percent, signed
-from loadtest.studies.results import Arm, Comparison, Difference, Plan, Result, Study, Sweep
+from loadtest.studies.results import ArmResult, CapacityPlan, Comparison, Difference, Result, Study, Sweep
 from loadtest.studies.summary import Latency
 
 
@@ -66,7 +66,7 @@ def gain(difference: Difference, unit: str = "") -> str:
     return f"{signed(difference.mean)} {unit}".rstrip() + share
 
 
-def break_even(plan: Plan) -> str:
+def break_even(plan: CapacityPlan) -> str:
     volume = f"{compact(plan.break_even_tokens_per_day or 0.0)} tokens a day"
     if (plan.break_even_share or 0) > 1:
         return f"never: {volume} is more than it carries"
@@ -130,7 +130,7 @@ def _capacity_stats(sweep: Sweep, at: Result) -> list[Stat]:
     return figures
 
 
-def _arm_stat(arm: Arm) -> Stat:
+def _arm_stat(arm: ArmResult) -> Stat:
     detail = f"{percent(arm.attainment)} attainment, {percent(arm.token_attainment)} by tokens"
     return Stat(arm.name, f"{number(arm.goodput_rps)} good/s", detail)
 

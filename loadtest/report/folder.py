@@ -94,24 +94,24 @@ def _new_folder(wanted: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredRun:
     study: Study
     details: dict[str, Detail]
     manifest: dict[str, Any]
 
 
-class _Versioned(msgspec.Struct):
+class _FolderVersion(msgspec.Struct):
     format_version: int
 
 
-def read_folder(folder: Path) -> Stored:
+def read_folder(folder: Path) -> StoredRun:
     """Only summary.json is needed. Without the other files, the report has less to show."""
     if not (folder / SUMMARY).is_file():
         raise InputError(f"{folder} is not a run folder: it has no {SUMMARY}")
-    version = _read(folder / SUMMARY, _Versioned).format_version
+    version = _read(folder / SUMMARY, _FolderVersion).format_version
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version} and this weir reads {FORMAT_VERSION}; upgrade weir")
-    return Stored(
+    return StoredRun(
         _read(folder / SUMMARY, Study),
         _read(folder / DETAILS, dict[str, Detail]) if (folder / DETAILS).is_file() else {},
         _read(folder / MANIFEST, dict[str, Any]) if (folder / MANIFEST).is_file() else {},

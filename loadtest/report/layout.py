@@ -8,7 +8,7 @@ from gateway.core.slo import Slo
 from loadtest.report import figures, tables
 from loadtest.report.answer import headline, stats
 from loadtest.report.figures import Shown
-from loadtest.report.folder import Stored
+from loadtest.report.folder import StoredRun
 from loadtest.report.manifest import manifest_table
 from loadtest.report.page import Figure, Page, Section, Table
 from loadtest.report.units import number, percent
@@ -18,7 +18,7 @@ from loadtest.studies.results import Result, Study, Sweep
 Blocks = list[Table | Figure]
 
 
-def study_page(stored: Stored) -> Page:
+def study_page(stored: StoredRun) -> Page:
     study = stored.study
     runs = _shown(stored)
     results = [run.result for run in runs]
@@ -40,7 +40,7 @@ def study_page(stored: Stored) -> Page:
     )
 
 
-def side_by_side(folders: Mapping[str, Stored]) -> Page:
+def side_by_side(folders: Mapping[str, StoredRun]) -> Page:
     simulated = all(stored.study.simulated for stored in folders.values())
     studies = {
         name + " (simulated)" * (stored.study.simulated and not simulated): stored.study
@@ -108,7 +108,7 @@ def _sections(answer: Blocks, runs: Sequence[Shown], sweeps: Sequence[tuple[str,
     ]
 
 
-def _shown(stored: Stored) -> list[Shown]:
+def _shown(stored: StoredRun) -> list[Shown]:
     study = stored.study
     results: list[Result] = [
         replace(sweep.at_capacity or sweep.points[0], name=sweep.workload) for sweep in study.sweeps if sweep.points

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from loadtest.report.answer import break_even, capacity_figure, gain, interval, load_words
 from loadtest.report.page import Table
 from loadtest.report.units import UNKNOWN, dollars, millis, number, percent
-from loadtest.studies.results import Arm, Comparison, Plan, Point, Result, Sweep
+from loadtest.studies.results import ArmResult, CapacityPlan, Comparison, Point, Result, Sweep
 from loadtest.studies.summary import PROMPT_SIZES, Latency, Share
 
 
@@ -84,7 +84,7 @@ def difference_table(comparison: Comparison) -> Table:
     return Table("Differences", header, rows, caption, terminal=len(rows) > 1 and comparison.repeats > 1)
 
 
-def deployment_table(arms: Sequence[Arm]) -> Table:
+def deployment_table(arms: Sequence[ArmResult]) -> Table:
     rows = [
         (arm.name, f"{arm.gpus:g}", number(arm.goodput_per_gpu), percent(arm.scaling_efficiency))
         for arm in arms
@@ -138,7 +138,7 @@ def points_table(sweep: Sweep) -> Table:
     return Table(f"Load points of {sweep.workload}", header, rows, caption, highlight=at)
 
 
-def _engine_facts(point: Point, plan: Plan) -> dict[str, str]:
+def _engine_facts(point: Point, plan: CapacityPlan) -> dict[str, str]:
     tokens, output = number(plan.tokens_per_s_per_gpu), number(plan.output_tokens_per_s_per_gpu)
     facts = {"Good tokens/s per GPU": f"{tokens}, of which {output} output"}
     engine = point.engine
@@ -150,7 +150,7 @@ def _engine_facts(point: Point, plan: Plan) -> dict[str, str]:
     return facts
 
 
-def _planning_facts(plan: Plan) -> dict[str, str]:
+def _planning_facts(plan: CapacityPlan) -> dict[str, str]:
     facts = {}
     if plan.replicas_needed:
         facts[f"Replicas for {number(plan.demand_rps)} requests/s"] = f"{plan.replicas_needed:,}, one of them spare"

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from loadtest.sizing.estimate import TP_SIZES, Estimate, Model, estimate, smallest_fit
+from loadtest.sizing.estimate import TP_SIZES, MemoryEstimate, Model, estimate, smallest_fit
 from loadtest.sizing.launch import GIB, Flags, Gpu
 from loadtest.sizing.precision import QUANTISED_WHILE_LOADING
 from loadtest.sizing.weights import count_parameters
@@ -41,7 +41,7 @@ def answer(name: str, model: Model, gpu: Gpu, flags: Flags) -> dict[str, Any]:
     }
 
 
-def _warnings(model: Model, gpu: Gpu, found: Estimate) -> list[str]:
+def _warnings(model: Model, gpu: Gpu, found: MemoryEstimate) -> list[str]:
     flags, shape, warnings = found.flags, model.shape, []
 
     def tokens_with(**changes: Any) -> str:

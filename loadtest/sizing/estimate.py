@@ -22,7 +22,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     """Bytes are per GPU. Tokens and concurrency are per data-parallel rank, as vLLM logs them."""
 
     flags: Flags
@@ -63,7 +63,7 @@ def read_model(config: dict[str, Any], quantization: str | None) -> Model:
     return Model(shape, precision)
 
 
-def estimate(model: Model, gpu: Gpu, flags: Flags) -> Estimate:
+def estimate(model: Model, gpu: Gpu, flags: Flags) -> MemoryEstimate:
     shape = model.shape
     _check_parallelism(shape, flags)
     dtype = _dtype(shape, flags)
@@ -79,10 +79,10 @@ def estimate(model: Model, gpu: Gpu, flags: Flags) -> Estimate:
         budget = gpu.memory
         cache = flags.kv_cache_memory_bytes if weights + overhead + flags.kv_cache_memory_bytes <= budget else 0
     layout = cache_layout(shape, gpu, flags, _width(dtype), _width(cache_dtype))
-    return Estimate(flags, dtype, cache_dtype, budget, weights, overhead, cache, layout)
+    return MemoryEstimate(flags, dtype, cache_dtype, budget, weights, overhead, cache, layout)
 
 
-def smallest_fit(model: Model, gpu: Gpu, flags: Flags) -> Estimate | None:
+def smallest_fit(model: Model, gpu: Gpu, flags: Flags) -> MemoryEstimate | None:
     """The same launch at the smallest tensor-parallel size that fits."""
     sizes = sorted({*TP_SIZES, flags.tensor_parallel_size})
     launches = (replace(flags, tensor_parallel_size=size) for size in sizes if model.shape.splits_over(size))

@@ -10,8 +10,8 @@ from gateway.core.errors import InputError
 from loadtest.studies.findings import EarlyEnd, Findings, Keep, context_of, discard
 from loadtest.studies.loads import MOST_CLIENTS, MOST_REQUESTS
 from loadtest.studies.measure import Measurement, Subject
-from loadtest.studies.results import Plan, Point, Study, Sweep
-from loadtest.studies.sweep import Method, Search
+from loadtest.studies.results import CapacityPlan, Point, Study, Sweep
+from loadtest.studies.sweep import LoadSearch, Method
 from loadtest.workload.spec import WorkloadSpec
 
 MILLION = 1e6
@@ -28,7 +28,7 @@ def find_capacity(
     subject: Subject, specs: Sequence[WorkloadSpec], method: Method, needs: Needs, keep: Keep = discard
 ) -> tuple[Findings, Measurement]:
     """The findings, and the run at the first workload's capacity."""
-    searches = [Search(subject, spec, method, keep) for spec in specs]
+    searches = [LoadSearch(subject, spec, method, keep) for spec in specs]
     end = EarlyEnd()
     with end.catching(lambda: searches[0].latest):
         for search in searches:
@@ -57,9 +57,9 @@ def find_capacity(
     return Findings(study, {label: run.detail() for label, run in shown.items()}, end.error), first
 
 
-def plan(point: Point, replicas: int, gpus: float, needs: Needs) -> Plan:
+def plan(point: Point, replicas: int, gpus: float, needs: Needs) -> CapacityPlan:
     prompt, output = point.good_input_tokens_per_s, point.good_output_tokens_per_s
-    result = Plan(tokens_per_s_per_gpu=(prompt + output) / gpus, output_tokens_per_s_per_gpu=output / gpus)
+    result = CapacityPlan(tokens_per_s_per_gpu=(prompt + output) / gpus, output_tokens_per_s_per_gpu=output / gpus)
     if needs.demand_rps:
         result.demand_rps = needs.demand_rps
         result.replicas_needed = ceil(round(needs.demand_rps / point.rate_rps * replicas, 6)) + 1

@@ -13,7 +13,7 @@ STEPS = 120
 MOST_SLICES, SLICE_REQUESTS = 16, 20
 
 
-class Slice(Struct):
+class TimeBin(Struct):
     """The requests that arrived in one part of the window."""
 
     offered_rps: float
@@ -26,7 +26,7 @@ class Detail(Struct, kw_only=True):
     served_share: float = 0.0
     ttft_ms: list[float] = []  # evenly spaced percentiles, from 0 to 100
     tpot_ms: list[float] = []
-    slices: list[Slice] = []
+    slices: list[TimeBin] = []
     step_s: float = 1.0
     queued: list[float] = []  # at the gateway; like the next two, the mean in each step
     starting: list[float] = []  # at a replica, with no token yet
@@ -70,7 +70,7 @@ def _percentiles(values: Iterable[float | None]) -> list[float]:
     return [round(percentile(ordered, percent), 2) for percent in range(101)] if ordered else []
 
 
-def _slices(records: Sequence[Record], present: Sequence[Record], settings: Settings, window_s: float) -> list[Slice]:
+def _slices(records: Sequence[Record], present: Sequence[Record], settings: Settings, window_s: float) -> list[TimeBin]:
     count = min(max(len(records) // SLICE_REQUESTS, 1), MOST_SLICES)
     length_s = max(window_s, 1e-3) / count
     arrived: dict[int, list[Record]] = defaultdict(list)
@@ -80,7 +80,7 @@ def _slices(records: Sequence[Record], present: Sequence[Record], settings: Sett
     for index in sorted(arrived):
         part = summarize(arrived[index], settings, length_s)
         tokens_per_s = output_rate(present, index * length_s, (index + 1) * length_s)
-        slices.append(Slice(part.offered_rps, part.goodput_rps, tokens_per_s, part.e2e_ms.p95))
+        slices.append(TimeBin(part.offered_rps, part.goodput_rps, tokens_per_s, part.e2e_ms.p95))
     return slices
 
 

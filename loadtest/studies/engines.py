@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gateway.fleet.scrape import Page
+from gateway.fleet.scrape import Scrape
 
 
-class Reading(NamedTuple):
+class TimedScrape(NamedTuple):
     time_s: float  # from the start of the run
     replica: str
-    page: Page
+    page: Scrape
 
 
 class EngineUse(Struct, kw_only=True):
@@ -24,13 +24,13 @@ class EngineUse(Struct, kw_only=True):
     kv_headroom: float | None = None  # free on the fullest replica at its fullest
 
 
-def engine_use(readings: Sequence[Reading], start_s: float, end_s: float) -> EngineUse:
-    by_replica: dict[str, list[Reading]] = defaultdict(list)
+def engine_use(readings: Sequence[TimedScrape], start_s: float, end_s: float) -> EngineUse:
+    by_replica: dict[str, list[TimedScrape]] = defaultdict(list)
     for reading in readings:
         by_replica[reading.replica].append(reading)
     spans = [(_nearest(each, start_s), _nearest(each, end_s)) for each in by_replica.values()]
 
-    def rate(counter: Callable[[Page], float | None]) -> float | None:
+    def rate(counter: Callable[[Scrape], float | None]) -> float | None:
         rates = [each for first, last in spans if (each := _growth(first, last, counter)) is not None]
         return sum(rates) if rates and len(rates) == len(spans) else None
 
@@ -44,11 +44,11 @@ def engine_use(readings: Sequence[Reading], start_s: float, end_s: float) -> Eng
     )
 
 
-def _nearest(readings: Sequence[Reading], time_s: float) -> Reading:
+def _nearest(readings: Sequence[TimedScrape], time_s: float) -> TimedScrape:
     return min(readings, key=lambda reading: abs(reading.time_s - time_s))
 
 
-def _growth(first: Reading, last: Reading, counter: Callable[[Page], float | None]) -> float | None:
+def _growth(first: TimedScrape, last: TimedScrape, counter: Callable[[Scrape], float | None]) -> float | None:
     """A counter that fell was reset by a restart, and gives no rate."""
     before, after = counter(first.page), counter(last.page)
     if before is None or after is None or after < before or last.time_s <= first.time_s:

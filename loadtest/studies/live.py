@@ -9,7 +9,7 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.settings import Settings
-from loadtest.live.endpoint import Endpoint, Server
+from loadtest.live.endpoint import Endpoint, ServedModel
 from loadtest.live.probe import probe
 from loadtest.live.run import run_load
 from loadtest.studies.own_gateway import own_gateway
@@ -29,7 +29,7 @@ class LiveTarget:
         self._scraper = Scraper(replace(endpoint, urls=tuple(scrape or endpoint.urls)).backends())
 
     @cached_property
-    def server(self) -> Server:
+    def server(self) -> ServedModel:
         """Behind a gateway it is enough that one replica answers."""
         errors = []
         for urls in [(url,) for url in self.endpoint.urls] if self.routed else [self.endpoint.urls]:

@@ -25,7 +25,7 @@ class Result(Summary, kw_only=True):
     tester: Tester | None = None
 
 
-class Arm(Result, kw_only=True):
+class ArmResult(Result, kw_only=True):
     goodput_per_gpu: float | None = None
     scaling_efficiency: float | None = None  # against the deployment with the fewest GPUs
 
@@ -60,7 +60,7 @@ class Point(Result, kw_only=True):
     )  # each limited latency at the percentile; None if too few were served
 
 
-class Plan(Struct, kw_only=True):
+class CapacityPlan(Struct, kw_only=True):
     """What follows from the point at capacity. Tokens are those of good requests."""
 
     tokens_per_s_per_gpu: float
@@ -85,7 +85,7 @@ class Sweep(Struct, kw_only=True):
     failed_load: float | None = None
     knee_load: float | None = None
     peak_goodput_rps: float = 0.0
-    plan: Plan | None = None
+    plan: CapacityPlan | None = None
     points: list[Point] = field(default_factory=list)
 
     @property
@@ -110,7 +110,7 @@ class Study(Result, kw_only=True):
 
     winner: str | UnsetType | None = UNSET
     comparison: Comparison | UnsetType = UNSET
-    arms: list[Arm] = field(default_factory=list)
+    arms: list[ArmResult] = field(default_factory=list)
 
     capacity_rps: float | UnsetType = UNSET  # of the first workload
     sweeps: list[Sweep] = field(default_factory=list)

@@ -10,8 +10,8 @@ from typing import Any
 import httpx
 
 from gateway.fleet.backend import Backend
-from gateway.fleet.scrape import Page, read_page
-from loadtest.studies.engines import Reading
+from gateway.fleet.scrape import Scrape, read_page
+from loadtest.studies.engines import TimedScrape
 
 PERIOD_S, TIMEOUT_S = 0.5, 2.0
 
@@ -22,9 +22,9 @@ class Scraper:
     engines: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's version and cache settings
 
     @contextmanager
-    def reading(self) -> Iterator[list[Reading]]:
+    def reading(self) -> Iterator[list[TimedScrape]]:
         """The readings have Unix times. Each replica has a thread, so one that hangs delays nothing."""
-        readings: list[Reading] = []
+        readings: list[TimedScrape] = []
         done = threading.Event()
         threads = [
             threading.Thread(target=self._watch, args=(backend, readings, done), daemon=True)
@@ -40,7 +40,7 @@ class Scraper:
             for thread in threads:
                 thread.join(max(deadline - time.monotonic(), 0))
 
-    def _watch(self, backend: Backend, readings: list[Reading], done: threading.Event) -> None:
+    def _watch(self, backend: Backend, readings: list[TimedScrape], done: threading.Event) -> None:
         """Ends after one more reading once `done`, or at once if the server has no engine's metrics."""
         with httpx.Client(
             base_url=backend.url,
@@ -50,14 +50,14 @@ class Scraper:
             timeout=TIMEOUT_S,
         ) as http:
             last = False
-            while (page := self._read(backend.url, http)) != Page():
+            while (page := self._read(backend.url, http)) != Scrape():
                 if page:
-                    readings.append(Reading(time.time(), backend.url, page))
+                    readings.append(TimedScrape(time.time(), backend.url, page))
                 if last:
                     return
                 last = done.wait(PERIOD_S)
 
-    def _read(self, name: str, http: httpx.Client) -> Page | None:
+    def _read(self, name: str, http: httpx.Client) -> Scrape | None:
         """None if the server did not answer this time."""
         try:
             page = read_page(http.get("/metrics").content)

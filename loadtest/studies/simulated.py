@@ -11,9 +11,9 @@ import msgspec
 from gateway.core.job import Job
 from gateway.core.record import Record
 from gateway.core.settings import Settings
-from gateway.fleet.scrape import Page
-from loadtest.live.progress import Counts, Progress
-from loadtest.studies.engines import Reading
+from gateway.fleet.scrape import Scrape
+from loadtest.live.progress import Counts, ProgressLine
+from loadtest.studies.engines import TimedScrape
 from loadtest.studies.target import Run
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import ReplicaSpec
@@ -49,10 +49,10 @@ class SimTarget:
 
     def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
         simulation = Simulation(workload, self.fleet, settings, seed, self.conditions)
-        readings: list[Reading] = []
+        readings: list[TimedScrape] = []
 
         def read(now: float) -> None:
-            readings.extend(Reading(now, name, _page(replica)) for name, replica in simulation.replicas.items())
+            readings.extend(TimedScrape(now, name, _page(replica)) for name, replica in simulation.replicas.items())
 
         simulation.every(max(workload.duration_s / READINGS, 0.05) if workload.duration_s < inf else 0.5, read)
         progress = _show_progress(simulation, label, workload)
@@ -74,9 +74,9 @@ class SimTarget:
         }
 
 
-def _show_progress(simulation: Simulation, label: str | None, workload: Workload) -> Progress:
+def _show_progress(simulation: Simulation, label: str | None, workload: Workload) -> ProgressLine:
     """Most runs are over at once, and need none."""
-    progress, counts, began = Progress(label, workload), Counts(), monotonic()
+    progress, counts, began = ProgressLine(label, workload), Counts(), monotonic()
 
     def show(record: Record, job: Job, now: float) -> None:
         counts.add(record.outcome)
@@ -90,9 +90,9 @@ def _show_progress(simulation: Simulation, label: str | None, workload: Workload
     return progress
 
 
-def _page(replica: SimReplica) -> Page:
+def _page(replica: SimReplica) -> Scrape:
     counters = replica.engine.scheduler.counters
-    return Page(
+    return Scrape(
         kv_usage=replica.engine.kv_usage,
         prompt_tokens=counters.prompt_tokens,
         generation_tokens=counters.generation_tokens,

@@ -41,7 +41,7 @@ class Repeat(NamedTuple):
     warmup_s: float
 
 
-class Search:
+class LoadSearch:
     def __init__(self, subject: Subject, spec: WorkloadSpec, method: Method, keep: Keep = discard) -> None:
         self.runs: dict[float, Measurement] = {}  # the median repeat at each load
         self.latest: Measurement | None = None  # all there is to show if it is stopped before its first point

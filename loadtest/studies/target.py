@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gateway.core.record import Record
 from gateway.core.settings import Settings
-from loadtest.studies.engines import Reading
+from loadtest.studies.engines import TimedScrape
 from loadtest.workload.model import Workload
 
 
@@ -30,7 +30,7 @@ class Run:
     records: list[Record]  # in order of arrival
     window_s: float
     interrupted: bool = False
-    readings: Sequence[Reading] = ()
+    readings: Sequence[TimedScrape] = ()
     tester: Tester | None = None
     notes: Sequence[str] = ()
 

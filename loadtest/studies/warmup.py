@@ -12,7 +12,7 @@ from msgspec.structs import replace as changed
 
 from gateway.core.record import Record
 from loadtest.studies.summary import end_s
-from loadtest.workload.model import Request, Workload, subset
+from loadtest.workload.model import Arrival, Workload, subset
 
 LONGEST_DEFAULT_S = 30.0
 BUSIEST = 1.5  # times the mean rate: a burst that opens a trace must not be played twice in a row
@@ -91,7 +91,7 @@ def _closed_window(records: Sequence[Record], clients: int) -> float:
     return max(fmean(ends[-clients:]) - fmean(record.arrival_s for record in records[:clients]), SEAM_S)
 
 
-def _shifted(requests: list[Request], seconds: float, places: int) -> list[Request]:
+def _shifted(requests: list[Arrival], seconds: float, places: int) -> list[Arrival]:
     return [
         changed(r, arrival_s=r.arrival_s + seconds, follows=None if r.follows is None else r.follows + places)
         if seconds or r.follows is not None
@@ -100,7 +100,7 @@ def _shifted(requests: list[Request], seconds: float, places: int) -> list[Reque
     ]
 
 
-def _other_prompt(request: Request, play: int) -> Request:
+def _other_prompt(request: Arrival, play: int) -> Arrival:
     hash_ids = tuple(hash((play, block)) % 2**53 for block in request.hash_ids)
     body = request.body and request.body | {"cache_salt": f"play{play}"}
     return changed(request, hash_ids=hash_ids, body=body)

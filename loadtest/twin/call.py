@@ -6,15 +6,15 @@ from gateway.core.dispatcher import Dispatcher
 from gateway.core.job import Job
 from gateway.core.record import Outcome, Record
 from loadtest.twin.sequence import Sequence
-from loadtest.workload.model import Request
+from loadtest.workload.model import Arrival
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class SimCall:
     """Joins the dispatcher's view of a request (`job`) to the engine's (`sequence`); neither sees the other."""
 
     index: int
-    request: Request
+    request: Arrival
     job: Job
     sequence: Sequence
     dispatcher: Dispatcher | None  # None if it bypasses the gateway

@@ -6,7 +6,7 @@ from itertools import pairwise
 from math import inf
 
 from loadtest.twin.clock import Clock
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 
 ROUND_TRIP_S = 0.001  # without it, refused clients of a closed loop would use up the workload in no time at all
 
@@ -34,7 +34,7 @@ class Clients:
         elif self._workload.concurrency:
             self._open_session(now + ROUND_TRIP_S)
 
-    def unsent(self) -> list[Request]:
+    def unsent(self) -> list[Arrival]:
         return [request for request, sent in zip(self._workload.requests, self._sent, strict=True) if not sent]
 
     @property

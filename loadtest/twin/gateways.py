@@ -9,12 +9,12 @@ from random import Random
 from gateway.core.dispatcher import TICK, Dispatcher
 from gateway.core.job import Job, Usage
 from gateway.core.settings import Settings
-from loadtest.twin.call import Call
+from loadtest.twin.call import SimCall
 from loadtest.twin.clock import Clock
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.replica import SimReplica
 from loadtest.twin.sequence import Sequence, chain_blocks
-from loadtest.workload.model import Request
+from loadtest.workload.model import Arrival
 
 BYTES_PER_TOKEN = 4.0
 
@@ -29,7 +29,7 @@ class Gateways:
         conditions: Conditions,
         clock: Clock,
         seed: int,
-        decided: Callable[[Call], None],
+        decided: Callable[[SimCall], None],
     ) -> None:
         self._random = Random(f"gateways {seed}")
         self.dispatchers = [Dispatcher(settings, seed=self._random.getrandbits(32)) for _ in range(conditions.gateways)]
@@ -53,7 +53,7 @@ class Gateways:
         for dispatcher in self.dispatchers:
             dispatcher.remove_replica(replica.name)
 
-    def call(self, index: int, request: Request, *, bypass: bool = False) -> Call:
+    def call(self, index: int, request: Arrival, *, bypass: bool = False) -> SimCall:
         """A request with a job that shows its size only as bytes, and its length only as a cap."""
         dispatcher = self._random.choice(self.dispatchers)
         spread = self._random.lognormvariate(0.0, self._conditions.size_noise)
@@ -78,18 +78,18 @@ class Gateways:
             tenant=request.tenant,
             service_class=request.service_class,
         )
-        job.owner = sequence.owner = call = Call(index, request, job, sequence, None if bypass else dispatcher)
+        job.owner = sequence.owner = call = SimCall(index, request, job, sequence, None if bypass else dispatcher)
         return call
 
-    def arrive(self, call: Call, now: float) -> None:
+    def arrive(self, call: SimCall, now: float) -> None:
         if call.dispatcher:
             self._act(call.dispatcher, call.dispatcher.arrive(call.job, now))
 
-    def first_token(self, call: Call, now: float) -> None:
+    def first_token(self, call: SimCall, now: float) -> None:
         if call.dispatcher:
             self._act(call.dispatcher, call.dispatcher.first_token(call.job, now))
 
-    def end(self, call: Call, now: float, *, whole: bool) -> None:
+    def end(self, call: SimCall, now: float, *, whole: bool) -> None:
         if call.dispatcher:
             sequence = call.sequence
             usage = Usage(sequence.prompt, sequence.output, sequence.cached) if whole else None

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from math import inf
 
 from gateway.core.gauges import Load
-from loadtest.twin.call import Call
+from loadtest.twin.call import SimCall
 from loadtest.twin.clock import Clock
 from loadtest.twin.engine import Engine
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.sequence import Batch
 
-Report = Callable[["SimReplica", list[Call], list[Call], float], None]  # calls with a first output; calls that ended
+Report = Callable[["SimReplica", list[SimCall], list[SimCall], float], None]  # those with a first output; ended
 
 
 class SimReplica:
@@ -26,7 +26,7 @@ class SimReplica:
         self._clock = clock
         self._report = report
         self._chunk = chunk_tokens
-        self._streams: dict[Call, None] = {}
+        self._streams: dict[SimCall, None] = {}
         self._last_step = 0.0
         self._alarm = inf
         self._coasting = False
@@ -36,7 +36,7 @@ class SimReplica:
         scheduler = self.engine.scheduler
         return Load(scheduler.running, len(scheduler.waiting), self.engine.kv_usage)
 
-    def send(self, call: Call) -> None:
+    def send(self, call: SimCall) -> None:
         self._rouse()
         self.inflight += 1
         self.engine.add(call.sequence, self._clock.now)
@@ -80,14 +80,14 @@ class SimReplica:
         self._bump(batch)
         if not (batch.started or batch.finished):
             return
-        streams: list[Call] = [sequence.owner for sequence in batch.started if sequence.owner.job.stream]
+        streams: list[SimCall] = [sequence.owner for sequence in batch.started if sequence.owner.job.stream]
         firsts = [call for call in streams if call.first is None]
         for call in firsts:
             call.first = call.job.last_event = batch.at
         for call in streams:
             self._streams[call] = None
             _output(call, batch.at)
-        ended: list[Call] = [sequence.owner for sequence in batch.finished]
+        ended: list[SimCall] = [sequence.owner for sequence in batch.finished]
         for call in ended:
             self._streams.pop(call, None)
             if call.unsent:
@@ -115,7 +115,7 @@ class SimReplica:
                 _output(call, at)
 
 
-def _output(call: Call, at: float) -> None:
+def _output(call: SimCall, at: float) -> None:
     call.max_gap = max(call.max_gap, at - call.job.last_event)
     call.job.events += 1
     call.job.last_event = at

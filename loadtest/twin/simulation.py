@@ -12,7 +12,7 @@ from gateway.core.job import Job
 from gateway.core.peers import REPORT_INTERVAL
 from gateway.core.record import Outcome, Record
 from gateway.core.settings import Settings
-from loadtest.twin.call import Call
+from loadtest.twin.call import SimCall
 from loadtest.twin.clients import Clients
 from loadtest.twin.clock import Action, Clock
 from loadtest.twin.conditions import Conditions
@@ -20,7 +20,7 @@ from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.gateways import Gateways
 from loadtest.twin.replica import SimReplica
 from loadtest.twin.scheduler import Counters
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 
 PLAIN = Conditions()
 READ_BYTES, READ_S = 256_000, 0.0001  # uvloop, under both weir and vLLM, reads this much of a socket at a time
@@ -72,7 +72,7 @@ class Simulation:
         self._clients = Clients(workload, self.clock, self._arrive)
         self._bypassers: Clients | None = None
         self._turns = count()
-        self._open: dict[int, Call] = {}
+        self._open: dict[int, SimCall] = {}
         self._records: list[Record] = []
         self._stopped = False
         for spec in fleet:
@@ -149,7 +149,7 @@ class Simulation:
         else:
             self._received(call, now)
 
-    def _received(self, call: Call, now: float) -> None:
+    def _received(self, call: SimCall, now: float) -> None:
         self._gateways.catch_up(now)
         self._gateways.arrive(call, now)
 
@@ -159,7 +159,7 @@ class Simulation:
         call = self._gateways.call(index, self._conditions.bypass.requests[index], bypass=True)
         self._send(call, serving[next(self._turns) % len(serving)])
 
-    def _decided(self, call: Call) -> None:
+    def _decided(self, call: SimCall) -> None:
         job = call.job
         if job.refusal:
             outcome: Outcome = "invalid" if job.refusal.status == 400 else "refused"
@@ -167,14 +167,14 @@ class Simulation:
         elif job.replica:
             self._send(call, self.replicas[job.replica.name])
 
-    def _send(self, call: Call, replica: SimReplica) -> None:
+    def _send(self, call: SimCall, replica: SimReplica) -> None:
         if call.sequence.prompt + call.sequence.output <= replica.engine.profile.context_limit:
             replica.send(call)
             return
         self._close(call, call.record(self.clock.now, "invalid", "context_length", 400))
         self._gateways.end(call, self.clock.now, whole=False)
 
-    def _stepped(self, replica: SimReplica, firsts: list[Call], ended: list[Call], now: float) -> None:
+    def _stepped(self, replica: SimReplica, firsts: list[SimCall], ended: list[SimCall], now: float) -> None:
         self._gateways.catch_up(now)
         for call in firsts:
             self._gateways.first_token(call, now)
@@ -183,7 +183,7 @@ class Simulation:
             self._gateways.end(call, now, whole=True)
         self._leave_if_drained(replica)
 
-    def _close(self, call: Call, record: Record) -> None:
+    def _close(self, call: SimCall, record: Record) -> None:
         now = self.clock.now
         if call.dispatcher:
             del self._open[call.index]
@@ -239,5 +239,5 @@ class Simulation:
         )
 
 
-def _tokens(request: Request) -> int:
+def _tokens(request: Arrival) -> int:
     return request.input_tokens + request.output_tokens

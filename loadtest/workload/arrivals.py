@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
-from loadtest.workload.model import Request, subset
+from loadtest.workload.model import Arrival, subset
 
 PROCESSES = ("poisson", "gamma", "constant", "ramp")
 
@@ -43,9 +43,9 @@ class Arrivals:
         return (math.sqrt(first**2 + (1 - first**2) * share) - first) / (1 - first)
 
 
-def lay_out(sessions: Sequence[Sequence[Request]], starts: Sequence[float], think_s: float) -> list[Request]:
+def lay_out(sessions: Sequence[Sequence[Arrival]], starts: Sequence[float], think_s: float) -> list[Arrival]:
     """A later turn's `arrival_s` is only the earliest it can be due: it waits for the answer before it."""
-    requests: list[Request] = []
+    requests: list[Arrival] = []
     for session, start in zip(sessions, starts, strict=True):
         requests.append(replace(session[0], arrival_s=start, follows=None))
         for turn, request in enumerate(session[1:], 1):

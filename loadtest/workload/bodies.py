@@ -6,7 +6,7 @@ import msgspec
 
 from gateway.core.prefix import BLOCK_BYTES, PrefixHasher
 from loadtest.workload.cells import Numbers
-from loadtest.workload.model import Request
+from loadtest.workload.model import Arrival
 from loadtest.workload.sheets import BadRowError
 
 BYTES_PER_TOKEN = 4
@@ -20,7 +20,7 @@ _ROLES = {
 _HASHER = PrefixHasher()
 
 
-def from_body(body: object, arrival_s: float) -> Request:
+def from_body(body: object, arrival_s: float) -> Arrival:
     if not isinstance(body, dict):
         raise BadRowError("a request body must be a JSON object", "body")
     cap = "max_completion_tokens" if body.get("max_completion_tokens") else "max_tokens"
@@ -33,7 +33,7 @@ def from_body(body: object, arrival_s: float) -> Request:
         text = _prompt_bytes(body)
     except (UnicodeEncodeError, RecursionError):
         raise BadRowError("the body holds half of a surrogate pair, or is nested too deeply") from None
-    return Request(
+    return Arrival(
         arrival_s,
         _tokens(text),
         output_tokens,
@@ -44,7 +44,7 @@ def from_body(body: object, arrival_s: float) -> Request:
     )
 
 
-def from_conversation(turns: object, column: str) -> list[Request]:
+def from_conversation(turns: object, column: str) -> list[Arrival]:
     """One request for each reply. It carries the conversation so far, and asks for as many tokens as the reply had."""
     if not isinstance(turns, list):
         raise BadRowError("must be a list of turns", column)

@@ -14,7 +14,7 @@ _SPREADSHEET_DAYS = (36_526, 73_050)  # the years 2000 to 2099
 _UNIX_UNITS = ((1e17, "ns"), (1e14, "us"), (1e11, "ms"))  # as seconds, these lie beyond the year 5000
 
 
-class Clock:
+class TimeColumn:
     """The first cell settles whether the column holds numbers or dates. Raises ValueError with the cause."""
 
     def __init__(self, numbers: Numbers, unit: str | None, date_order: str | None) -> None:

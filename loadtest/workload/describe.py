@@ -9,16 +9,16 @@ from itertools import accumulate, chain
 from pathlib import Path
 
 from loadtest.workload.formats import ReadOptions
-from loadtest.workload.model import Request, TooManyRequestsError
+from loadtest.workload.model import Arrival, TooManyRequestsError
 from loadtest.workload.rows import UNKNOWN
-from loadtest.workload.trace import Scan, Slice, has_times, read_trace, scan_trace
+from loadtest.workload.trace import Scan, TraceSlice, has_times, read_trace, scan_trace
 
 MOST_HELD = 250_000  # requests; a longer slice is described as it streams past
 MAX_BLOCKS = 2_000_000  # remembered for the reusable share; the rows after that are not part of it
 
 
 @dataclass(frozen=True)
-class Lengths:
+class LengthSpread:
     mean: float
     p50: int
     p95: int
@@ -39,8 +39,8 @@ class Description:
     peak_rps: int | None  # in the busiest second
     gap_cv: float | None  # the gaps' deviation over their mean; 1 for Poisson arrivals
     longest_gap_s: float | None
-    input_lengths: Lengths
-    output_lengths: Lengths
+    input_lengths: LengthSpread
+    output_lengths: LengthSpread
     reusable_share: float | None  # of blocks: in a leading run that an earlier row also had
     context: int | None
     beyond_context: int | None
@@ -49,10 +49,10 @@ class Description:
     notes: tuple[str, ...]
 
 
-class Tally:
+class Census:
     """Takes requests one at a time, so that it can describe a file too large to hold."""
 
-    def __init__(self, requests: Iterable[Request], speed: float, context: int | None) -> None:
+    def __init__(self, requests: Iterable[Arrival], speed: float, context: int | None) -> None:
         self.inputs: Counter[int] = Counter()
         self.outputs: Counter[int] = Counter()
         self.by_second: Counter[int] = Counter()
@@ -65,7 +65,7 @@ class Tally:
         for request in requests:
             self._add(request)
 
-    def _add(self, request: Request) -> None:
+    def _add(self, request: Arrival) -> None:
         self._add_arrival(request.arrival_s / self.speed)
         if UNKNOWN in (request.input_tokens, request.output_tokens):
             return
@@ -90,7 +90,7 @@ class Tally:
         if gap > self.longest_gap:
             self.longest_gap = gap
 
-    def _add_blocks(self, request: Request) -> None:
+    def _add_blocks(self, request: Arrival) -> None:
         prefixes = list(accumulate(request.hash_ids, lambda head, block: hash((head, block)), initial=0))[1:]
         self.reused_blocks += sum(prefix in self._prefixes for prefix in prefixes)
         self.blocks += max(len(prefixes), request.input_tokens // request.block_tokens)
@@ -125,9 +125,9 @@ class Tally:
         return round(math.sqrt(max(0.0, self.squared_gaps / gaps / mean**2 - 1)), 3)
 
 
-def describe(path: Path, part: Slice, options: ReadOptions, speed: float, context: int | None) -> Description:
-    def tally_all(scan: Scan) -> Tally:
-        return Tally(chain.from_iterable(scan), speed, context)
+def describe(path: Path, part: TraceSlice, options: ReadOptions, speed: float, context: int | None) -> Description:
+    def tally_all(scan: Scan) -> Census:
+        return Census(chain.from_iterable(scan), speed, context)
 
     timed = has_times(path, options)
     try:
@@ -136,7 +136,7 @@ def describe(path: Path, part: Slice, options: ReadOptions, speed: float, contex
         if part.limit:
             raise
     else:
-        tally = Tally(trace.requests, speed, context)
+        tally = Census(trace.requests, speed, context)
         return tally.description(trace.format, timed, trace.drawn, trace.notes)
     tally, scan = scan_trace(path, part, options, tally_all)
     if not tally.inputs:
@@ -151,8 +151,8 @@ def _total(lengths: Counter[int]) -> int:
     return sum(length * count for length, count in lengths.items())
 
 
-def _lengths(lengths: Counter[int]) -> Lengths:
+def _lengths(lengths: Counter[int]) -> LengthSpread:
     ordered, count = sorted(lengths), lengths.total()
     ranks = list(accumulate(lengths[length] for length in ordered))
     p50, p95, p99 = (ordered[bisect_left(ranks, share * count)] for share in (0.5, 0.95, 0.99))
-    return Lengths(round(_total(lengths) / count, 1), p50, p95, p99, ordered[-1])
+    return LengthSpread(round(_total(lengths) / count, 1), p50, p95, p99, ordered[-1])

@@ -20,7 +20,7 @@ class TooManyRequestsError(InputError):
         )
 
 
-class Request(msgspec.Struct, frozen=True, gc=False):
+class Arrival(msgspec.Struct, frozen=True, gc=False):
     arrival_s: float
     input_tokens: int
     output_tokens: int
@@ -38,7 +38,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
 class Workload:
     """Open loop: `requests` in order of arrival. Closed loop: `concurrency` clients each take the next session."""
 
-    requests: list[Request]
+    requests: list[Arrival]
     duration_s: float  # the arrival window; a closed loop starts nothing after it, and may leave it infinite
     concurrency: int | None = None
     dropped: int = 0  # rows beyond the model's context
@@ -88,12 +88,12 @@ class Workload:
         return min(self.duration_s, max(map(end_s, records), default=0.0)) or 1.0
 
 
-def subset(requests: Sequence[Request], indices: Sequence[int]) -> list[Request]:
+def subset(requests: Sequence[Arrival], indices: Sequence[int]) -> list[Arrival]:
     """The requests at `indices`, relinked. A turn whose predecessor is left out opens a session of its own."""
     position = {old: new for new, old in enumerate(indices)}
     chosen = (requests[index] for index in indices)
     return [r if r.follows is None else msgspec.structs.replace(r, follows=position.get(r.follows)) for r in chosen]
 
 
-def _length(request: Request) -> int:
+def _length(request: Arrival) -> int:
     return request.input_tokens + request.output_tokens

@@ -6,9 +6,9 @@ from typing import Any, TypeVar, get_args
 
 from gateway.core.record import Outcome
 from loadtest.workload import bodies, cells
-from loadtest.workload.clock import Clock
+from loadtest.workload.clock import TimeColumn
 from loadtest.workload.formats import BODIES, RECORDS, SHAREGPT, ReadOptions, fold
-from loadtest.workload.model import Request
+from loadtest.workload.model import Arrival
 from loadtest.workload.records import check_version
 from loadtest.workload.sheets import BadRowError, Sheet
 
@@ -25,7 +25,7 @@ class Rows:
         self.left_out: Counter[str] = Counter()
         self.time_column = self._find_time_column()
         self._numbers = cells.Numbers(sheet.decimal_mark)
-        self._clock = Clock(self._numbers, options.time_unit or sheet.format.time_unit, options.date_order)
+        self._clock = TimeColumn(self._numbers, options.time_unit or sheet.format.time_unit, options.date_order)
         self._input = sheet.spelling(sheet.format.input or "")
         self._output = sheet.spelling(sheet.format.output or "")
         self._hashes = sheet.spelling(sheet.format.hashes)
@@ -43,7 +43,7 @@ class Rows:
         except ValueError as error:
             raise BadRowError(error, self.time_column) from None
 
-    def requests(self, fields: dict[str, Any], time: float) -> list[Request]:
+    def requests(self, fields: dict[str, Any], time: float) -> list[Arrival]:
         """None, one, or the turns of a session."""
         input_tokens = _read(fields, self._input, self._numbers.count)
         output_tokens = _read(fields, self._output, self._numbers.count)
@@ -52,7 +52,7 @@ class Rows:
             return []
         hashes = _read(fields, self._hashes, cells.hash_ids)
         block_tokens = self.options.block_tokens or self.sheet.format.block_tokens
-        return [Request(time, input_tokens, output_tokens, hashes, block_tokens)]
+        return [Arrival(time, input_tokens, output_tokens, hashes, block_tokens)]
 
 
 class RecordRows(Rows):
@@ -62,7 +62,7 @@ class RecordRows(Rows):
         super().__init__(sheet, options)
         optional = ("v", "time", "outcome", "route", "block_tokens", "stream", "class", "tenant", "scenario")
         self._name = {name: sheet.spelling(name) for name in optional}
-        self._wall_clock = Clock(self._numbers, None, options.date_order)
+        self._wall_clock = TimeColumn(self._numbers, None, options.date_order)
         self._by_wall_clock: bool | None = None
         self.scenarios: dict[str, float] = {}  # when each begins
         self._latest = 0.0
@@ -86,7 +86,7 @@ class RecordRows(Rows):
         self._latest = max(self._latest, time)
         return time
 
-    def requests(self, fields: dict[str, Any], time: float) -> list[Request]:
+    def requests(self, fields: dict[str, Any], time: float) -> list[Arrival]:
         name = self._name
         outcome = _read(fields, name["outcome"], _outcome)
         if outcome == "invalid":
@@ -97,7 +97,7 @@ class RecordRows(Rows):
             self.left_out["only counted tokens"] += 1
             return []
         served, prefill_only = outcome == "ok", route.endswith(("embeddings", "rerank", "score"))
-        request = Request(
+        request = Arrival(
             time,
             self._tokens(fields, self._input, served),
             1 if prefill_only else self._tokens(fields, self._output, served),
@@ -125,13 +125,13 @@ class BodyRows(Rows):
     def _find_time_column(self) -> str | None:
         return next((name for name in self.sheet.names if fold(name) in ("arrivals", "timestamp", "time")), None)
 
-    def requests(self, fields: dict[str, Any], time: float) -> list[Request]:
+    def requests(self, fields: dict[str, Any], time: float) -> list[Arrival]:
         bare = {name: value for name, value in fields.items() if name != self.time_column}
         return [bodies.from_body(fields.get("body", bare), time)]
 
 
 class ConversationRows(Rows):
-    def requests(self, fields: dict[str, Any], time: float) -> list[Request]:
+    def requests(self, fields: dict[str, Any], time: float) -> list[Arrival]:
         column = self.sheet.spelling("conversations")
         turns = bodies.from_conversation(fields.get(column), column)
         if not turns:

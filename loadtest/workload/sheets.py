@@ -58,7 +58,7 @@ class Sheet:
         return next((own for own in self.names if fold(own) == fold(name)), name)
 
 
-class Table(Sheet):
+class DelimitedSheet(Sheet):
     def __init__(self, file: TextIO, header_line: int, names: list[str], delimiter: str, format: Format) -> None:
         self.format, self.names = format, names
         self.decimal_mark = "." if delimiter == "," else None
@@ -136,7 +136,7 @@ def open_sheet(path: Path, file: TextIO, options: ReadOptions) -> Sheet:
             names = [name.strip() for name in next(csv.reader([line[:65536]], delimiter=delimiter), [])]
             format = recognise(names, options)
             if format and format.input:
-                return Table(file, number, names, delimiter, format)
+                return DelimitedSheet(file, number, names, delimiter, format)
             if sum(map(bool, names)) > len(widest[1]):
                 widest = (number, list(filter(None, names)))
     if not widest[1]:

@@ -15,8 +15,8 @@ from loadtest.workload import synthetic
 from loadtest.workload.arrivals import Arrivals, lay_out
 from loadtest.workload.files import locate
 from loadtest.workload.formats import ReadOptions
-from loadtest.workload.model import MAX_REQUESTS, Request, TooManyRequestsError, Workload
-from loadtest.workload.trace import Slice, has_times, read_trace
+from loadtest.workload.model import MAX_REQUESTS, Arrival, TooManyRequestsError, Workload
+from loadtest.workload.trace import TraceSlice, has_times, read_trace
 
 DEFAULT_DURATION_S = 60.0
 MOST_CLOSED_LOOP_TURNS = 100_000  # unless --limit asks for more; each takes some 700 bytes before it is sent
@@ -84,12 +84,12 @@ class WorkloadSpec:
         return (replace(rows, duration_s=self.slice.span_s) if trace.cut_short else rows).faster(self.speed)
 
     @property
-    def slice(self) -> Slice:
+    def slice(self) -> TraceSlice:
         if self.trace and self.start_s and not has_times(self.trace, self.reading):
             raise InputError(f"{self.label} has no times, so --start does not apply")
         if self.rate or self.concurrency:
-            return Slice(self.start_s, limit=self._count(self.duration_s))
-        return Slice(self.start_s, self.duration_s * self.speed if self.duration_s else inf, self.limit)
+            return TraceSlice(self.start_s, limit=self._count(self.duration_s))
+        return TraceSlice(self.start_s, self.duration_s * self.speed if self.duration_s else inf, self.limit)
 
     def _from_lengths(self, name: str, rng: random.Random) -> Workload:
         duration_s = self.duration_s or (None if self.limit else DEFAULT_DURATION_S)
@@ -125,7 +125,7 @@ class WorkloadSpec:
     def _mean_rate(self) -> float:
         return (self.rate or 1.0) * self._process.mean_share
 
-    def _schedule(self, sessions: list[list[Request]], duration_s: float | None, rng: random.Random) -> Workload:
+    def _schedule(self, sessions: list[list[Arrival]], duration_s: float | None, rng: random.Random) -> Workload:
         if self.concurrency:
             return Workload(_in_turn(sessions, self.think_s), duration_s or inf, self.concurrency)
         count = sum(map(len, sessions))
@@ -134,7 +134,7 @@ class WorkloadSpec:
         return Workload(lay_out(sessions, self._process.times(len(sessions), window_s, rng), self.think_s), window_s)
 
 
-def _take(sessions: Iterable[list[Request]], count: int) -> list[list[Request]]:
+def _take(sessions: Iterable[list[Arrival]], count: int) -> list[list[Arrival]]:
     """Sessions that hold `count` requests in all."""
     taken = []
     for session in sessions:
@@ -145,7 +145,7 @@ def _take(sessions: Iterable[list[Request]], count: int) -> list[list[Request]]:
     return taken
 
 
-def _in_turn(sessions: list[list[Request]], think_s: float) -> list[Request]:
+def _in_turn(sessions: list[list[Arrival]], think_s: float) -> list[Arrival]:
     """A closed loop has no arrival times, so single requests are kept as they are: a long run holds very many."""
     if all(len(session) == 1 for session in sessions):
         return [session[0] for session in sessions]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import count, islice, repeat
 
 from gateway.core.errors import InputError
-from loadtest.workload.model import Request
+from loadtest.workload.model import Arrival
 
 NAMED = {
     "chat": (512, 128),
@@ -31,20 +31,20 @@ def lengths(name: str) -> tuple[int, int]:
     return NAMED[clean]
 
 
-def sessions(name: str, turns: int, shared_prefix: int) -> Iterator[list[Request]]:
+def sessions(name: str, turns: int, shared_prefix: int) -> Iterator[list[Arrival]]:
     """Without end. Each turn's prompt is the one before, its answer, and IN new tokens."""
     input_tokens, output_tokens = lengths(name)
     if shared_prefix > input_tokens:
         raise InputError(f"--shared-prefix {shared_prefix} is longer than the prompt's {input_tokens} tokens")
     if turns == 1:
         head = (0,) if shared_prefix else ()
-        yield from repeat([Request(0.0, input_tokens, output_tokens, head, shared_prefix or 512)])
+        yield from repeat([Arrival(0.0, input_tokens, output_tokens, head, shared_prefix or 512)])
     sizes = [input_tokens + turn * (input_tokens + output_tokens) for turn in range(turns)]
     block = _block_tokens(input_tokens)
     shared, fresh = tuple(range(shared_prefix // block)), count(shared_prefix // block)
     while True:
         blocks = shared + tuple(islice(fresh, sizes[-1] // block - len(shared)))
-        yield [Request(0.0, size, output_tokens, blocks[: size // block], block) for size in sizes]
+        yield [Arrival(0.0, size, output_tokens, blocks[: size // block], block) for size in sizes]
 
 
 def _block_tokens(input_tokens: int) -> int:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from gateway.core.errors import InputError
 from loadtest.workload.files import locate, open_text
 from loadtest.workload.formats import ReadOptions
-from loadtest.workload.model import MAX_REQUESTS, Request, TooManyRequestsError
+from loadtest.workload.model import MAX_REQUESTS, Arrival, TooManyRequestsError
 from loadtest.workload.rows import UNKNOWN, RecordRows, Rows, rows_of
 from loadtest.workload.sheets import BadRowError, located, open_sheet
 
@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Slice:
+class TraceSlice:
     start_s: float = 0.0  # from the file's earliest row
     span_s: float = inf
     limit: int | None = None
@@ -32,7 +32,7 @@ class Slice:
 @dataclass(frozen=True)
 class Trace:
     format: str
-    requests: list[Request]  # in order, the first at 0; all at 0 if the file has no times
+    requests: list[Arrival]  # in order, the first at 0; all at 0 if the file has no times
     cut_short: bool  # by the slice's span: the file goes on after it
     drawn: int
     notes: tuple[str, ...]
@@ -41,12 +41,12 @@ class Trace:
 class Scan:
     """One pass over a file. Rows may be in any order, so it takes the first as the earliest, and notes if it is not."""
 
-    def __init__(self, path: Path, rows: Rows, part: Slice, origin: float | None) -> None:
+    def __init__(self, path: Path, rows: Rows, part: TraceSlice, origin: float | None) -> None:
         self.path, self.rows, self.part, self.origin = path, rows, part, origin
         self.earliest, self.latest = inf, -inf
         self.end_s = part.start_s + part.span_s  # whoever reads the scan may bring this forward
 
-    def __iter__(self) -> Iterator[list[Request]]:
+    def __iter__(self) -> Iterator[list[Arrival]]:
         """The sessions in the slice, in the file's order, with times from the origin."""
         rows, sheet, start_s = self.rows, self.rows.sheet, self.part.start_s
         for row in sheet:
@@ -92,7 +92,9 @@ class Scan:
         return InputError(" ".join([f"{self.path} holds no requests.", *self.notes]))
 
 
-def scan_trace(path: Path, part: Slice, options: ReadOptions, read: Callable[[Scan], Result]) -> tuple[Result, Scan]:
+def scan_trace(
+    path: Path, part: TraceSlice, options: ReadOptions, read: Callable[[Scan], Result]
+) -> tuple[Result, Scan]:
     """`read` is called a second time if the file's first row turns out not to be its earliest."""
     path, origin = locate(path), None
     while True:
@@ -108,17 +110,17 @@ def scan_trace(path: Path, part: Slice, options: ReadOptions, read: Callable[[Sc
 
 
 def has_times(path: Path, options: ReadOptions) -> bool:
-    return scan_trace(path, Slice(), options, lambda scan: bool(scan.rows.time_column))[0]
+    return scan_trace(path, TraceSlice(), options, lambda scan: bool(scan.rows.time_column))[0]
 
 
-def read_trace(path: Path, part: Slice, options: ReadOptions) -> Trace:
+def read_trace(path: Path, part: TraceSlice, options: ReadOptions) -> Trace:
     """Studies ask for one slice many times, so the last is kept for as long as its file is unchanged."""
     status = locate(path).stat()
     return _read_trace(path, part, options, (status.st_mtime_ns, status.st_size))
 
 
 @lru_cache(maxsize=1)
-def _read_trace(path: Path, part: Slice, options: ReadOptions, _version: object) -> Trace:
+def _read_trace(path: Path, part: TraceSlice, options: ReadOptions, _version: object) -> Trace:
     requests, scan = scan_trace(path, part, options, _collect)
     if not requests or (options.scenario and not getattr(scan.rows, "scenarios", None)):
         raise scan.nothing_found()
@@ -131,9 +133,9 @@ def _read_trace(path: Path, part: Slice, options: ReadOptions, _version: object)
     return Trace(scan.rows.sheet.format.name, requests, cut_short, drawn, notes)
 
 
-def _collect(scan: Scan) -> list[Request]:
+def _collect(scan: Scan) -> list[Arrival]:
     limit = scan.part.limit or scan.part.most + 1
-    requests: list[Request] = []
+    requests: list[Arrival] = []
     for session in scan:
         for turn, request in enumerate(session):
             requests.append(replace(request, follows=len(requests) - 1) if turn else request)
@@ -147,7 +149,7 @@ def _collect(scan: Scan) -> list[Request]:
     return sorted(requests, key=attrgetter("arrival_s"))[:limit]
 
 
-def _draw_unknown_lengths(path: Path, requests: list[Request]) -> int:
+def _draw_unknown_lengths(path: Path, requests: list[Arrival]) -> int:
     """The draw has a fixed seed: it completes the file, and every run and policy must get the same one."""
     served = [r for r in requests if UNKNOWN not in (r.input_tokens, r.output_tokens)]
     if not served:
@@ -164,7 +166,7 @@ def _draw_unknown_lengths(path: Path, requests: list[Request]) -> int:
     return len(requests) - len(served)
 
 
-def _align(requests: list[Request]) -> None:
+def _align(requests: list[Arrival]) -> None:
     """Starts the clock at the first request, and gives prompts that begin alike one block size.
 
     A gateway estimates `block_tokens` anew for each request, but a shared block must have one length to be shared.

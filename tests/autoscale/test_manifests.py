@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from loadtest.studies.autoscale.hpa import Scaler
-from loadtest.studies.autoscale.manifests import Placement, manifests
+from loadtest.studies.autoscale.manifests import ScaleTarget, manifests
 from loadtest.studies.autoscale.signals import SIGNALS
 from tests.processes import gateway, run_weir, sim
 from tests.prometheus import prometheus
@@ -19,7 +19,7 @@ LABELS = {"namespace": "default", "fleet": "weir"}
 
 
 def files(signal, labels):
-    return manifests(Scaler(signal, 0.875, 2, 9, 600), Placement(labels=labels), "A comment.")
+    return manifests(Scaler(signal, 0.875, 2, 9, 600), ScaleTarget(labels=labels), "A comment.")
 
 
 def rendered(values, kind):

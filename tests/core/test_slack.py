@@ -14,7 +14,7 @@ from loadtest.studies.summary import summarize
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import parse_fleet
 from loadtest.twin.simulation import Simulation
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 from tests.core.fleet import arrive, fleet, stream
 
 CHAT = Slo(ttft=1.0, tpot=0.05)
@@ -25,7 +25,7 @@ def traffic(rate, seconds=30, seed=0, answer=4.8, **fields):
     draw, requests, now = Random(seed), [], 0.0
     while (now := now + draw.expovariate(rate)) < seconds:
         lengths = min(draw.lognormvariate(6.8, 0.8), 8000), min(draw.lognormvariate(answer, 0.7), 1000)
-        requests.append(Request(now, *(int(length) + 1 for length in lengths), **fields))
+        requests.append(Arrival(now, *(int(length) + 1 for length in lengths), **fields))
     return Workload(requests, seconds)
 
 
@@ -81,7 +81,7 @@ def test_it_relearns_when_a_replica_changes_speed(before, after):
 
 @pytest.mark.parametrize("slo", [CHAT, Slo(ttft=0.001), Slo(tpot=0.001), Slo(e2e=0.01)], ids=str)
 def test_an_idle_fleet_refuses_nothing(slo):
-    requests = [Request(30.0 * n, tokens, 20) for n, tokens in enumerate([100_000, 10, 500] * 5)]
+    requests = [Arrival(30.0 * n, tokens, 20) for n, tokens in enumerate([100_000, 10, 500] * 5)]
     records = run(Workload(requests, 450), slo=slo)
     assert {(record.outcome, record.queue_ms) for record in records} == {("ok", 0)}
 
@@ -93,11 +93,11 @@ def test_a_limit_that_nothing_can_meet_does_not_stop_service(slo):
 
 
 def test_a_hopeless_prompt_is_served_only_where_it_harms_no_other():
-    giant = Workload([Request(20.0, 60_000, 10)], 30)
-    streams = Workload([Request(n / 2, 200 + 50 * n, 400) for n in range(60)], 30)
+    giant = Workload([Arrival(20.0, 60_000, 10)], 30)
+    streams = Workload([Arrival(n / 2, 200 + 50 * n, 400) for n in range(60)], 30)
     busy = run(together(streams, giant))
     assert [(r.input_tokens, r.reason) for r in busy if CHAT.miss(r)] == [(60_000, "slo_unreachable")]
-    one_stream = Workload([*streams.requests[:20], Request(19.9, 200, 400)], 30)
+    one_stream = Workload([*streams.requests[:20], Arrival(19.9, 200, 400)], 30)
     roomy = run(together(one_stream, giant), "llama-8b-h100:2")
     assert [(r.input_tokens, CHAT.miss(r)) for r in roomy if CHAT.miss(r)] == [(60_000, "ttft")]
 

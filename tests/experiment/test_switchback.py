@@ -5,11 +5,11 @@ import pytest
 
 from gateway.core.record import Record
 from gateway.core.settings import Settings
-from gateway.core.switchback.interval import MIN_PAIRS, estimate_mean
-from gateway.core.switchback.ledger import Ledger, SliceTally
-from gateway.core.switchback.results import Results
-from gateway.core.switchback.tally import Figures, Tally
 from gateway.experiment.spec import ExperimentSpec
+from gateway.experiment.switchback.interval import MIN_PAIRS, estimate_mean
+from gateway.experiment.switchback.ledger import Ledger, SliceTally
+from gateway.experiment.switchback.results import Results
+from gateway.experiment.switchback.tally import Figures, Tally
 
 
 def make_plan(**spec):

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.experiments import Trial, alone, ever_names_a_winner, switchback
+from benchmarks.experiments import SwitchbackTrial, alone, ever_names_a_winner, switchback
 from loadtest.workload.spec import WorkloadSpec
 
-TRIAL = Trial("round-robin,slack", "qwen-27b-h100:1", WorkloadSpec(name="1024x32", rate=4.5), 20.0, 24)
+TRIAL = SwitchbackTrial("round-robin,slack", "qwen-27b-h100:1", WorkloadSpec(name="1024x32", rate=4.5), 20.0, 24)
 
 
 def test_it_names_the_better_policy_and_the_gain_of_separate_runs():

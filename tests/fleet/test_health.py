@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.fleet.health import ERROR_LIMIT, FIRST_PAUSE, LONGEST_PAUSE, Health, Progress, in_rotation
+from gateway.fleet.health import ERROR_LIMIT, FIRST_PAUSE, LONGEST_PAUSE, Health, Liveness, in_rotation
 
 
 def failing(now=0.0):
@@ -72,7 +72,7 @@ def test_a_draining_replica_is_no_substitute():
 
 
 def test_idle_time_is_no_stall():
-    progress = Progress(advanced=1)
+    progress = Liveness(advanced=1)
     progress.hold(100)
     assert progress.stalled_for(102) == 2
     progress.advance(101.5)
@@ -82,7 +82,7 @@ def test_idle_time_is_no_stall():
 
 
 def test_a_stall_outlasts_clients_that_give_up():
-    progress = Progress()
+    progress = Liveness()
     for oldest in (10, 20, 30):
         progress.hold(oldest)
     assert progress.stalled_for(41) == 31

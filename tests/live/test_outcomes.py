@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 from tests.live.stranger import Stranger
 
 
@@ -94,7 +94,7 @@ def test_every_token_of_many_trickling_streams_is_counted(send):
         reply.conclude(30, usage=False)
 
     with Stranger(script=script) as server:
-        records = send(server, [Request(0.0, 20, 30)] * 40).records
+        records = send(server, [Arrival(0.0, 20, 30)] * 40).records
     assert [(record.outcome, record.output_tokens) for record in records] == [("ok", 30)] * 40
 
 
@@ -114,7 +114,7 @@ def test_short_answers_are_reported(send):
 
 def test_a_response_that_is_not_streamed_has_no_ttft(send):
     with Stranger() as server:
-        [record] = send(server, [Request(0.0, 20, 5, stream=False)]).records
+        [record] = send(server, [Arrival(0.0, 20, 5, stream=False)]).records
     assert "stream_options" not in server.received[0]
     assert (record.outcome, record.stream, record.ttft_ms, record.output_tokens) == ("ok", False, None, 5)
     assert record.e2e_ms > 0
@@ -138,7 +138,7 @@ def test_a_server_that_closes_each_connection_without_saying_so_fails_nothing(se
         reply.cut()
 
     with Stranger(script=script) as server:
-        records = send(server, Workload([Request(0.0, 20, 2)] * 10, float("inf"), concurrency=1)).records
+        records = send(server, Workload([Arrival(0.0, 20, 2)] * 10, float("inf"), concurrency=1)).records
     assert [record.outcome for record in records] == ["ok"] * len(server.received) == ["ok"] * 10
 
 
@@ -156,5 +156,5 @@ def test_a_queued_request_waits_while_the_server_serves_others(send):
         reply.conclude(60)
 
     with Stranger(script=script) as server:
-        records = send(server, [Request(0.0, 20, 2), Request(0.0, 20, 60)], timeout_s=2.0).records
+        records = send(server, [Arrival(0.0, 20, 2), Arrival(0.0, 20, 60)], timeout_s=2.0).records
     assert [record.outcome for record in records] == ["ok", "ok"]

@@ -8,7 +8,7 @@ from gateway.core.errors import InputError
 from gateway.fleet.backend import tls_context
 from loadtest.live.endpoint import Endpoint
 from loadtest.live.probe import probe
-from loadtest.workload.model import Request
+from loadtest.workload.model import Arrival
 from tests.live.stranger import Stranger
 
 
@@ -71,7 +71,7 @@ def test_a_server_that_refuses_even_the_probe_is_still_measured(send):
 
 
 def test_keys_and_extra_fields_reach_the_server(send):
-    load = [Request(0.0, 20, 2), Request(0.0, 20, 2, service_class="batch")]
+    load = [Arrival(0.0, 20, 2), Arrival(0.0, 20, 2, service_class="batch")]
     with Stranger(key="k") as server:
         send(server, load, api_key="k", class_keys={"batch": "b"}, extra_body={"top_k": 3, "ignore_eos": None})
     assert sorted(server.keys) == ["Bearer b", "Bearer k"]

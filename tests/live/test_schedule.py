@@ -9,7 +9,7 @@ import pytest
 
 from gateway.core.errors import InputError
 from loadtest.live import schedule
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 from loadtest.workload.spec import WorkloadSpec
 from tests.live.stranger import Stranger
 
@@ -27,7 +27,7 @@ def together(count):
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_an_open_loop_does_not_wait_for_answers(send, processes):
-    load = [Request(n / 100, 20 + n, 2) for n in range(12)]
+    load = [Arrival(n / 100, 20 + n, 2) for n in range(12)]
     with Stranger(script=together(12)) as server:
         records = send(server, load, processes).records
     assert [(r.arrival_s, r.input_tokens, r.outcome) for r in records] == [(n / 100, 20 + n, "ok") for n in range(12)]
@@ -36,7 +36,7 @@ def test_an_open_loop_does_not_wait_for_answers(send, processes):
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_closed_loop_keeps_exactly_its_clients_in_flight(send, processes):
-    workload = Workload([Request(0.0, 20, 2)] * 12, inf, concurrency=4)
+    workload = Workload([Arrival(0.0, 20, 2)] * 12, inf, concurrency=4)
     with Stranger(script=together(4)) as server:
         result = send(server, workload, processes)
     spans = [(r.arrival_s, r.arrival_s + r.total_ms / 1000 - 1e-5) for r in result.records]
@@ -66,7 +66,7 @@ def test_a_late_tester_hides_nothing_and_says_so(send, monkeypatch):
     monkeypatch.setattr(schedule, "AHEAD_REQUESTS", 1)
     monkeypatch.setattr(schedule, "payload", lambda *args: time.sleep(0.1) or write(*args))
     with Stranger() as server:
-        result = send(server, Workload([Request(0.0, 20, 2)] * 4, 0.01))
+        result = send(server, Workload([Arrival(0.0, 20, 2)] * 4, 0.01))
     assert result.records[-1].ttft_ms >= result.records[-1].lag_ms >= 300
     assert result.health.bottleneck
     assert result.window_s >= 0.3
@@ -82,7 +82,7 @@ def test_ctrl_c_keeps_what_was_measured(send, processes):
         os.kill(os.getpid(), signal.SIGINT)
         reply.hang()
 
-    load = [Request(0.0, 20, 2), Request(0.0, 20, 9, follows=0), Request(3000.0, 20, 2)]
+    load = [Arrival(0.0, 20, 2), Arrival(0.0, 20, 9, follows=0), Arrival(3000.0, 20, 2)]
     with Stranger(script=script) as server:
         result = send(server, Workload(load, 3600.0), processes)
     assert [record.outcome for record in result.records] == ["ok", "cancelled"]
@@ -92,14 +92,14 @@ def test_ctrl_c_keeps_what_was_measured(send, processes):
 
 def test_a_run_is_spread_over_several_urls(send):
     with Stranger() as one, Stranger() as other:
-        send(one, [Request(0.0, 20, 2)] * 6, urls=(one.url, other.url))
+        send(one, [Arrival(0.0, 20, 2)] * 6, urls=(one.url, other.url))
     assert (len(one.received), len(other.received)) == (3, 3)
 
 
 def test_rows_beyond_the_context_are_not_sent(send):
     with Stranger(context=100) as server:
-        records = send(server, [Request(0.0, 98, 2), Request(0.0, 99, 2)]).records
+        records = send(server, [Arrival(0.0, 98, 2), Arrival(0.0, 99, 2)]).records
         with pytest.raises(InputError, match="no request fits the model's context of 100"):
-            send(server, [Request(0.0, 99, 2)])
+            send(server, [Arrival(0.0, 99, 2)])
     assert [record.input_tokens for record in records] == [98]
     assert len(server.received) == 1

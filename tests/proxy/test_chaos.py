@@ -1,5 +1,5 @@
 from benchmarks.chaos.faults import FAULTS
-from benchmarks.chaos.run import Result, run
+from benchmarks.chaos.run import ChaosResult, run
 
 
 def test_short_seeded_run(tmp_path):
@@ -11,5 +11,5 @@ def test_short_seeded_run(tmp_path):
 
 def test_checks_notice_what_they_are_for():
     endings = {1: "whole", 2: "whole", 3: "cut"}
-    result = Result(endings, logged={1: ["ok", "ok"]}, resident_mb=[50, 90], gauges=1, tracebacks=1)
+    result = ChaosResult(endings, logged={1: ["ok", "ok"]}, resident_mb=[50, 90], gauges=1, tracebacks=1)
     assert [problem.split()[0] for problem in result.problems()] == ["1", "2", "1", "1", "40"]

@@ -18,7 +18,7 @@ from gateway.proxy.call import prepare
 from gateway.proxy.dialects.base import Reading
 from gateway.proxy.form import read_form
 from gateway.proxy.limits import Limits, Rejected
-from gateway.proxy.request import Request, RequestReader
+from gateway.proxy.request import HttpRequest, RequestReader
 from gateway.proxy.routes import find_route
 from gateway.proxy.stored import StoredResponses
 from tests.proxy.rig import CHAT, HELLO, STREAM, raw
@@ -40,7 +40,7 @@ def call_for(body, path=CHAT):
         hasher=PrefixHasher(),
         stored=StoredResponses(),
     )
-    request = Request(proxy, body=bytearray(body if isinstance(body, bytes) else json.dumps(body).encode()))
+    request = HttpRequest(proxy, body=bytearray(body if isinstance(body, bytes) else json.dumps(body).encode()))
     return prepare(proxy, request, find_route(path.encode()), Tenant(), 0.0)
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from gateway.fleet.backend import parse_backend
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.client import Client
-from gateway.proxy.request import Request
-from gateway.proxy.upstream import Pool
+from gateway.proxy.request import HttpRequest
+from gateway.proxy.upstream import ConnectionPool
 from tests.proxy.strategies import PROPERTY, cuts_of
 from tests.proxy.test_meter import new_meter, texts
 from tests.scripted import DONE, FINISH, ROLE, token
@@ -29,10 +29,10 @@ def relay(reads):
     meter, written, body = new_meter(), [], []
     client = Client(Mock(draining=False))
     client.transport = Mock(write=written.append, is_closing=lambda: False)
-    client.request = Request(Mock(held_bytes=0), keep_alive=True)
+    client.request = HttpRequest(Mock(held_bytes=0), keep_alive=True)
     exchange = Mock(client=client, start_meter=lambda: meter, own_headers=lambda status: b"")
     exchange.call.job.choices = 1
-    upstream = Pool().take(parse_backend("127.0.0.1:1"), fresh=True)
+    upstream = ConnectionPool().take(parse_backend("127.0.0.1:1"), fresh=True)
     upstream.transport = Mock()
     upstream.send(Attempt(exchange, upstream), [], 1)
     for read in (HEAD, *reads, framed(b"")):

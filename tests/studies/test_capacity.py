@@ -3,7 +3,7 @@ from math import inf
 
 import pytest
 
-from benchmarks.studies import Case, dense_capacity
+from benchmarks.studies import StudyCase, dense_capacity
 from loadtest.studies.results import Point
 from loadtest.studies.search import find_limit
 from loadtest.studies.simulated import SimTarget
@@ -40,7 +40,7 @@ def test_the_knee_is_where_goodput_stops_following_load(goodputs, load):
 
 
 def test_capacity_matches_a_dense_sweep():
-    case = Case("qwen-27b-h100", WorkloadSpec(name="1024x64", duration_s=60), "round-robin")
+    case = StudyCase("qwen-27b-h100", WorkloadSpec(name="1024x64", duration_s=60), "round-robin")
     sweep = case.capacity()
     dense = dense_capacity(case, sweep.capacity_load, 3, [0.9 + step / 50 for step in range(11)])
     assert len(sweep.points) <= 10

@@ -2,7 +2,7 @@ from collections import defaultdict
 
 import pytest
 
-from benchmarks.studies import Case, tally_winners
+from benchmarks.studies import StudyCase, tally_winners
 from gateway.core.errors import InputError
 from loadtest.studies.simulated import SimTarget
 from loadtest.workload.spec import WorkloadSpec
@@ -39,7 +39,7 @@ def test_a_policy_does_not_beat_itself(weir):
 
 
 def test_false_winners_are_rare_and_a_slower_fleet_is_found():
-    case = Case("qwen-27b-h100", WorkloadSpec(name="1024x64", rate=2.5, duration_s=30), "round-robin")
+    case = StudyCase("qwen-27b-h100", WorkloadSpec(name="1024x64", rate=2.5, duration_s=30), "round-robin")
     same, slower = tally_winners(case, 1.0, 3), tally_winners(case, 1 / 1.1, 3)
     assert same.first_won + same.second_won == 0
     assert slower.first_won == 3

@@ -5,7 +5,7 @@ from loadtest.studies.measure import Subject, measure
 from loadtest.studies.simulated import SimTarget
 from loadtest.studies.warmup import warmed
 from loadtest.twin.fleet import parse_fleet
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 from loadtest.workload.spec import WorkloadSpec
 
 SUBJECT = Subject("", SimTarget(parse_fleet(["llama-8b-h100"])), Settings(policy="round-robin"))
@@ -13,7 +13,7 @@ SUBJECT = Subject("", SimTarget(parse_fleet(["llama-8b-h100"])), Settings(policy
 
 @pytest.mark.parametrize("warmup_s", [1.0, 10.0])
 def test_a_warm_up_is_left_out_and_leaves_the_cache_cold(warmup_s):
-    requests = [Request(index * 0.5, 1024, 200, (1, 2)) for index in range(6)]
+    requests = [Arrival(index * 0.5, 1024, 200, (1, 2)) for index in range(6)]
     run = measure(SUBJECT, Workload(requests, 3.0), warmup_s=warmup_s)
     assert [record.arrival_s for record in run.records] == [request.arrival_s for request in requests]
     assert [bool(record.cached_tokens) for record in run.records] == [False] + [True] * 5
@@ -22,7 +22,7 @@ def test_a_warm_up_is_left_out_and_leaves_the_cache_cold(warmup_s):
 
 
 def test_an_opening_burst_is_not_doubled():
-    requests = [Request(0.0, 64, 8)] * 90 + [Request(9.0, 64, 8)] * 10
+    requests = [Arrival(0.0, 64, 8)] * 90 + [Arrival(9.0, 64, 8)] * 10
     assert len(warmed(Workload(requests, 10.0), 2.0).requests) == 100 + 30
 
 

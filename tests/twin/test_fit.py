@@ -12,7 +12,7 @@ from loadtest.twin.fit.stretch import Row, cut, split
 from loadtest.twin.fleet import ReplicaSpec, parse_fleet
 from loadtest.twin.profile import load_profile
 from loadtest.twin.simulation import simulate
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 from loadtest.workload.records import read_records, write_records
 from loadtest.workload.spec import WorkloadSpec
 from tests.processes import run_weir, sim
@@ -39,7 +39,7 @@ def test_the_true_profile_replays_a_gateways_log():
 def test_a_fit_finds_the_costs_and_the_token_budget():
     rows = rows_of(poisson(), "open")
     for clients, prompt in ((1, 128), (1, 1024), (1, 8192), (6, 1024), (24, 256), (4, 4096)):
-        rows += rows_of(Workload([Request(0.0, prompt, 24)] * clients, inf, clients), f"closed-{clients}-{prompt}")
+        rows += rows_of(Workload([Arrival(0.0, prompt, 24)] * clients, inf, clients), f"closed-{clients}-{prompt}")
     result = fit("small", rows, {})
     assert [stretch.name for stretch in result.held_out] == ["open sim-0"]
     assert all(abs(miss.error) < 0.1 for miss in result.misses)
@@ -52,7 +52,7 @@ def test_the_cost_of_output_is_fitted_where_many_streams_show_it():
     true = replace(small, kv_tokens=100_000, max_num_seqs=256, costs=replace(small.costs, output_us=300))
     rows = []
     for name, clients in (("closed-1", 1), ("closed-24", 24), ("closed-150", 150), ("open", 200)):
-        workload = Workload([Request(0.0, 16, 32)] * clients, inf, clients)
+        workload = Workload([Arrival(0.0, 16, 32)] * clients, inf, clients)
         records = simulate(workload, [ReplicaSpec(true)], Settings(policy="round-robin"))
         rows += [Row(**asdict(record), scenario=name) for record in records]
     assert fit("small", rows, {}).profile.costs.output_us == pytest.approx(300, rel=0.1)

@@ -8,7 +8,7 @@ from gateway.core.settings import Settings
 from loadtest.twin.fleet import parse_fleet
 from loadtest.twin.profile import BUILT_IN, load_profile
 from loadtest.twin.simulation import simulate
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 
 VERSION_1 = Path(__file__).parents[1] / "release/stored/profile-v1.json"
 
@@ -20,7 +20,7 @@ def edited(tmp_path, **fields):
 
 
 def test_a_version_1_profile_keeps_its_meaning():
-    (record,) = simulate(Workload([Request(0.0, 1000, 11)], 1.0), parse_fleet([str(VERSION_1)]), Settings())
+    (record,) = simulate(Workload([Arrival(0.0, 1000, 11)], 1.0), parse_fleet([str(VERSION_1)]), Settings())
     way_in, prefill, way_out = 2 + 0.5 + 1, 10 + 50 + 0.5, 1
     assert record.ttft_ms == pytest.approx(way_in + prefill + way_out)
     decode = 10 + 0.05 + 0.02 + 1004.5 * 40e-6

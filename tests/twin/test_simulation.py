@@ -10,7 +10,7 @@ from loadtest.twin.conditions import Conditions
 from loadtest.twin.engine import Engine
 from loadtest.twin.fleet import parse_fleet
 from loadtest.twin.simulation import Simulation, simulate
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 from loadtest.workload.spec import WorkloadSpec
 
 ONE, TWO = parse_fleet(["llama-8b-h100"]), parse_fleet(["llama-8b-h100:2"])
@@ -35,7 +35,7 @@ def test_a_seed_repeats_a_run_and_every_row_is_labelled():
 
 @pytest.mark.parametrize(("tokens", "overtaken"), [(30_000, False), (72_000, True)])
 def test_a_body_that_takes_several_reads_is_overtaken_by_the_rest_of_its_burst(tokens, overtaken):
-    records = simulate(Workload([Request(0.0, tokens, 8), Request(0.0, 1000, 8)], 1.0), ONE, TURNS)
+    records = simulate(Workload([Arrival(0.0, tokens, 8), Arrival(0.0, 1000, 8)], 1.0), ONE, TURNS)
     ttft = {record.input_tokens: record.ttft_ms for record in records}
     assert (ttft[1000] < ttft[tokens] / 10) == overtaken
 
@@ -72,26 +72,26 @@ def test_a_refused_row_keeps_its_lengths():
 
 
 def test_a_request_beyond_the_context_is_invalid():
-    (record,) = simulate(Workload([Request(0.0, 200_000, 1)], 1.0), ONE, TURNS)
+    (record,) = simulate(Workload([Arrival(0.0, 200_000, 1)], 1.0), ONE, TURNS)
     assert (record.outcome, record.status) == ("invalid", 400)
 
 
 def test_a_closed_loop_keeps_its_clients_busy_until_the_end():
-    records = simulate(Workload([Request(0.0, 100, 20)] * 10_000, 2.0, concurrency=3), ONE, TURNS)
+    records = simulate(Workload([Arrival(0.0, 100, 20)] * 10_000, 2.0, concurrency=3), ONE, TURNS)
     ends = [record.arrival_s + record.total_ms / 1000 for record in records]
     assert {sum(r.arrival_s <= t < end for r, end in zip(records, ends, strict=True)) for t in (0.05, 1.0)} == {3}
     assert 1.8 < records[-1].arrival_s < 2.0
 
 
 def test_a_turn_follows_its_answer_and_finds_its_prefix():
-    turns = [Request(0.0, 1024, 50, (1, 2)), Request(0.0, 1500, 5, (1, 2, 3), follows=0, think_s=2.0)]
+    turns = [Arrival(0.0, 1024, 50, (1, 2)), Arrival(0.0, 1500, 5, (1, 2, 3), follows=0, think_s=2.0)]
     first, second = simulate(Workload(turns, 1.0), TWO, Settings(policy="lmetric"))
     assert second.arrival_s == pytest.approx(first.total_ms / 1000 + 2.0)
     assert (second.replica, second.cached_tokens) == (first.replica, 1024)
 
 
 def test_a_whole_response_has_no_first_token_and_chunks_widen_the_gaps():
-    request = Request(0.0, 100, 30)
+    request = Arrival(0.0, 100, 30)
     (streamed,) = simulate(Workload([request], 1.0), ONE, TURNS)
     (whole,) = simulate(Workload([replace(request, stream=False)], 1.0), ONE, TURNS)
     (chunked,) = simulate(Workload([request], 1.0), ONE, TURNS, conditions=Conditions(chunk_tokens=4))
@@ -101,7 +101,7 @@ def test_a_whole_response_has_no_first_token_and_chunks_widen_the_gaps():
 
 
 def test_a_service_class_reaches_the_dispatcher():
-    requests = [Request(0.0, 100, 50), Request(0.01, 100, 5, service_class="batch"), Request(0.02, 100, 5)]
+    requests = [Arrival(0.0, 100, 50), Arrival(0.01, 100, 5, service_class="batch"), Arrival(0.02, 100, 5)]
     settings = Settings(policy="round-robin", max_inflight=1, classes={"batch": ServiceClass(priority=1)})
     _, batch, urgent = simulate(Workload(requests, 1.0), ONE, settings)
     assert batch.service_class == "batch"
@@ -158,7 +158,7 @@ def test_samples_and_counters_add_up():
 
 
 def test_a_year_of_silence_is_skipped():
-    simulation = Simulation(Workload([Request(0.0, 10, 2), Request(3e7, 10, 2)], 3e7), ONE, TURNS)
+    simulation = Simulation(Workload([Arrival(0.0, 10, 2), Arrival(3e7, 10, 2)], 3e7), ONE, TURNS)
     calls = []
     simulation.every(1.0, calls.append, while_idle=False)
     assert len(simulation.run()) == 2

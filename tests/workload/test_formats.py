@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gateway.core.errors import InputError
 from loadtest.workload.describe import describe
 from loadtest.workload.formats import ReadOptions
-from loadtest.workload.trace import Slice
+from loadtest.workload.trace import TraceSlice
 
 SHARED = Path(__file__).parents[3] / "shared" / "traces"
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -176,7 +176,7 @@ def test_request_bodies_come_bare_or_in_a_batch_file(load):
     ],
 )
 def test_the_public_traces_have_their_known_figures(name, published):
-    found = describe(SHARED / name, Slice(), ReadOptions(), 1.0, None)
+    found = describe(SHARED / name, TraceSlice(), ReadOptions(), 1.0, None)
     means = [round(total / found.requests) for total in (found.input_tokens, found.output_tokens)]
     shared = found.reusable_share and round(found.reusable_share, 3)
     assert (found.requests, round(found.duration_s), *means, shared) == published

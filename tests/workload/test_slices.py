@@ -47,7 +47,7 @@ def test_a_slice_past_the_end_says_how_long_the_trace_is(load):
         load(table(range(100)), start_s=500)
 
 
-@pytest.mark.parametrize("part", [trace.Slice(20_000, 10), trace.Slice(20_000, limit=10)])
+@pytest.mark.parametrize("part", [trace.TraceSlice(20_000, 10), trace.TraceSlice(20_000, limit=10)])
 def test_memory_follows_the_slice_and_not_the_file(save, part):
     path = save(table(range(40_000)))
     tracemalloc.start()
@@ -82,4 +82,4 @@ def test_a_file_too_large_to_replay_can_still_be_described(save, monkeypatch):
     assert described(save(table(range(50)))) == held
     assert described(save(table(range(49, -1, -1)))) == {**held, "gap_cv": None, "longest_gap_s": None}
     with pytest.raises(InputError, match="--duration or --limit"):
-        trace.read_trace(save(table(range(50))), trace.Slice(most=20), trace.ReadOptions())
+        trace.read_trace(save(table(range(50))), trace.TraceSlice(most=20), trace.ReadOptions())

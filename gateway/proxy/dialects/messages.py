@@ -15,7 +15,7 @@ class Message(msgspec.Struct, gc=False):
     usage: Any = None
 
 
-class Event(msgspec.Struct, gc=False):
+class MessagesEvent(msgspec.Struct, gc=False):
     type: str = ""
     delta: dict[str, Any] | None = None
     content_block: dict[str, Any] | None = None
@@ -24,7 +24,7 @@ class Event(msgspec.Struct, gc=False):
     error: Any = None
 
 
-_decode_event = msgspec.json.Decoder(Event).decode
+_decode_event = msgspec.json.Decoder(MessagesEvent).decode
 _decode_whole = msgspec.json.Decoder(Message).decode
 
 

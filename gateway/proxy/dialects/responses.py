@@ -21,7 +21,7 @@ class Item(msgspec.Struct, gc=False):
     type: str = ""
 
 
-class Event(msgspec.Struct, gc=False):
+class ResponsesEvent(msgspec.Struct, gc=False):
     type: str = ""
     delta: Any = None
     item: Item | None = None
@@ -29,7 +29,7 @@ class Event(msgspec.Struct, gc=False):
     error: Any = None
 
 
-_decode_event = msgspec.json.Decoder(Event).decode
+_decode_event = msgspec.json.Decoder(ResponsesEvent).decode
 _decode_whole = msgspec.json.Decoder(Response).decode
 
 

@@ -12,7 +12,7 @@ from gateway.core.errors import InputError
 from loadtest.studies.autoscale.hpa import SYNC_S, Counts, Floats
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic
-from loadtest.studies.autoscale.trials import Trial, Trials, Twin
+from loadtest.studies.autoscale.trials import SteadyRun, Trials, Twin
 from loadtest.studies.search import find_limit
 
 LEVELS = (0.35, 0.65, 0.85, 1.0, 1.15, 1.45)  # of the load at which one replica just meets the target
@@ -46,7 +46,7 @@ class Curves:
 
 
 def calibrate(traffic: Traffic, twin: Twin, target: float) -> Curves:
-    trials, alone = Trials(traffic, twin), list[Trial]()
+    trials, alone = Trials(traffic, twin), list[SteadyRun]()
 
     def margin(load: float) -> float:
         alone.append(trials.run(1, load))
@@ -78,7 +78,7 @@ def calibrate(traffic: Traffic, twin: Twin, target: float) -> Curves:
     return Curves(strain, attainment, signals, spreads, knee, throughput, pooled[-3].drain_s)
 
 
-def _attainment(trials: Sequence[Trial], evenness: float) -> tuple[Floats, float]:
+def _attainment(trials: Sequence[SteadyRun], evenness: float) -> tuple[Floats, float]:
     """The table, and how much of what the trials saw it leaves unexplained."""
     load, even_load, offered, good = _joined(trials, "load", "even_load", "offered", "good")
     seen = offered > 0
@@ -88,7 +88,7 @@ def _attainment(trials: Sequence[Trial], evenness: float) -> tuple[Floats, float
     return table, float(np.average((share - np.interp(strain, LOADS, table)) ** 2, weights=offered[seen]))
 
 
-def _signals(trials: Sequence[Trial], size: int) -> tuple[Floats, Floats]:
+def _signals(trials: Sequence[SteadyRun], size: int) -> tuple[Floats, Floats]:
     recent, readings = _joined(trials, "recent_load", "signals")
     signals, spreads = [], []
     for name, values in zip(SIGNALS, readings, strict=True):
@@ -101,7 +101,7 @@ def _signals(trials: Sequence[Trial], size: int) -> tuple[Floats, Floats]:
     return np.array(signals), np.array(spreads)
 
 
-def _joined(trials: Sequence[Trial], *names: str) -> list[Floats]:
+def _joined(trials: Sequence[SteadyRun], *names: str) -> list[Floats]:
     return [np.concatenate([getattr(trial, name) for trial in trials], axis=-1) for name in names]
 
 

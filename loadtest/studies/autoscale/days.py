@@ -16,7 +16,7 @@ from gateway.core.errors import InputError
 from loadtest.studies.autoscale.hpa import SYNC_S, Floats, syncs
 from loadtest.studies.autoscale.traffic import DAY_S, Traffic, by_period, open_loop, work_of
 from loadtest.twin.fleet import ReplicaSpec
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 
 SPAN_S = 2 * DAY_S
 WANDER, WANDER_S = 0.04, 7200.0
@@ -50,7 +50,7 @@ class Days:
             work += by_period(times, each[positions % len(each)], periods)
         return Traffic(requests, work / SYNC_S, self._between)
 
-    def _between(self, start: float, end: float) -> list[Request]:
+    def _between(self, start: float, end: float) -> list[Arrival]:
         requests = []
         for copy, times, positions in self._arrivals(start, end):
             for time, position in zip(times.tolist(), positions.tolist(), strict=True):

@@ -14,13 +14,13 @@ FILES = ("scaledobject.yaml", "hpa.yaml", "values.yaml")
 
 
 @dataclass(frozen=True)
-class Placement:
+class ScaleTarget:
     deployment: str = "weir-vllm"
     prometheus: str = "http://prometheus-operated.monitoring.svc:9090"
     labels: Mapping[str, str] = field(default_factory=dict)  # that pick this fleet's series
 
 
-def manifests(scaler: Scaler, placement: Placement, comment: str) -> dict[str, str]:
+def manifests(scaler: Scaler, placement: ScaleTarget, comment: str) -> dict[str, str]:
     """The text of each file."""
     contents = _scaled_object(scaler, placement), _hpa(scaler, placement), _values(scaler, placement)
     return {
@@ -29,7 +29,7 @@ def manifests(scaler: Scaler, placement: Placement, comment: str) -> dict[str, s
     }
 
 
-def _scaled_object(scaler: Scaler, placement: Placement) -> dict[str, Any]:
+def _scaled_object(scaler: Scaler, placement: ScaleTarget) -> dict[str, Any]:
     matchers = ",".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in placement.labels.items())
     trigger = {
         "serverAddress": placement.prometheus,
@@ -51,7 +51,7 @@ def _scaled_object(scaler: Scaler, placement: Placement) -> dict[str, Any]:
     }
 
 
-def _hpa(scaler: Scaler, placement: Placement) -> dict[str, Any]:
+def _hpa(scaler: Scaler, placement: ScaleTarget) -> dict[str, Any]:
     metric: dict[str, Any] = {"name": SIGNALS[scaler.signal].external}
     if placement.labels:
         metric["selector"] = {"matchLabels": dict(placement.labels)}
@@ -70,7 +70,7 @@ def _hpa(scaler: Scaler, placement: Placement) -> dict[str, Any]:
     }
 
 
-def _values(scaler: Scaler, placement: Placement) -> dict[str, Any]:
+def _values(scaler: Scaler, placement: ScaleTarget) -> dict[str, Any]:
     return {
         "autoscaling": {
             "enabled": True,

@@ -14,14 +14,14 @@ from loadtest.studies.autoscale.findings import Autoscaling, Check, Outcome
 from loadtest.studies.autoscale.hpa import SYNC_S, Floats, Scaler
 from loadtest.studies.autoscale.rates import Course
 from loadtest.studies.autoscale.signals import SIGNALS
-from loadtest.studies.autoscale.study import Answer, Brief
+from loadtest.studies.autoscale.study import Brief, Recommendation
 from loadtest.studies.summary import summarize
 
 POINTS = 360  # of a timeline
 SHORT = 10  # cold starts; a part with fewer says little about scaling
 
 
-def summary(brief: Brief, answer: Answer, gpus: float, **context: Any) -> Autoscaling:
+def summary(brief: Brief, answer: Recommendation, gpus: float, **context: Any) -> Autoscaling:
     """`gpus` is for one replica."""
 
     def outcome(name: str, scaler: Scaler | None, course: Course) -> Outcome:
@@ -63,7 +63,7 @@ def summary(brief: Brief, answer: Answer, gpus: float, **context: Any) -> Autosc
     return found
 
 
-def page(found: Autoscaling, answer: Answer, gpus: float) -> Page:
+def page(found: Autoscaling, answer: Recommendation, gpus: float) -> Page:
     model = "the full twin" if answer.in_twin else "the rate-level model"
     stats = [
         Stat("Attainment", percent(found.attainment), f"target {percent(found.target_attainment)}"),
@@ -140,7 +140,7 @@ def _check(check: Check, *, whole: bool) -> Table:
     return Table("The recommendation in both models", (name, "Attainment", "GPU-hours"), rows, terminal=True)
 
 
-def _frontier(found: Autoscaling, answer: Answer, gpus: float) -> Figure:
+def _frontier(found: Autoscaling, answer: Recommendation, gpus: float) -> Figure:
     best = sorted((gpus * course.replica_hours, course.attainment) for course in answer.frontier)
     series = [Series("Best for each target", best)]
     series += [Series(each.name, [(each.gpu_hours, each.attainment)], "dots") for each in found.alternatives]

@@ -16,7 +16,7 @@ from loadtest.studies.autoscale.rates import Course, RateModel
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic
 from loadtest.studies.autoscale.trials import Twin
-from loadtest.studies.autoscale.tuning import Search, smallest_fixed
+from loadtest.studies.autoscale.tuning import ScalerSearch, smallest_fixed
 
 MOST_REPLICAS = 1000
 SMALL_PART = 25_000  # requests; a part with no more is run whole in the twin
@@ -39,7 +39,7 @@ class Brief:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Recommendation:
     """Courses are over the held-out part: the twin's if it is small enough, else the rate-level model's."""
 
     verdict: Verdict
@@ -65,10 +65,10 @@ class AutoscaleStudy:
         roomy = min(ceil(1.5 * curves.strain.max() / curves.knee) + 1, MOST_REPLICAS)
         self._sizes = brief.min_replicas, brief.max_replicas or max(roomy, brief.min_replicas)
         progress("Searching")
-        self._search = Search(self._model, brief.signals, *self._sizes)
+        self._search = ScalerSearch(self._model, brief.signals, *self._sizes)
         self._run_twin = cache(self._run_twin_anew)
 
-    def answer(self) -> Answer:
+    def answer(self) -> Recommendation:
         scaler = self._tune()
         size = self._smallest_fixed(self._held_out)
         verdict = self._verdict(scaler, size)
@@ -77,7 +77,7 @@ class AutoscaleStudy:
             enough = max(size, self._smallest_fixed(self._tuning))
             scaler = replace(scaler, min_replicas=enough, max_replicas=enough)
         confirmed, predicted = self._check(scaler)
-        return Answer(
+        return Recommendation(
             verdict=verdict,
             scaler=scaler,
             course=self._course(scaler, self._held_out),

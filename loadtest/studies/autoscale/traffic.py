@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway.core.errors import InputError
 from loadtest.studies.autoscale.hpa import SYNC_S, Floats, syncs
 from loadtest.twin.fleet import ReplicaSpec
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 
 DAY_S = 86400.0
 LONGEST_S = 62 * DAY_S
@@ -20,7 +20,7 @@ LONGEST_S = 62 * DAY_S
 class Traffic:
     requests: Floats  # in each sync period
     work: Floats  # replica-seconds offered a second, in each sync period
-    between: Callable[[float, float], list[Request]]
+    between: Callable[[float, float], list[Arrival]]
 
     @property
     def tuning(self) -> range:
@@ -36,7 +36,7 @@ class Traffic:
         return int(self.requests[part.start : part.stop].sum())
 
 
-def work_of(requests: Sequence[Request], replica: ReplicaSpec) -> Floats:
+def work_of(requests: Sequence[Arrival], replica: ReplicaSpec) -> Floats:
     """Roughly the GPU seconds of each request. Only proportions matter: the twin finds how much a replica bears."""
     costs = replica.profile.costs
     prompt, output = np.array([(request.input_tokens, request.output_tokens) for request in requests], dtype=float).T
@@ -46,7 +46,7 @@ def work_of(requests: Sequence[Request], replica: ReplicaSpec) -> Floats:
     return seconds
 
 
-def open_loop(workload: Workload) -> list[Request]:
+def open_loop(workload: Workload) -> list[Arrival]:
     """Each request at a time of its own, a session's later turns at the times expected for them."""
     if workload.concurrency:
         raise InputError(

@@ -15,7 +15,7 @@ from loadtest.studies.autoscale.traffic import Traffic, work_of
 from loadtest.studies.summary import end_s, judge
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.simulation import Simulation
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 
 PIECES = 12  # a trial joins this many stretches of the traffic, so that each has the same mix
 MEASURED_S = 45.0
@@ -31,7 +31,7 @@ class Twin:
 
 
 @dataclass(frozen=True)
-class Trial:
+class SteadyRun:
     """Second by second, after the warm-up. Loads are work a second for each replica."""
 
     load: Floats  # over the sync period around that second
@@ -60,7 +60,7 @@ class Trials:
         answer_s = np.mean([request.output_tokens for request in sample]) * min(twin.settings.slo.tpot or 1, pace_s)
         self._warm_up_s = ceil(max(SYNC_S, 2 * answer_s))
 
-    def run(self, replicas: int, load: float) -> Trial:
+    def run(self, replicas: int, load: float) -> SteadyRun:
         rate = replicas * load / self.mean_work
         seconds = 1.5 * self._warm_up_s + max(MEASURED_S, 2 * self._warm_up_s)
         workload = self._workload(max(LEAST_REQUESTS, round(rate * seconds)), replicas * load)
@@ -72,7 +72,7 @@ class Trials:
         records = simulation.run()
         return self._measure(workload, records, np.array(readings).T / replicas, replicas, tick)
 
-    def _pieces(self, requests: int) -> list[list[Request]]:
+    def _pieces(self, requests: int) -> list[list[Arrival]]:
         """Stretches that hold this many requests between them, spread evenly over the tuning part."""
         total = int(self._passed[-1])
         size = min(ceil(requests / PIECES) + 1, total)
@@ -98,7 +98,9 @@ class Trials:
             clock += seconds
         return Workload(joined, clock)
 
-    def _measure(self, workload: Workload, records: list[Record], signals: Floats, replicas: int, tick: float) -> Trial:
+    def _measure(
+        self, workload: Workload, records: list[Record], signals: Floats, replicas: int, tick: float
+    ) -> SteadyRun:
         ticks = min(int(workload.duration_s / tick), signals.shape[1] - 1)
         kept = slice(ceil(self._warm_up_s / tick), ticks - ceil(self._warm_up_s / 2 / tick))
         period = np.ones(round(SYNC_S / tick))
@@ -112,7 +114,7 @@ class Trials:
         served = np.array([record.outcome == "ok" for record in records])
         memory = np.exp(-np.arange(0, 6 * SIGNAL_MEMORY_S, tick) / SIGNAL_MEMORY_S)
         offered = np.convolve(each_tick([record.arrival_s for record, _ in judged]), period, "same")[kept]
-        return Trial(
+        return SteadyRun(
             load=np.convolve(load, period / len(period), "same")[kept],
             even_load=offered * self.mean_work / replicas / (len(period) * tick),
             offered=offered,

@@ -17,7 +17,7 @@ TIE = 0.01  # of GPU-hours
 DEMAND_PREFERENCE = 0.04
 
 
-class Search:
+class ScalerSearch:
     def __init__(self, model: RateModel, signals: Sequence[str], least: int, most: int) -> None:
         self._model = model
         tuning = model.traffic.tuning

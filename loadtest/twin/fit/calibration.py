@@ -12,11 +12,11 @@ import httpx
 from msgspec.structs import asdict
 
 from gateway.core.errors import InputError
-from gateway.fleet.scrape import Page, read_page
-from loadtest.live.endpoint import Server
+from gateway.fleet.scrape import Scrape, read_page
+from loadtest.live.endpoint import ServedModel
 from loadtest.live.run import run_load
 from loadtest.twin.fit.stretch import Row
-from loadtest.workload.model import Request, Workload
+from loadtest.workload.model import Arrival, Workload
 
 LONGEST_S = 8.0  # a load that would take longer than this is left out, once enough others have run
 CHECK_S = 12.0
@@ -43,7 +43,7 @@ ALWAYS = 3
 
 @dataclass
 class Calibration:
-    server: Server
+    server: ServedModel
     rows: list[Row] = field(default_factory=list)
     _token_s: float = inf
     _step_s: float = inf
@@ -60,7 +60,7 @@ class Calibration:
 
     def limits(self) -> dict[str, Any]:
         """The fields of a profile that the server states."""
-        page, backend = Page(), self.server.endpoint.backends()[0]
+        page, backend = Scrape(), self.server.endpoint.backends()[0]
         with suppress(httpx.HTTPError):
             url, verify = f"{backend.url}/metrics", backend.tls or False
             page = read_page(httpx.get(url, headers=backend.headers, verify=verify, trust_env=False).content)
@@ -85,7 +85,7 @@ class Calibration:
 
     def _poisson(self) -> Workload:
         """Prompts of mixed sizes, at a rate where prefill takes about a quarter of the replica's time."""
-        random, clock, requests = Random(0), 0.0, list[Request]()
+        random, clock, requests = Random(0), 0.0, list[Arrival]()
         lone = min(row.ttft_ms for row in self.rows if row.ttft_ms) / 1000
         prefill_s = lone + self._request(1024, 64).input_tokens * self._token_s
         while len(requests) < 8 or (clock < CHECK_S and len(requests) < 100):
@@ -93,10 +93,10 @@ class Calibration:
             clock += random.expovariate(min(0.3 / prefill_s, 20))
         return Workload(requests, clock)
 
-    def _request(self, prompt: int, output: int, arrival_s: float = 0.0) -> Request:
+    def _request(self, prompt: int, output: int, arrival_s: float = 0.0) -> Arrival:
         context = self.server.max_model_len or 4096
         output = min(output, context // 4)
-        return Request(arrival_s, min(prompt, context - output - 8), output)
+        return Arrival(arrival_s, min(prompt, context - output - 8), output)
 
     def _send(self, name: str, workload: Workload) -> list[Row]:
         result = run_load(workload, self.server, label=name)

@@ -12,7 +12,7 @@ LABELS = ("engine", "model_name")
 BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 
 
-class Metrics(Collector):
+class EngineMetrics(Collector):
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine = engine
         self._labels = ("0", model)

@@ -7,14 +7,14 @@ from math import ceil, inf
 
 from loadtest.twin.engine import Engine
 from loadtest.twin.sequence import Batch, Sequence
-from loadtest.twin.server.metrics import Metrics
+from loadtest.twin.server.metrics import EngineMetrics
 from loadtest.twin.server.replies import Reply
 
 
 class Pacer:
     """When it wakes late it writes the missed steps together, and the next ones are still on time."""
 
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, metrics: EngineMetrics) -> None:
         self._engine = engine
         self._metrics = metrics
         self._streams: dict[Sequence, tuple[Callable[[bytes], None], bytes]] = {}  # how to write a token, and what

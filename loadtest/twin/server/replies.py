@@ -10,7 +10,7 @@ from msgspec.json import encode
 
 from loadtest.twin.sequence import Sequence
 from loadtest.twin.server.connection import Connection, chunk
-from loadtest.twin.server.requests import Body
+from loadtest.twin.server.requests import SimBody
 
 WORD = " tok"  # every generated token
 VECTOR = [0.25] * 16  # every embedding
@@ -19,7 +19,7 @@ VECTOR = [0.25] * 16  # every embedding
 class Reply:
     """The answer to one request, which has a sequence for each choice. Each sequence's `owner` is its reply."""
 
-    def __init__(self, connection: Connection, body: Body, model: str) -> None:
+    def __init__(self, connection: Connection, body: SimBody, model: str) -> None:
         self.connection = connection
         self.arrived = time.monotonic()
         self.choices: dict[Sequence, int] = {}  # to its index
@@ -64,7 +64,7 @@ class Embeddings(Reply):
 
 
 class Generation(Reply):
-    def __init__(self, connection: Connection, body: Body, model: str, *, chat: bool) -> None:
+    def __init__(self, connection: Connection, body: SimBody, model: str, *, chat: bool) -> None:
         super().__init__(connection, body, model)
         self._chat = chat
         kind = "chat.completion.chunk" if body.stream else "chat.completion"

@@ -23,7 +23,7 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
-class Message(msgspec.Struct):
+class ChatMessage(msgspec.Struct):
     role: str
     content: str | list[dict[str, Any]] | None = None
 
@@ -37,11 +37,11 @@ class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class Body(msgspec.Struct):
+class SimBody(msgspec.Struct):
     model: str | None = None
     prompt: Text | None = None
     input: Text | None = None
-    messages: list[Message] | None = None
+    messages: list[ChatMessage] | None = None
     tools: list[Any] | None = None
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
@@ -101,7 +101,7 @@ def _tokens(text: bytes) -> bytes:
     return text + b" " * (-len(text) % TOKEN_BYTES)
 
 
-def _chat(messages: list[Message], tools: list[Any] | None) -> bytes:
+def _chat(messages: list[ChatMessage], tools: list[Any] | None) -> bytes:
     """The template adds three tokens to each message, and one to open the answer."""
     parts = [_tokens(msgspec.json.encode(tools))] if tools else []
     for message in messages:

@@ -13,10 +13,10 @@ from loadtest.twin.engine import Engine
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.sequence import Sequence
 from loadtest.twin.server.connection import Connection
-from loadtest.twin.server.metrics import Metrics
+from loadtest.twin.server.metrics import EngineMetrics
 from loadtest.twin.server.pacer import Pacer
 from loadtest.twin.server.replies import Embeddings, Generation, Stream
-from loadtest.twin.server.requests import TOKEN_BYTES, ApiError, Body, check_length, token_ids
+from loadtest.twin.server.requests import TOKEN_BYTES, ApiError, SimBody, check_length, token_ids
 
 COMPLETION_TOKENS = 16  # the API's default cap on /v1/completions
 
@@ -26,7 +26,7 @@ class Routes:
         engine = Engine(spec.profile, spec.speed)
         self._profile = spec.profile
         self._model = model
-        self._metrics = Metrics(engine, model)
+        self._metrics = EngineMetrics(engine, model)
         self._pacer = Pacer(engine, self._metrics)
         card = {
             "id": model,
@@ -43,7 +43,7 @@ class Routes:
             "/version": msgspec.json.encode({"version": __version__, "simulated": True}),
             "/v1/models": msgspec.json.encode({"object": "list", "data": [card]}),
         }
-        self._posts: dict[str, Callable[[Connection, Body], None]] = {
+        self._posts: dict[str, Callable[[Connection, SimBody], None]] = {
             "/v1/chat/completions": partial(self._generate, chat=True),
             "/v1/completions": partial(self._generate, chat=False),
             "/v1/embeddings": self._embed,
@@ -65,9 +65,9 @@ class Routes:
         else:
             connection.respond(404, b"" if method == "HEAD" else b'{"detail":"Not Found"}')
 
-    def _read(self, content: bytes) -> Body:
+    def _read(self, content: bytes) -> SimBody:
         try:
-            body = msgspec.json.decode(content, type=Body)
+            body = msgspec.json.decode(content, type=SimBody)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ApiError(f"Invalid request: {error}") from None
         if body.model and body.model != self._model:
@@ -76,7 +76,7 @@ class Routes:
             raise ApiError("Stream options can only be defined when `stream=True`.", "stream_options")
         return body
 
-    def _generate(self, connection: Connection, body: Body, *, chat: bool) -> None:
+    def _generate(self, connection: Connection, body: SimBody, *, chat: bool) -> None:
         reply = (Stream if body.stream else Generation)(connection, body, self._model, chat=chat)
         for prompt in body.prompts("messages" if chat else "prompt"):
             tokens = len(prompt) // TOKEN_BYTES
@@ -86,7 +86,7 @@ class Routes:
                 reply.add(Sequence(tokens, output, blocks, bool(body.stream)), reason)
         self._pacer.submit(reply)
 
-    def _embed(self, connection: Connection, body: Body) -> None:
+    def _embed(self, connection: Connection, body: SimBody) -> None:
         reply = Embeddings(connection, body, self._model)
         for prompt in body.prompts("input"):
             tokens = len(prompt) // TOKEN_BYTES
@@ -94,7 +94,7 @@ class Routes:
             reply.add(Sequence(tokens, 1, body.blocks(prompt, self._profile.block_tokens)), "stop")
         self._pacer.submit(reply)
 
-    def _tokenize(self, connection: Connection, body: Body) -> None:
+    def _tokenize(self, connection: Connection, body: SimBody) -> None:
         tokens = token_ids(body.prompts("messages" if body.messages else "prompt")[0])
         answer = {"count": len(tokens), "max_model_len": self._profile.context_limit, "tokens": tokens}
         connection.respond(200, msgspec.json.encode(answer))

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.switchback.interval import Estimate, estimate_mean
-from gateway.core.switchback.ledger import Ledger
-from gateway.core.switchback.plan import Plan
-from gateway.core.switchback.tally import Figures
+from gateway.experiment.switchback.interval import Estimate, estimate_mean
+from gateway.experiment.switchback.ledger import Ledger
+from gateway.experiment.switchback.plan import Plan
+from gateway.experiment.switchback.tally import Figures
 
 SILENT_AFTER = 10.0  # seconds without news, after which a gateway's unfinished requests are no longer awaited
 UNFINISHED_SHARE = 0.02  # so that one endless stream does not hold a slice back
@@ -19,7 +19,7 @@ GUARDRAIL_SLICES = 100
 GUARDRAIL_SIGMAS = 3.0
 
 
-class Slice(NamedTuple):
+class SliceResult(NamedTuple):
     number: int
     offered: int
     good: int
@@ -32,7 +32,7 @@ class ArmResult(Figures):
     settings: dict[str, object]
 
 
-class Comparison(NamedTuple):
+class Contrast(NamedTuple):
     """The second arm minus the first."""
 
     pairs: int
@@ -49,12 +49,12 @@ class Results:
     until: float  # the experiment's end, or now
     now: float
 
-    def slice(self, number: int) -> Slice:
+    def slice(self, number: int) -> SliceResult:
         tallies = [ledger.slices[number] for ledger in self.ledgers if number in ledger.slices]
         unfinished = sum(ledger.unfinished.get(number, 0) for ledger in self._live())
-        return Slice(number, sum(t.offered for t in tallies), sum(t.good for t in tallies), unfinished)
+        return SliceResult(number, sum(t.offered for t in tallies), sum(t.good for t in tallies), unfinished)
 
-    def latest(self, count: int) -> list[Slice]:
+    def latest(self, count: int) -> list[SliceResult]:
         last = self.plan.slice_at(self.until)
         first = max(self.plan.slice_at(self.started), last + 1 - count)
         return [self.slice(number) for number in range(first, last + 1)]
@@ -66,13 +66,13 @@ class Results:
         name, policy = settings.pop("name"), settings.pop("policy")
         return ArmResult(**msgspec.structs.asdict(figures), name=name, policy=policy, settings=settings)
 
-    def compare(self) -> Comparison:
+    def compare(self) -> Contrast:
         """A pair of slices is one observation, however many requests it had."""
         pairs = list(self._pairs())
         attainment = estimate_mean(_attainment_gains(pairs), bound=1.0)
         goodput = estimate_mean([(b.good - a.good) / self.plan.measured_s for a, b in pairs])
         deciding = attainment if self.plan.metric == "attainment" else goodput
-        return Comparison(len(pairs), attainment, goodput, _winner(deciding))
+        return Contrast(len(pairs), attainment, goodput, _winner(deciding))
 
     def breach(self) -> int | None:
         """The arm that is below the guardrail, by more than chance, over some run of its latest slices.
@@ -102,7 +102,7 @@ class Results:
         start, end = self.plan.window(number)
         return max(0.0, min(end, self.until) - max(start, self.started))
 
-    def _pairs(self) -> Iterator[list[Slice]]:
+    def _pairs(self) -> Iterator[list[SliceResult]]:
         """Pairs, in the order of the arms, that ran whole, had traffic, and have seen their requests end."""
         plan, served = self.plan, self._served()
         reported = min([self.until, *(ledger.written for ledger in self._live())])
@@ -114,7 +114,7 @@ class Results:
                 yield pair[::-1] if plan.arm_of(first) else pair
 
 
-def _attainment_gains(pairs: Sequence[Sequence[Slice]]) -> list[float]:
+def _attainment_gains(pairs: Sequence[Sequence[SliceResult]]) -> list[float]:
     """A value for each pair, whose mean is the difference between the arms' attainment over all their requests.
 
     Each slice is credited with its good requests beyond what both arms average. Busy slices so weigh more than quiet

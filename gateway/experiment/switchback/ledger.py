@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import msgspec
 
 from gateway.core.record import Record
-from gateway.core.switchback.plan import Plan
-from gateway.core.switchback.tally import Tally
+from gateway.experiment.switchback.plan import Plan
+from gateway.experiment.switchback.tally import Tally
 
 
 class SliceTally(msgspec.Struct, array_like=True, gc=False):
