@@ -11,13 +11,13 @@ import click
 
 from benchmarks.fronts import bench
 from benchmarks.gpu import admission, fleet, testers
-from benchmarks.gpu.engines import KINDS, Engines, Launcher, write_shape
+from benchmarks.gpu.engines import KINDS, EngineLauncher, Engines, write_shape
 
 PARTS = ("azure-conv", "testers", "mooncake-conv", "fleet")
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
-def warm_up(engines: list[Launcher], out: Path) -> None:
+def warm_up(engines: list[EngineLauncher], out: Path) -> None:
     """An engine is slow the first time it meets a batch shape."""
     for engine in engines:
         engine.wait_until_up()

@@ -37,7 +37,7 @@ START_LIMIT_S = 420
 
 
 @dataclass
-class Launcher:
+class EngineLauncher:
     url: str
     process: subprocess.Popen[bytes]
     log: Path
@@ -69,9 +69,9 @@ class Engines:
         return [python, "-m", "vllm.entrypoints.cli.main"]
 
     @contextmanager
-    def launched(self, shape: str, count: int, kv_gib: int) -> Iterator[list[Launcher]]:
+    def launched(self, shape: str, count: int, kv_gib: int) -> Iterator[list[EngineLauncher]]:
         """Not yet up, so that the caller can work meanwhile."""
-        engines: list[Launcher] = []
+        engines: list[EngineLauncher] = []
         try:
             engines.extend(self._launch(shape, index, kv_gib) for index in range(count))
             yield engines
@@ -79,7 +79,7 @@ class Engines:
             for engine in engines:
                 engine.kill()
 
-    def _launch(self, shape: str, index: int, kv_gib: int) -> Launcher:
+    def _launch(self, shape: str, index: int, kv_gib: int) -> EngineLauncher:
         port, log = free_port(), self.logs / f"{shape}-{index}.log"
         environment = os.environ | ENVIRONMENT | {"VLLM_CACHE_ROOT": str(self.logs / "cache" / f"{shape}-{index}")}
         if self.kind == "timed":
@@ -93,7 +93,7 @@ class Engines:
                 stderr=output,
                 start_new_session=True,
             )
-        return Launcher(f"http://127.0.0.1:{port}", process, log)
+        return EngineLauncher(f"http://127.0.0.1:{port}", process, log)
 
     def _command(self, shape: str, kv_gib: int) -> list[str]:
         if self.kind == "sim":

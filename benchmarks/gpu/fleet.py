@@ -7,7 +7,7 @@ import click
 
 from benchmarks.cases import CASES
 from benchmarks.fronts import bench, cell, in_front
-from benchmarks.gpu.engines import Launcher
+from benchmarks.gpu.engines import EngineLauncher
 from gateway.core.settings import Settings
 
 CASE = CASES["mooncake-synthetic"]
@@ -15,7 +15,7 @@ START_S, SPEED = 975, 1.7  # the trace's last minute, where a prefix comes back 
 KILL_AFTER_S = 14
 
 
-def run(engines: list[Launcher], traces: Path, out: Path) -> None:
+def run(engines: list[EngineLauncher], traces: Path, out: Path) -> None:
     backends = [engine.url for engine in engines]
     load = ["--trace", traces / str(CASE.trace), "--start", f"{START_S}s", "--speed", SPEED]
     click.echo("| Policy | Cache hits | Goodput | Attainment (by tokens) | Outcomes |\n" + "|---" * 5 + "|")

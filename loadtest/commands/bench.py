@@ -5,9 +5,8 @@ from msgspec.structs import asdict
 
 from gateway.options import policy_option
 from loadtest.commands.options import Setup, study_options, warmup_option
-from loadtest.commands.output import Output
+from loadtest.commands.output import Output, StudyResult
 from loadtest.commands.workload_options import workload_options
-from loadtest.report.folder import REQUESTS
 from loadtest.studies.findings import Findings, context_of
 from loadtest.studies.measure import measure
 from loadtest.studies.results import Study
@@ -19,7 +18,7 @@ from loadtest.workload.spec import WorkloadSpec
 @policy_option
 @workload_options
 @warmup_option
-def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> None:
+def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> StudyResult:
     """Send a workload to a target and measure goodput.
 
     \b
@@ -27,8 +26,9 @@ def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> None:
     weir bench --sim llama-8b-h100:4 --trace trace.csv --speed 10 --slo ttft=1s,tpot=50ms
     """
     subject, output = setup.subject(), Output(setup, "bench")
-    run = measure(subject, spec.build(setup.seed), setup.seed, warmup_s or 0.0, label=spec.label)
+    label = None if setup.from_python else spec.label
+    run = measure(subject, spec.build(setup.seed), setup.seed, warmup_s or 0.0, label)
     run.require_records()
-    output.folder.append(REQUESTS, run.records)
+    output.add(run.records)
     study = Study(**asdict(run.result), **context_of(subject, spec.description, [run], run.interrupted))
-    output.finish(Findings(study, {subject.name: run.detail()}), [subject], [spec])
+    return output.finish(Findings(study, {subject.name: run.detail()}), [subject], [spec])

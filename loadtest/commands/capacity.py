@@ -7,10 +7,10 @@ import click
 from gateway.core.errors import InputError
 from gateway.options import Parsed, policy_option
 from loadtest.commands.options import Setup, study_options, warmup_option
-from loadtest.commands.output import Output
+from loadtest.commands.output import Output, StudyResult
 from loadtest.commands.values import SHARE, number, parse_number
 from loadtest.commands.workload_options import workloads_options
-from loadtest.report.folder import REQUESTS, SWEEP
+from loadtest.report.folder import SWEEP
 from loadtest.studies.capacity import Needs, find_capacity
 from loadtest.studies.goal import Goal
 from loadtest.studies.summary import has_slo
@@ -62,7 +62,7 @@ def command(
     demand: float | None,
     gpu_hour_price: float | None,
     api_price: tuple[float, float] | None,
-) -> None:
+) -> StudyResult:
     """Find the highest load that meets the SLO, in at most 10 load points.
 
     --rate, --speed or --concurrency chooses what is varied and where the search starts.
@@ -74,14 +74,16 @@ def command(
     if api_price and not gpu_hour_price:
         raise InputError("--api-price is compared with your own cost; give --gpu-hour-price too")
     subject = setup.subject(gpus or setup.target.replicas)
-    method = Method(_goal(setup, attainment, percentile), repeats, warmup_s, max_load or inf, setup.seed)
+    method = Method(
+        _goal(setup, attainment, percentile), repeats, warmup_s, max_load or inf, setup.seed, setup.from_python
+    )
     output = Output(setup, "capacity", rows=SWEEP)
     specs = list({spec.label: spec for spec in specs}.values())
     findings, run = find_capacity(subject, specs, method, Needs(demand, gpu_hour_price, api_price), output.keep)
     if setup.target.live and not gpus:
         findings.study.notes.append("Each URL counts as one replica with one GPU; give --gpus if that is wrong.")
-    output.folder.append(REQUESTS, run.records)
-    output.finish(findings, [subject], specs)
+    output.add(run.records)
+    return output.finish(findings, [subject], specs)
 
 
 def _goal(setup: Setup, attainment: float | None, percentile: float | None) -> Goal:

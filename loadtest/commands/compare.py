@@ -9,7 +9,7 @@ import click
 from gateway.core.errors import InputError
 from gateway.options import POLICY, Parsed
 from loadtest.commands.options import Setup, study_options, warmup_option
-from loadtest.commands.output import Output
+from loadtest.commands.output import Output, StudyResult
 from loadtest.commands.values import parse_number, parse_url
 from loadtest.commands.workload_options import workload_options
 from loadtest.studies.compare import Compare
@@ -87,7 +87,7 @@ def command(
     deployments: Sequence[Deployment],
     repeats: int | None,
     warmup_s: float | None,
-) -> None:
+) -> StudyResult:
     """Run one workload under several policies or deployments, and say which is better.
 
     Each run has a cold cache and follows a warm-up, by default a fifth of its length and at most 30 s.
@@ -100,8 +100,10 @@ def command(
     if len(subjects) < 2:
         raise InputError("a comparison needs two arms; repeat --policy or --deployment")
     output = Output(setup, "compare")
-    findings = Compare(subjects, spec, repeats, warmup_s, setup.seed, output.keep).run(spec.description)
-    output.finish(findings, subjects, [spec])
+    findings = Compare(subjects, spec, repeats, warmup_s, setup.seed, output.keep, setup.from_python).run(
+        spec.description
+    )
+    return output.finish(findings, subjects, [spec])
 
 
 def _subjects(setup: Setup, policies: Sequence[str], deployments: Sequence[Deployment]) -> list[Subject]:

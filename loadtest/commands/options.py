@@ -17,6 +17,7 @@ from loadtest.studies.measure import Subject
 from loadtest.studies.target import Target
 
 Command = Callable[..., Any]
+FROM_PYTHON = object()  # the context's `obj` when a program, and not a shell, runs a study
 DISPATCHER_FLAGS = ("policy", "max_inflight", "max_queue", "queue_timeout", "shedding")
 ENDPOINT_FLAGS = ("model", "api_key", "extra_body", "api", "timeout_s", "max_tokens", "max_model_len")
 api_key_option = click.option(
@@ -77,6 +78,7 @@ class Setup:
     min_attainment: float | None = None
     out: Path | None = None
     flags: tuple[tuple[str, Any], ...] = ()  # of Settings, to lay over the configuration's
+    from_python: bool = False  # then it prints nothing, never exits, and writes only to an `out` that is given
 
     @functools.cached_property
     def settings(self) -> Settings:
@@ -127,7 +129,8 @@ def study_options(command: Command) -> Command:
     def collect(**values: Any) -> Any:
         flags = {name: values.pop(name, None) for name in ("slo", *DISPATCHER_FLAGS)}
         shared = {each.name: values.pop(each.name) for each in fields(Setup) if each.name in values}
-        setup = Setup(**shared, flags=tuple((name, value) for name, value in flags.items() if value is not None))
+        given = tuple((name, value) for name, value in flags.items() if value is not None)
+        setup = Setup(**shared, flags=given, from_python=click.get_current_context().obj is FROM_PYTHON)
         return command(setup=setup, **values)
 
     return with_options(collect, _OPTIONS)

@@ -1,16 +1,22 @@
-"""From a study's options to its run folder and exit status."""
+"""From a study's options to its run folder, and its exit status or returned result."""
 
 import signal
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
+import msgspec
+
+from gateway.core.record import Record
 from loadtest.commands.options import Setup
 from loadtest.report.answer import headline, leader
-from loadtest.report.folder import DETAILS, MANIFEST, REQUESTS, RESULTS, SUMMARY, RunFolder, StoredRun
+from loadtest.report.folder import DETAILS, MANIFEST, REPORT, REQUESTS, RESULTS, SUMMARY, RunFolder, StoredRun
 from loadtest.report.layout import study_page
 from loadtest.report.manifest import manifest
+from loadtest.report.page import render
 from loadtest.report.terminal import say
 from loadtest.report.units import number, percent
 from loadtest.studies.findings import Findings
@@ -35,32 +41,60 @@ def interrupt_on_signals() -> None:
         signal.signal(stop, interrupt)
 
 
+@dataclass(frozen=True)
+class StudyResult:
+    records: list[Record] = field(repr=False)  # the rows of requests.jsonl
+    summary: dict[str, Any]  # summary.json
+    passed: bool  # False below `min_attainment`, where the command exits with 1
+
+
 class Output:
     """Made before any load is sent, so that a folder that cannot be written costs no run."""
 
     def __init__(self, setup: Setup, kind: str, rows: str = REQUESTS, files: Sequence[str] = RESULTS) -> None:
-        self.folder = RunFolder(setup.out, kind, files)
         self._setup, self._rows = setup, rows
-        interrupt_on_signals()
+        self._records: list[Record] = []  # kept only for a Python caller
+        self._writes = setup.out is not None or not setup.from_python
+        if self._writes:
+            self.folder = RunFolder(setup.out, kind, files)
+        if not setup.from_python:
+            interrupt_on_signals()
+
+    def add(self, records: Sequence[Record], name: str = REQUESTS, **labels: object) -> None:
+        if self._writes:
+            self.folder.append(name, records, **labels)
+        if self._setup.from_python and name == REQUESTS:
+            self._records += records
 
     def keep(self, run: Measurement, name: str, repeat: int) -> None:
-        self.folder.append(self._rows, run.records, arm=name, repeat=repeat)
-        result = run.result
-        say(f"{name}, repeat {repeat}: {number(result.goodput_rps)} good/s, {percent(result.attainment)}", err=True)
+        self.add([msgspec.structs.replace(record, arm=name) for record in run.records], self._rows, repeat=repeat)
+        if not self._setup.from_python:
+            figures = f"{number(run.result.goodput_rps)} good/s, {percent(run.result.attainment)}"
+            say(f"{name}, repeat {repeat}: {figures}", err=True)
 
-    def finish(self, findings: Findings, subjects: Sequence[Subject], specs: Sequence[WorkloadSpec]) -> None:
+    def finish(self, findings: Findings, subjects: Sequence[Subject], specs: Sequence[WorkloadSpec]) -> StudyResult:
         study = findings.study
         study.headline = headline(study)
-        described = manifest(subjects, specs, self._setup.seed)
-        self.folder.write_json(SUMMARY, study)
-        self.folder.write_json(MANIFEST, described)
-        self.folder.write_json(DETAILS, findings.details, indent=-1)
-        self.folder.publish(study_page(StoredRun(study, findings.details, described)))
+        if self._writes:
+            self._write(StoredRun(study, findings.details, manifest(subjects, specs, self._setup.seed)))
         if findings.error:
             raise findings.error
         if study.interrupted:
-            sys.exit(INTERRUPTED)
-        self.exit_if_below_minimum(leader(study).attainment)
+            raise KeyboardInterrupt if self._setup.from_python else SystemExit(INTERRUPTED)
+        attainment = leader(study).attainment
+        if not self._setup.from_python:
+            self.exit_if_below_minimum(attainment)
+        summary = msgspec.json.decode(msgspec.json.encode(study))
+        return StudyResult(self._records, summary, passed=attainment >= (self._setup.min_attainment or 0.0))
+
+    def _write(self, run: StoredRun) -> None:
+        self.folder.write_json(SUMMARY, run.study)
+        self.folder.write_json(MANIFEST, run.manifest)
+        self.folder.write_json(DETAILS, run.details, indent=-1)
+        if self._setup.from_python:
+            self.folder.write(REPORT, render(study_page(run)))
+        else:
+            self.folder.publish(study_page(run))
 
     def exit_if_below_minimum(self, attainment: float) -> None:
         least = self._setup.min_attainment

@@ -14,8 +14,7 @@ from loadtest.live.health import TesterHealth, assess
 from loadtest.live.progress import Counts, ProgressLine
 from loadtest.live.schedule import Shard
 from loadtest.live.workers import run_apart, run_here
-from loadtest.studies.summary import end_s
-from loadtest.workload.model import Workload
+from loadtest.workload.model import Workload, end_s
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """Runs the shares of a workload, in this process or in one each."""
 
+import asyncio
 import gc
-import multiprocessing
-import signal
+import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe, wait
 from time import monotonic
 
 import uvloop
@@ -30,48 +30,50 @@ def run_here(share: Shard, go_on: GoOn, agree_origin: Callable[[], float] = mono
     turn_s = sys.getswitchinterval()
     sys.setswitchinterval(0.0005)  # and so would another thread's 5 ms turn
     try:
-        return uvloop.run(drive())
+        if not _in_event_loop():
+            return uvloop.run(drive())
+        with ThreadPoolExecutor(1) as thread:  # as in a notebook; a thread runs one loop at a time
+            return thread.submit(uvloop.run, drive()).result()
     finally:
         sys.setswitchinterval(turn_s)
         gc.unfreeze()
 
 
+def _in_event_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False
+
+
 def run_apart(shares: Sequence[Shard], go_on: GoOn) -> list[Measured]:
     """A worker says that it is ready, is told the origin, reports its counts each tick and at last what it measured."""
-    context = multiprocessing.get_context("spawn")
-    pipes = [context.Pipe() for _ in shares]
-    workers = [context.Process(target=_work, args=(theirs,), daemon=True) for _, theirs in pipes]
-    ours = [pipe for pipe, _ in pipes]
     try:
-        with _deaf_children():
-            for worker, (_, theirs) in zip(workers, pipes, strict=True):
-                worker.start()
-                theirs.close()
-        for pipe, share in zip(ours, shares, strict=True):
-            pipe.send(share)
-        for pipe in ours:
-            pipe.recv()
-        origin = monotonic() + TICK_S  # the clock is the machine's, so all agree on it
-        for pipe in ours:
-            pipe.send(origin)
-        return _gather(ours, go_on)
+        with ExitStack() as workers:
+            pipes = [_start_worker(workers) for _ in shares]
+            for pipe, share in zip(pipes, shares, strict=True):
+                pipe.send(share)
+            for pipe in pipes:
+                pipe.recv()
+            origin = monotonic() + TICK_S  # the clock is the machine's, so all agree on it
+            for pipe in pipes:
+                pipe.send(origin)
+            return _gather(pipes, go_on)
     except (EOFError, ConnectionError):
         raise OSError("a load process ended unexpectedly") from None
-    finally:
-        for worker in filter(lambda worker: worker.pid, workers):
-            worker.kill()
-            worker.join()
 
 
-@contextmanager
-def _deaf_children() -> Iterator[None]:
-    """Ctrl-C reaches the whole process group, but is the parent's to act on. A child inherits its blocked signals."""
-    resource_tracker.ensure_running()  # its start would unblock them
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def _start_worker(workers: ExitStack) -> Connection:
+    """Not through multiprocessing, whose children run the caller's script again."""
+    ours, theirs = Pipe()
+    workers.enter_context(ours)
+    with theirs:
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+        # A session of its own, since Ctrl-C is the parent's to act on.
+        worker = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True)
+    workers.enter_context(worker)
+    workers.callback(worker.kill)
+    return ours
 
 
 def _gather(pipes: list[Connection], go_on: GoOn) -> list[Measured]:
@@ -107,3 +109,7 @@ def _work(pipe: Connection) -> None:
         pipe.send(run_here(pipe.recv(), go_on, agree_origin))
         while True:  # leaving with an unread message would reset the pipe before the parent has read ours
             pipe.recv()
+
+
+if __name__ == "__main__":
+    _work(Connection(int(sys.argv[1])))

@@ -2,7 +2,7 @@
 
 from loadtest.report.page import Stat
 from loadtest.report.units import compact, count, dollars, millis, number, percent, signed
-from loadtest.studies.results import ArmResult, CapacityPlan, Comparison, Difference, Result, Study, Sweep
+from loadtest.studies.results import CapacityPlan, ComparedArm, Comparison, Difference, Result, Study, Sweep
 from loadtest.studies.summary import Latency
 
 
@@ -130,7 +130,7 @@ def _capacity_stats(sweep: Sweep, at: Result) -> list[Stat]:
     return figures
 
 
-def _arm_stat(arm: ArmResult) -> Stat:
+def _arm_stat(arm: ComparedArm) -> Stat:
     detail = f"{percent(arm.attainment)} attainment, {percent(arm.token_attainment)} by tokens"
     return Stat(arm.name, f"{number(arm.goodput_rps)} good/s", detail)
 

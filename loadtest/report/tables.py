@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from loadtest.report.answer import break_even, capacity_figure, gain, interval, load_words
 from loadtest.report.page import Table
 from loadtest.report.units import UNKNOWN, dollars, millis, number, percent
-from loadtest.studies.results import ArmResult, CapacityPlan, Comparison, Point, Result, Sweep
+from loadtest.studies.results import CapacityPlan, ComparedArm, Comparison, Point, Result, Sweep
 from loadtest.studies.summary import PROMPT_SIZES, Latency, Share
 
 
@@ -84,7 +84,7 @@ def difference_table(comparison: Comparison) -> Table:
     return Table("Differences", header, rows, caption, terminal=len(rows) > 1 and comparison.repeats > 1)
 
 
-def deployment_table(arms: Sequence[ArmResult]) -> Table:
+def deployment_table(arms: Sequence[ComparedArm]) -> Table:
     rows = [
         (arm.name, f"{arm.gpus:g}", number(arm.goodput_per_gpu), percent(arm.scaling_efficiency))
         for arm in arms

@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 
 from loadtest.studies.findings import EarlyEnd, Findings, Keep, context_of, discard
 from loadtest.studies.measure import Measurement, Subject, measure, pooled
-from loadtest.studies.results import ArmResult, Comparison, Study
+from loadtest.studies.results import ComparedArm, Comparison, Study
 from loadtest.studies.verdict import LIGHT, judge_arms, settled
 from loadtest.studies.warmup import default_warmup
 from loadtest.workload.model import Workload
@@ -94,8 +94,8 @@ class Compare:
         return judge_arms(results, len(self._looks), self._closed_loop)
 
 
-def _arms(by_arm: Sequence[Sequence[Measurement]]) -> list[ArmResult]:
-    arms = [ArmResult(**asdict(pooled(runs))) for runs in by_arm]
+def _arms(by_arm: Sequence[Sequence[Measurement]]) -> list[ComparedArm]:
+    arms = [ComparedArm(**asdict(pooled(runs))) for runs in by_arm]
     for arm in arms:
         arm.goodput_per_gpu = arm.goodput_rps / arm.gpus if arm.gpus else None
     base = min(arms, key=lambda arm: arm.gpus or 0).goodput_per_gpu
@@ -105,7 +105,7 @@ def _arms(by_arm: Sequence[Sequence[Measurement]]) -> list[ArmResult]:
     return arms
 
 
-def _underloaded(arms: Sequence[ArmResult]) -> list[str]:
+def _underloaded(arms: Sequence[ComparedArm]) -> list[str]:
     idle = [arm.name for arm in arms if arm.gpus and arm.attainment >= LIGHT]
     if not idle:
         return []

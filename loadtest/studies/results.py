@@ -25,7 +25,7 @@ class Result(Summary, kw_only=True):
     tester: Tester | None = None
 
 
-class ArmResult(Result, kw_only=True):
+class ComparedArm(Result, kw_only=True):
     goodput_per_gpu: float | None = None
     scaling_efficiency: float | None = None  # against the deployment with the fewest GPUs
 
@@ -110,7 +110,7 @@ class Study(Result, kw_only=True):
 
     winner: str | UnsetType | None = UNSET
     comparison: Comparison | UnsetType = UNSET
-    arms: list[ArmResult] = field(default_factory=list)
+    arms: list[ComparedArm] = field(default_factory=list)
 
     capacity_rps: float | UnsetType = UNSET  # of the first workload
     sweeps: list[Sweep] = field(default_factory=list)

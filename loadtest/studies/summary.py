@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
+from loadtest.workload.model import end_s
 
 PROMPT_EDGES = (256, 1024, 2048, 4096, 16384, 65536)  # fixed, so that any two runs line up
 
@@ -115,10 +116,6 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
     if not fraction or below == inf:
         return below
     return below + (ordered[int(low) + 1] - below) * fraction
-
-
-def end_s(record: Record) -> float:
-    return record.arrival_s + record.lasted_s
 
 
 def output_rate(records: Iterable[Record], start_s: float, stop_s: float) -> float:

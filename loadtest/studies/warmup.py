@@ -11,8 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace as changed
 
 from gateway.core.record import Record
-from loadtest.studies.summary import end_s
-from loadtest.workload.model import Arrival, Workload, subset
+from loadtest.workload.model import Arrival, Workload, end_s, subset
 
 LONGEST_DEFAULT_S = 30.0
 BUSIEST = 1.5  # times the mean rate: a burst that opens a trace must not be played twice in a row

@@ -8,7 +8,6 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.record import Record
-from loadtest.studies.summary import end_s
 
 MAX_REQUESTS = 1_000_000  # in one workload, which is held in memory
 
@@ -86,6 +85,10 @@ class Workload:
         if len(records) < len(self.requests) and self.duration_s < float("inf"):
             return self.duration_s
         return min(self.duration_s, max(map(end_s, records), default=0.0)) or 1.0
+
+
+def end_s(record: Record) -> float:
+    return record.arrival_s + record.lasted_s
 
 
 def subset(requests: Sequence[Arrival], indices: Sequence[int]) -> list[Arrival]:

@@ -12,10 +12,10 @@ from gateway.core.settings import Settings
 from loadtest.studies.autoscale.hpa import SYNC_S, Floats
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic, work_of
-from loadtest.studies.summary import end_s, judge
+from loadtest.studies.summary import judge
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.simulation import Simulation
-from loadtest.workload.model import Arrival, Workload
+from loadtest.workload.model import Arrival, Workload, end_s
 
 PIECES = 12  # a trial joins this many stretches of the traffic, so that each has the same mix
 MEASURED_S = 45.0
