@@ -7,12 +7,12 @@ from statistics import median
 
 import click
 
+from gateway.config.experiment import ExperimentSpec
 from gateway.core.job import Job
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
 from gateway.experiment.runner import unfinished_arrivals
-from gateway.experiment.spec import ExperimentSpec
 from gateway.experiment.switchback.ledger import Ledger
 from gateway.experiment.switchback.plan import Plan
 from gateway.experiment.switchback.results import Contrast, Results

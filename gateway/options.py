@@ -1,6 +1,7 @@
 """Command-line options that `weir serve` and the studies share."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeVar
 
 import click
@@ -27,6 +28,10 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in newe
             self.fail(str(error), param, ctx)
 
 
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
 DURATION = Parsed("duration", parse_duration)
 SLO = Parsed("slo", Slo.parse)
 POLICY = click.Choice(list(POLICIES))
@@ -36,7 +41,7 @@ _DEFAULT = Settings()
 # None of these has a click default, so that a caller can tell a flag that was given from one that was not.
 policy_option = click.option("--policy", type=POLICY, help=f"Routing policy.  [default: {_DEFAULT.policy}]")
 slo_option = click.option("--slo", type=SLO, help="Latency limits, any of ttft=1s,tpot=50ms,e2e=15s.")
-_ADMISSION = (
+admission_options = together(  # named as in Settings
     click.option(
         "--max-inflight",
         type=click.IntRange(min=1),
@@ -60,10 +65,3 @@ _ADMISSION = (
         help="Whom slack refuses in overload: whoever costs most, or the latest to arrive.  [default: goodput]",
     ),
 )
-
-
-def admission_options(command: F) -> F:
-    """Adds max_inflight, max_queue, queue_timeout and shedding, named as in Settings."""
-    for option in reversed(_ADMISSION):
-        command = option(command)
-    return command

@@ -8,12 +8,12 @@ import click
 import uvloop
 
 from gateway.config.reader import ConfigSource
-from gateway.options import DURATION, F, admission_options, policy_option, slo_option
+from gateway.options import DURATION, admission_options, policy_option, slo_option, together
 
 _secret = partial(click.option, metavar="KEY", show_envvar=True)
 
 # No option has a click default: only flags that were given override the file.
-_OPTIONS = (
+serve_options = together(
     click.option(
         "--backend",
         "backends",
@@ -46,12 +46,6 @@ _OPTIONS = (
     click.option("--log-level", metavar="LEVEL", help="debug, info, warning or error.  [default: info]"),
 )
 _EXPERIMENT_OPTIONS = ("arms", "slice", "washout", "guardrail")
-
-
-def serve_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 def config_source(config: Path | None = None, **options: Any) -> ConfigSource:

@@ -6,13 +6,18 @@ import logging
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import asdict
 from time import monotonic
 from typing import TYPE_CHECKING
 
+import msgspec
+
+from gateway import __version__
 from gateway.access.access import Access
+from gateway.admin import dashboard, experiments, operations
 from gateway.admin.app import admin_app
 from gateway.admin.guard import Guard, is_loopback
-from gateway.background import keep_running
+from gateway.background import Background
 from gateway.config.reader import ConfigSource
 from gateway.config.reload import LiveConfig
 from gateway.config.schema import Config
@@ -20,12 +25,15 @@ from gateway.core.dispatcher import Dispatcher
 from gateway.core.errors import InputError
 from gateway.core.prefix import PrefixHasher
 from gateway.experiment.runner import Experiments
+from gateway.experiment.store import Store
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.roster import Roster
+from gateway.live_settings import LiveSettings
 from gateway.logs import start_logging
 from gateway.open_files import raise_file_limit
 from gateway.proxy.server import Proxy
 from gateway.sharing import Sharing
+from gateway.telemetry import exposition
 from gateway.telemetry.recorder import Telemetry
 
 if TYPE_CHECKING:
@@ -38,41 +46,69 @@ FIRST_LOOK = 1.5  # the longest that start-up waits to learn the replicas
 
 class Gateway:
     def __init__(self, source: ConfigSource) -> None:
-        self.live = LiveConfig(source)
+        self.live = LiveConfig(source, self._apply)
         config = self.live.config
         self.dispatcher = Dispatcher(config.settings())
-        self.fleet = Fleet(self.dispatcher)
+        self.settings = LiveSettings(self.dispatcher)
+        self.background = Background()
+        self.fleet = Fleet(self.dispatcher, self.background)
         self.roster = Roster(self.fleet)
         self.access = Access()
         self.guard = Guard(host=config.host)
         self.link = _redis_link(config)
-        self.experiments = Experiments(self.dispatcher, self.link)
-        self.telemetry = Telemetry(self.dispatcher, self.experiments)
+        store = Store(self.link) if self.link else None
+        self.experiments = Experiments(self.dispatcher, self.settings, self.background, store)
+        self.telemetry = Telemetry(self.dispatcher, self.experiments, self.background)
         hasher = PrefixHasher(config.prefix_hash_key.encode()) if config.prefix_hash_key else PrefixHasher()
         self.proxy = Proxy(
             self.dispatcher, self.fleet, self.access, self.telemetry, config.proxy_limits(), hasher=hasher
         )
         self.fleet.on_departure.append(self.telemetry.forget)
-        self.live.apply = self._apply
+        self.app = admin_app(
+            self.proxy,
+            self.fleet,
+            exposition.router(self.telemetry),
+            operations.router(self.status, self.live, self.fleet, self.roster, self.guard),
+            experiments.router(self.experiments, self.guard),
+            dashboard.router(self.telemetry, self.experiments, self.fleet, self.guard),
+        )
         self._apply(config)
 
     def _apply(self, config: Config) -> None:
         sources = [config.source(entry) for entry in config.backends]
         self.telemetry.set_request_log(config.request_log)  # the last step that can fail
         logging.getLogger("gateway").setLevel(config.log_level.upper())
-        self.experiments.configure(config.settings(), config.experiment)
+        self.settings.configure(config.settings())
+        self.experiments.configure(config.experiment.plan() if config.experiment else None)
         self.access.configure(config.callers())
         self.guard.key = config.admin_key
         self.proxy.limits = config.proxy_limits()
         self.fleet.stalls.timeout = config.stall_timeout
         self.roster.configure(sources)
 
+    def status(self) -> dict[str, object]:
+        return {
+            "version": __version__,
+            "draining": self.proxy.draining,
+            "policy": self.dispatcher.settings.policy,
+            "slo": asdict(self.dispatcher.settings.slo),
+            "in_force": self.settings.describe(),
+            "queued": len(self.dispatcher.queue),
+            "redis": "off" if self.link is None else "up" if self.link.up else "down",
+            "peers": len(self.dispatcher.peers),
+            "config": self.live.describe(),
+            "background_errors": msgspec.to_builtins(list(self.background.failures.values())),
+            "replicas": msgspec.to_builtins(self.fleet.status()),
+        }
+
     async def run(self, stop: asyncio.Event) -> None:
         """Serve until `stop` is set, then drain."""
-        loops = [self.fleet.run, self.roster.run, self.live.watch]
+        self.background.start("fleet", self.fleet.run)
+        self.background.start("roster", self.roster.run)
+        self.background.start("reload", self.live.watch)
         if self.link:
-            loops += [self.link.run, Sharing(self.link, self.dispatcher, self.access, self.proxy.stored).run]
-        background = [asyncio.create_task(keep_running(loop)) for loop in loops]
+            self.background.start("redis", self.link.run)
+            self.background.start("sharing", Sharing(self.link, self.dispatcher, self.access, self.proxy.stored).run)
         try:
             async with self.experiments.running(), self.telemetry.running():
                 await self._first_look()
@@ -80,9 +116,7 @@ class Gateway:
                 await stop.wait()
                 await self._drain()
         finally:
-            for task in background:
-                task.cancel()
-            await asyncio.wait(background)
+            await self.background.stop()
 
     async def _drain(self) -> None:
         grace = self.live.config.grace_period
@@ -101,7 +135,7 @@ class Gateway:
     async def _listen(self) -> None:
         config = self.live.config
         try:
-            port = await self.proxy.listen(config.host, config.port, admin_app(self))
+            port = await self.proxy.listen(config.host, config.port, self.app)
         except OSError as error:
             cause = error.strerror or error
             raise InputError(

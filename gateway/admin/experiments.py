@@ -1,22 +1,17 @@
 """/admin/experiments: start, watch, stop and promote."""
 
 import time
-from typing import TypeVar
 
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
-from pydantic import ValidationError
 
 from gateway.admin.guard import Guard
-from gateway.config.document import dotted
-from gateway.config.reader import problems
+from gateway.admin.input import read_body, refuse_bad_input
+from gateway.config.experiment import ExperimentSpec
 from gateway.config.values import ConfigSection
 from gateway.experiment.history import Conflict, Experiment
 from gateway.experiment.runner import Experiments
-from gateway.experiment.spec import ExperimentSpec
 from gateway.experiment.summary import summarize
-
-Body = TypeVar("Body", bound=ConfigSection)
 
 CUT_OFF = "Redis is unreachable; other gateways will hear of changes, and this one of theirs, when it is back"
 
@@ -26,9 +21,8 @@ class Promotion(ConfigSection):
 
 
 def router(experiments: Experiments, guard: Guard) -> APIRouter:
-    routes = APIRouter(prefix="/admin/experiments")
+    routes = APIRouter(prefix="/admin/experiments", dependencies=[Depends(refuse_bad_input)])
     view, change = [Depends(guard.view)], [Depends(guard.change)]
-    history = experiments.history
 
     def answer(content: object, status: int = 200) -> Response:
         headers = {"x-weir-warning": CUT_OFF} if experiments.cut_off else None
@@ -37,46 +31,31 @@ def router(experiments: Experiments, guard: Guard) -> APIRouter:
     @routes.get("", dependencies=view)
     async def list_experiments() -> Response:
         await experiments.sync()
-        return answer([summarize(experiment, history, time.time()) for experiment in history.newest_first()])
+        return answer([summarize(experiment, experiments) for experiment in experiments.history.newest_first()])
 
     @routes.post("", dependencies=change)
     async def start(request: Request) -> Response:
-        try:
-            experiment = await experiments.start(await _read(request, ExperimentSpec))
-        except Conflict as conflict:
-            raise HTTPException(409, str(conflict)) from None
-        return answer(summarize(experiment, history, time.time()), 201)
+        spec = await read_body(request, ExperimentSpec, "experiment")
+        return answer(summarize(await experiments.start(spec.plan()), experiments), 201)
 
     @routes.get("/{id:path}", dependencies=view)
     async def show(id: str) -> Response:
-        return answer(summarize(await _find(experiments, id), history, time.time()))
+        return answer(summarize(await _find(experiments, id), experiments))
 
     @routes.post("/{id:path}/stop", dependencies=change)
     async def stop(id: str) -> Response:
         experiment = await _find(experiments, id)
         await experiments.stop(experiment)
-        return answer(summarize(experiment, history, time.time()))
+        return answer(summarize(experiment, experiments))
 
     @routes.post("/{id:path}/promote", dependencies=change)
     async def promote(id: str, request: Request) -> Response:
-        chosen = (await _read(request, Promotion)).arm
+        chosen = (await read_body(request, Promotion)).arm
         experiment = await _find(experiments, id)
-        try:
-            await experiments.promote(experiment, _arm_to_promote(experiment, chosen))
-        except Conflict as conflict:
-            raise HTTPException(409, str(conflict)) from None
-        return answer(summarize(experiment, history, time.time()))
+        await experiments.promote(experiment, _arm_to_promote(experiment, chosen))
+        return answer(summarize(experiment, experiments))
 
     return routes
-
-
-async def _read(request: Request, kind: type[Body]) -> Body:
-    """Whatever the content type says, since `curl -d` calls everything a form."""
-    try:
-        return kind.model_validate_json(await request.body() or b"{}")
-    except ValidationError as error:
-        found = (f"{dotted(place) or 'experiment'}: {fix}" for place, fix in problems(error))
-        raise HTTPException(400, "; ".join(found)) from None
 
 
 async def _find(experiments: Experiments, wanted: str) -> Experiment:

@@ -17,11 +17,11 @@ FIXED_AT_START = ("host", "port", "redis", "redis_prefix", "prefix_hash_key")
 
 
 class LiveConfig:
-    def __init__(self, source: ConfigSource) -> None:
+    def __init__(self, source: ConfigSource, apply: Callable[[Config], None]) -> None:
         self.source = source
         self._content = self._last_seen = source.read()
         self.config = source.parse_for_serving(self._content)
-        self.apply: Callable[[Config], None] = lambda config: None  # raises InputError before it changes anything
+        self._apply = apply  # raises InputError before it changes anything
         self.reloads = 0
         self.error: str | None = None  # of the last attempt
         self.needs_restart: list[str] = []
@@ -46,6 +46,9 @@ class LiveConfig:
                     self.asked.clear()
                     await self.reload()
 
+    def describe(self) -> dict[str, object]:
+        return {"path": self.source.path} | {key: getattr(self, key) for key in ("reloads", "error", "needs_restart")}
+
     async def _file_changed(self) -> bool:
         """By content, since Kubernetes swaps a symbolic link; and only once it is no longer being written."""
         earlier, self._last_seen = self._last_seen, await asyncio.to_thread(self.source.read)
@@ -61,7 +64,7 @@ class LiveConfig:
             raise InputError("api_keys, tenants: with no key left anyone could send requests; restart to allow that")
         fixed = {key: getattr(old, key) for key in FIXED_AT_START if getattr(old, key) != getattr(new, key)}
         config = new.model_copy(update=fixed)
-        self.apply(config)
+        self._apply(config)
         self.config, self.error, self.needs_restart = config, None, list(fixed)
         self.reloads += 1
         log.info("reloaded the configuration")

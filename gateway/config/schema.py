@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
 
 from gateway.access.tenant import Tenant, hex_salt
+from gateway.config.experiment import ExperimentSpec
 from gateway.config.values import (
     BlankIsUnset,
     ConfigSection,
@@ -26,7 +27,6 @@ from gateway.config.values import (
 )
 from gateway.core.errors import InputError
 from gateway.core.settings import ServiceClass, Settings, Shedding
-from gateway.experiment.spec import ExperimentSpec
 from gateway.fleet.backend import Source, parse_backend
 from gateway.proxy.limits import Limits
 

@@ -1,8 +1,7 @@
 """`weir experiment`: a client of a running gateway's admin API."""
 
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import click
@@ -14,22 +13,15 @@ from rich.text import Text
 from gateway.core.durations import format_duration
 from gateway.core.errors import InputError
 from gateway.fleet.backend import parse_backend
-from gateway.options import DURATION
+from gateway.options import DURATION, together
 
-F = TypeVar("F", bound=Callable[..., Any])
 Json = dict[str, Any]
 
-_CONNECTION = (
+connection_options = together(
     click.option("--url", envvar="WEIR_URL", default="http://127.0.0.1:8080", show_default=True, help="Any gateway."),
     click.option("--admin-key", envvar="WEIR_ADMIN_KEY", show_envvar=True, help="The gateway's admin key."),
     click.option("--json", "as_json", is_flag=True, help="Print the admin API's answer."),
 )
-
-
-def connection_options(function: F) -> F:
-    for option in reversed(_CONNECTION):
-        function = option(function)
-    return function
 
 
 @click.group()
@@ -132,6 +124,8 @@ def _show(experiment: Json, as_json: bool) -> None:
         f"{format_duration(experiment['slice_s'])} slices, {format_duration(experiment['washout_s'])} wash-out. "
         f"In force: {experiment['current_arm'] or 'none of its arms'}."
     )
+    for failure in experiment.get("errors", ()):  # an older gateway sends none
+        click.echo("The task {task} failed and was restarted (count {count}): {error}".format(**failure))
     if any(arm["requests"] for arm in experiment["arms"]):
         Console().print(_table(experiment["arms"]))
     if experiment["state"] == "promoted":

@@ -1,4 +1,4 @@
-"""Runs experiments against the clock: switches the dispatcher's settings, tallies requests, shares the results."""
+"""Runs experiments against the clock: switches arms, tallies requests, shares the results."""
 
 import asyncio
 import logging
@@ -9,20 +9,16 @@ from contextlib import asynccontextmanager
 from hashlib import blake2b
 from itertools import chain, count
 from math import inf
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from gateway.background import Background
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Record
-from gateway.core.settings import Settings
 from gateway.experiment.history import Conflict, Experiment, History, Status
-from gateway.experiment.spec import ExperimentSpec
 from gateway.experiment.store import Store
-from gateway.experiment.switchback.plan import Arm, Plan
-
-if TYPE_CHECKING:
-    from gateway.fleet.link import RedisLink
+from gateway.experiment.switchback.plan import Plan
+from gateway.live_settings import LiveSettings
 
 SYNC_INTERVAL = 0.25
 
@@ -30,27 +26,24 @@ log = logging.getLogger(__name__)
 
 
 class Experiments:
-    """Owns the dispatcher's settings: those configured, with the arm in force laid over them."""
-
-    def __init__(self, dispatcher: Dispatcher, link: "RedisLink | None" = None) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, settings: LiveSettings, background: Background, store: Store | None = None
+    ) -> None:
         self.history = History()
         self.latest: Experiment | None = None  # the one that requests count toward, even just after its end
-        self.arm: Arm | None = None
-        self._dispatcher = dispatcher
-        self._configured = dispatcher.settings
+        self.settings, self.background = settings, background
+        self._dispatcher, self._store = dispatcher, store
         self._plan: Plan | None = None
         self._news = ""
-        self._store = Store(link) if link else None
 
     @property
     def cut_off(self) -> bool:
         """Whether there is a Redis that the last exchange failed to reach."""
         return self._store is not None and not self._store.reachable
 
-    def configure(self, settings: Settings, spec: ExperimentSpec | None = None) -> None:
-        now, plan = time.time(), spec.plan() if spec else None
-        self._configured = settings
-        self.history.note_routing(settings, now)
+    def configure(self, plan: Plan | None) -> None:
+        now = time.time()
+        self.history.note_routing(self.settings.configured, now)
         if plan != self._plan:
             self._plan = plan
             self._follow_config(plan, now)
@@ -67,12 +60,12 @@ class Experiments:
             if offered:
                 experiment.own.add(plan, arrived, record, good)
 
-    async def start(self, spec: ExperimentSpec) -> Experiment:
+    async def start(self, plan: Plan) -> Experiment:
         await self.sync()
         if running := self.history.running():
             raise Conflict(f"experiment {running.status.id} is running; stop or promote it first")
         now = time.time()
-        experiment = self.history.merge(Status(secrets.token_hex(4), spec.plan(), now), now)
+        experiment = self.history.merge(Status(secrets.token_hex(4), plan, now), now)
         await self._publish()
         return experiment
 
@@ -85,27 +78,27 @@ class Experiments:
         await self._publish()
 
     async def sync(self) -> None:
-        latest = self.latest
-        if latest and (latest.own.unfinished or latest.own.written < (latest.status.ended or inf)):
-            latest.own.count_unfinished(latest.status.plan, self._arrivals(latest), time.time())
-        if self._store:
-            await self._store.exchange(self.history)
-        dropped = self.history.review(time.time())
-        self._apply(time.time())
-        self._announce()
-        if self._store and dropped:
-            await self._store.drop(dropped)
+        """Never raises, so that the admin API can show an experiment along with what keeps it from syncing."""
+        with self.background.reporting("experiment-sync"):
+            latest = self.latest
+            if latest and (latest.own.unfinished or latest.own.written < (latest.status.ended or inf)):
+                latest.own.count_unfinished(latest.status.plan, self._arrivals(latest), time.time())
+            if self._store:
+                await self._store.exchange(self.history)
+            dropped = self.history.review(time.time())
+            self._apply(time.time())
+            self._announce()
+            if self._store and dropped:
+                await self._store.drop(dropped)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.sync()  # a restarted gateway takes up a promotion before its first request
-        tasks = [asyncio.create_task(self._alternate()), asyncio.create_task(self._keep_in_sync())]
+        self.background.start("experiment-switch", self._alternate)
+        self.background.start("experiment-sync", self._keep_in_sync)
         try:
             yield
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks, timeout=SYNC_INTERVAL)
             if self.latest:
                 await self.sync()
 
@@ -131,18 +124,18 @@ class Experiments:
         self.latest = running or next(iter(self.history.newest_first()), None)
         if running:
             running.own.slice(running.status.plan.slice_at(now))
-        self.arm = arm = in_force.status.arm_at(now) if in_force else None
-        settings = arm.over(self._configured) if arm else self._configured
-        if settings != self._dispatcher.settings:
-            self._dispatcher.configure(settings)
+        if in_force and (arm := in_force.status.arm_at(now)):
+            self.settings.override(arm, f"arm {arm.name} of experiment {in_force.status.id} ({in_force.status.state})")
+        else:
+            self.settings.override(None)
 
     def _announce(self) -> None:
         if not self.latest:
             return
         status = self.latest.status
         news = f"experiment {status.id} ({status.plan.name}): {status.state}"
-        if self.arm and status.ended:
-            news += f"; arm {self.arm.name} is in force instead of the configured routing"
+        if self.settings.arm and status.ended:
+            news += f"; arm {self.settings.arm.name} is in force instead of the configured routing"
         if news != self._news:
             self._news = news
             log.log(logging.WARNING if status.state == "guardrail" else logging.INFO, "%s", news)

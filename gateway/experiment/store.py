@@ -72,6 +72,7 @@ class Store:
             else:
                 history.merge(status, time.time())
                 statuses[id] = status
+                self._unreadable.discard(id)  # a reload may have brought its policy
         return statuses
 
     async def _exchange_one(self, experiment: Experiment, stored: Status | None) -> None:

@@ -1,8 +1,12 @@
 """An experiment as the admin API, the dashboard and the command show it."""
 
+import time
+
 import msgspec
 
-from gateway.experiment.history import Experiment, History, State, Status
+from gateway.background import TaskFailure
+from gateway.experiment.history import Experiment, State, Status
+from gateway.experiment.runner import Experiments
 from gateway.experiment.switchback.interval import CONFIDENCE, MIN_PAIRS, Estimate
 from gateway.experiment.switchback.plan import Metric
 from gateway.experiment.switchback.results import ArmResult, Contrast
@@ -48,13 +52,15 @@ class ExperimentSummary(msgspec.Struct):
     stopped_arm: str | None
     finding: str
     slices: list[SliceSummary]
+    errors: list[TaskFailure]  # of the tasks that run it on this gateway
 
 
-def summarize(experiment: Experiment, history: History, now: float) -> ExperimentSummary:
+def summarize(experiment: Experiment, experiments: Experiments) -> ExperimentSummary:
+    now, failures = time.time(), experiments.background.failures.values()
     status, plan, results = experiment.status, experiment.status.plan, experiment.results(now)
     arms, comparison = [results.arm(0), results.arm(1)], results.compare()
     deciding = comparison.attainment if plan.metric == "attainment" else comparison.goodput_rps
-    current = status.arm_at(now) if experiment is history.in_force() else None
+    current = status.arm_at(now) if experiment is experiments.history.in_force() else None
 
     def name(arm: int | None) -> str | None:
         return None if arm is None else plan.arms[arm].name
@@ -86,6 +92,7 @@ def summarize(experiment: Experiment, history: History, now: float) -> Experimen
             SliceSummary(s.number * plan.slice_s, arms[plan.arm_of(s.number)].name, s.offered, s.good, s.unfinished)
             for s in results.latest(RECENT_SLICES)
         ],
+        errors=[f for f in failures if f.task.startswith("experiment") and f.time >= status.started],
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Literal
 
-from gateway.background import keep_running
+from gateway.background import Background
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.replica import Replica
 from gateway.fleet.backend import Backend, Source
@@ -26,10 +26,10 @@ Failure = Literal["connect", "reset", "error", "overload", "stall", "model"]
 
 
 class Fleet:
-    def __init__(self, dispatcher: Dispatcher, stall_timeout: float = 30.0) -> None:
-        self.stalls = Stalls(stall_timeout, self._refresh)
+    def __init__(self, dispatcher: Dispatcher, background: Background, stall_timeout: float = 30.0) -> None:
+        self.stalls = Stalls(stall_timeout, self._refresh, background)
         self.on_departure: list[Callable[[str], None]] = []
-        self._dispatcher = dispatcher
+        self._dispatcher, self._background = dispatcher, background
         self._sources: dict[str, Source] = {}
         self._drained: Collection[str] = ()
         self._servers: dict[str, Server] = {}  # by URL
@@ -124,7 +124,7 @@ class Fleet:
         for url, source in self._sources.items():
             if url not in self._servers:
                 self._servers[url] = Server(source, self._dispatcher, self._refresh)
-                self._watches[url] = asyncio.create_task(keep_running(self._servers[url].watch))
+                self._watches[url] = self._background.start("replica", self._servers[url].watch)
             server = self._servers[url]
             server.source = source
             for backend in _replicas_of(server):

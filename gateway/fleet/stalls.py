@@ -10,6 +10,7 @@ from time import monotonic
 
 import msgspec
 
+from gateway.background import Background
 from gateway.core.job import Job
 from gateway.fleet.member import Member
 from gateway.fleet.probe import Prober, ProbeResult
@@ -27,9 +28,9 @@ TRIALS: dict[str, dict[str, object]] = {
 
 
 class Stalls:
-    def __init__(self, timeout: float, changed: Callable[[], None]) -> None:
+    def __init__(self, timeout: float, changed: Callable[[], None], background: Background) -> None:
         self.timeout = timeout
-        self._changed = changed
+        self._changed, self._background = changed, background
         self._examining: dict[Member, asyncio.Task[None]] = {}
 
     def check(self, member: Member, prober: Prober, others: Collection[Member], now: float) -> None:
@@ -52,11 +53,14 @@ class Stalls:
 
     def _begin(self, member: Member, prober: Prober) -> None:
         if member not in self._examining or self._examining[member].done():
-            self._examining[member] = asyncio.create_task(self._examine(member, prober))
+            self._examining[member] = self._background.start("stall", lambda: self._examine(member, prober))
 
     async def _examine(self, member: Member, prober: Prober) -> None:
         advanced = member.progress.advanced
         patience = min(max(self.timeout / 4, 1.0), MOST_PATIENCE)
+        if member.health.state == "frozen":  # this examination has been restarted
+            await self._await_thaw(member, prober, patience)
+            return
         evidence = await self._evidence(member, prober, patience)
         _stalled_for(member, monotonic())
         if not evidence or member.progress.advanced > advanced:

@@ -58,12 +58,14 @@ def router(telemetry: Telemetry) -> APIRouter:
 
 def render(telemetry: Telemetry) -> bytes:
     dropped = telemetry.log.dropped if telemetry.log else 0
+    failures = [(name, failure.count) for name, failure in telemetry.background.failures.items()]
     families = chain(
         _requests(telemetry.metrics),
         _by_replica(telemetry.metrics),
         _load(telemetry.dispatcher),
         _settings(telemetry.dispatcher),
         _experiment(telemetry.experiments),
+        [_family("background_errors_total", "Failures of a background task.", "task", failures)],
         [_family("request_log_dropped_total", "Rows that the request log could not take.", "", [((), dropped)])],
     )
     return "".join(families).encode(errors="replace") + generate_latest(_PROCESS)
@@ -129,7 +131,7 @@ def _experiment(experiments: Experiments) -> Iterator[str]:
         return
     plan, names = experiments.latest.status.plan, "experiment arm policy"
     arms = [((plan.name, arm.name, arm.policy), arm) for arm in plan.arms]
-    in_force = [(values, int(arm == experiments.arm)) for values, arm in arms]
+    in_force = [(values, int(arm == experiments.settings.arm)) for values, arm in arms]
     yield _family("experiment_arm", "1 for the arm in force.", names, in_force)
     for count in "offered", "good":
         tallies = zip(arms, experiments.latest.own.arms, strict=True)

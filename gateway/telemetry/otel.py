@@ -3,7 +3,6 @@
 The SDK reads the other OTEL_* variables itself, exports from its own threads, and drops spans when its queue is full.
 """
 
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -19,19 +18,18 @@ from gateway import __version__
 from gateway.core.job import Job
 from gateway.core.record import Record
 from gateway.telemetry.otel_metrics import FixedHistograms, SdkHistograms, ServerMetrics
-from gateway.telemetry.otel_switch import wants_deltas, wants_exponential_buckets
 from gateway.telemetry.tracing import RequestTrace, Tracer
 
 OTLP = "opentelemetry.exporter.otlp.proto"
 
 
 class Otel:
-    def __init__(self, traces: Sequence[str], metrics: Sequence[str]) -> None:
+    def __init__(self, traces: Sequence[str], metrics: Sequence[str], deltas: bool, exponential: bool) -> None:
         ours = Resource.create({"service.name": "weir", "service.version": __version__})
         resource = ours.merge(OTELResourceDetector().detect())
         self._providers: list[TracerProvider | MeterProvider] = []
         self.tracer = self._start_traces(resource, traces) if traces else None
-        self._metrics = [self._start_metrics(resource, exporter) for exporter in metrics]
+        self._metrics = [self._start_metrics(resource, exporter, deltas, exponential) for exporter in metrics]
 
     def finish(self, record: Record, job: Job | None, model: str, trace: RequestTrace | None) -> None:
         if trace:
@@ -55,13 +53,13 @@ class Otel:
         self._providers.append(provider)
         return Tracer(provider)
 
-    def _start_metrics(self, resource: Resource, exporter: str) -> ServerMetrics:
+    def _start_metrics(self, resource: Resource, exporter: str, deltas: bool, exponential: bool) -> ServerMetrics:
         otlp = exporter != "console"
-        fixed = FixedHistograms(deltas=otlp and wants_deltas(os.environ))
+        fixed = FixedHistograms(deltas=otlp and deltas)
         reader = PeriodicExportingMetricReader(_metric_exporter(exporter), metric_producers=[fixed])
         provider = MeterProvider([reader], resource, shutdown_on_exit=False)
         self._providers.append(provider)
-        return SdkHistograms(provider) if otlp and wants_exponential_buckets(os.environ) else fixed
+        return SdkHistograms(provider) if otlp and exponential else fixed
 
 
 def _span_exporter(name: str) -> SpanExporter:

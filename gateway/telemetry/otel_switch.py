@@ -22,8 +22,10 @@ def start_otel() -> Otel | None:
         return None
     from gateway.telemetry.otel import Otel
 
+    deltas = _variable(os.environ, "EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE") in ("delta", "lowmemory")
+    aggregation = _variable(os.environ, "EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION")
     try:
-        return Otel(traces, metrics)
+        return Otel(traces, metrics, deltas, exponential=aggregation == "base2_exponential_bucket_histogram")
     except ValueError as error:
         raise InputError(f"an OTEL_* variable has a bad value: {error}") from None
 
@@ -42,15 +44,6 @@ def exporters(signal: str, environment: Mapping[str, str]) -> list[str]:
     for name in names - {"otlp", "console", "none"}:
         log.warning("OTEL_%s_EXPORTER=%s is ignored; use otlp, console or none", signal, name)
     return [_transport(otlp("PROTOCOL")) if name == "otlp" else name for name in sorted(names & {"otlp", "console"})]
-
-
-def wants_deltas(environment: Mapping[str, str]) -> bool:
-    return _variable(environment, "EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE") in ("delta", "lowmemory")
-
-
-def wants_exponential_buckets(environment: Mapping[str, str]) -> bool:
-    aggregation = _variable(environment, "EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION")
-    return aggregation == "base2_exponential_bucket_histogram"
 
 
 def _variable(environment: Mapping[str, str], name: str) -> str:

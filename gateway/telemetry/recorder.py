@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gateway.background import Background
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.job import Job
 from gateway.core.record import Record
@@ -25,15 +26,12 @@ FLUSH_TIMEOUT = 2.0
 
 
 class Telemetry:
-    def __init__(
-        self, dispatcher: Dispatcher, experiments: Experiments | None = None, request_log: Path | None = None
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, experiments: Experiments, background: Background) -> None:
         self.started = time.monotonic()
-        self.dispatcher = dispatcher
-        self.experiments = experiments or Experiments(dispatcher)
+        self.dispatcher, self.experiments, self.background = dispatcher, experiments, background
         self.metrics = Metrics()
         self.trend = Trend()
-        self.log = RequestLog(request_log) if request_log else None
+        self.log: RequestLog | None = None
         self._otel = start_otel()
         self.tracer = self._otel.tracer if self._otel else None
 
@@ -68,11 +66,10 @@ class Telemetry:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        sampling = asyncio.create_task(self._sample())
+        self.background.start("trend", self._sample)
         try:
             yield
         finally:
-            sampling.cancel()
             if self.log:
                 await asyncio.to_thread(self.log.close, FLUSH_TIMEOUT)
             if self._otel:

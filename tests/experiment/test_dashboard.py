@@ -79,3 +79,10 @@ def test_without_a_key_it_opens_at_once_and_fits_a_phone(page, playwright):
         assert "NaN" not in page.locator("main").inner_html()
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
         assert not page.faults
+
+        failure = {"task": "trend", "count": 3, "error": MARKUP, "time": 0}
+        snapshot = weir.http.get("/admin/dashboard").json() | {"time": 4, "background_errors": [failure]}
+        page.route("**/admin/dashboard", lambda route: route.fulfill(json=snapshot))
+        playwright.expect(page.get_by_text("Task trend failed 3 times, last 4 s ago")).to_have_attribute(
+            "title", MARKUP
+        )

@@ -4,13 +4,15 @@ from types import SimpleNamespace
 import pytest
 from pydantic import ValidationError
 
+from gateway.background import Background
+from gateway.config.experiment import ExperimentSpec
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.experiment import runner
 from gateway.experiment.history import HISTORY, Conflict
 from gateway.experiment.runner import Experiments
-from gateway.experiment.spec import ExperimentSpec
+from gateway.live_settings import LiveSettings
 
 CONFIGURED = Settings(policy="kv-cost")
 SPEC = ExperimentSpec(arms="round-robin,lmetric", slice="10s")
@@ -27,11 +29,17 @@ def clock(monkeypatch):
 class Gateway:
     def __init__(self, spec=None):
         self.dispatcher = Dispatcher(CONFIGURED)
-        self.experiments = Experiments(self.dispatcher)
-        self.experiments.configure(CONFIGURED, spec)
+        self.settings = LiveSettings(self.dispatcher)
+        self.experiments = Experiments(self.dispatcher, self.settings, Background())
+        self.reload(CONFIGURED, spec)
+
+    def reload(self, settings, spec):
+        self.settings.configure(settings)
+        self.experiments.configure(spec and spec.plan())
 
     async def policy(self):
         await self.experiments.sync()
+        assert not self.experiments.background.failures
         return self.dispatcher.settings.policy
 
     def serve(self, arrived, good=True):
@@ -54,7 +62,7 @@ async def test_gateways_with_one_config_agree_without_redis(clock):
 
 async def test_only_requests_that_arrived_during_it_count_even_if_they_end_later(clock):
     gateway = Gateway()
-    experiment = await gateway.experiments.start(SPEC)
+    experiment = await gateway.experiments.start(SPEC.plan())
     clock.now += 20
     await gateway.experiments.stop(experiment)
     assert [gateway.serve(arrived) is None for arrived in (995, 1005, 1025)] == [True, False, True]
@@ -66,14 +74,25 @@ async def test_a_promotion_outlasts_reloads_until_the_configured_routing_changes
     gateway = Gateway(SPEC)
     await gateway.experiments.promote(gateway.experiments.latest, 1)
     clock.now += 1
-    gateway.experiments.configure(Settings(policy="kv-cost", max_queued_bytes=5), SPEC)
+    gateway.reload(Settings(policy="kv-cost", max_queued_bytes=5), SPEC)
     assert (await gateway.policy(), gateway.dispatcher.settings.max_queued_bytes) == ("lmetric", 5)
-    await gateway.experiments.stop(await gateway.experiments.start(SPEC))
+    await gateway.experiments.stop(await gateway.experiments.start(SPEC.plan()))
     assert await gateway.policy() == "lmetric"
     for settings in (Settings(policy="cache-aware"), CONFIGURED):
         clock.now += 1
-        gateway.experiments.configure(settings, SPEC)
+        gateway.reload(settings, SPEC)
         assert await gateway.policy() == settings.policy
+
+
+async def test_the_settings_say_what_is_in_force_and_why(clock):
+    gateway = Gateway()
+    experiment = await gateway.experiments.start(ExperimentSpec(arms="round-robin,lmetric:max_inflight=8").plan())
+    await gateway.experiments.promote(experiment, 1)
+    rest = {"shedding": "goodput", "max_queue": 4096, "queue_timeout": None}
+    reason = f"arm lmetric of experiment {experiment.status.id} (promoted)"
+    assert gateway.settings.describe() == {"policy": "lmetric", "max_inflight": 8, "reason": reason, **rest}
+    await gateway.experiments.stop(experiment)
+    assert gateway.settings.describe() == {"policy": "kv-cost", "max_inflight": 8192, "reason": "as configured", **rest}
 
 
 async def test_the_guardrail_leaves_the_other_arm_in_force(clock):
@@ -92,24 +111,24 @@ async def test_the_config_stops_its_experiment_and_starts_it_anew(clock):
     gateway = Gateway(SPEC)
     for spec in (SPEC, None, SPEC):
         clock.now += 1
-        gateway.experiments.configure(CONFIGURED, spec)
+        gateway.reload(CONFIGURED, spec)
     assert [e.status.state for e in gateway.experiments.history.newest_first()] == ["running", "stopped"]
 
 
 async def test_one_runs_at_a_time_until_its_duration_is_up(clock):
     gateway = Gateway(SPEC.model_copy(update={"duration": 100.0}))
     with pytest.raises(Conflict, match="is running"):
-        await gateway.experiments.start(SPEC)
+        await gateway.experiments.start(SPEC.plan())
     clock.now += 100
     assert (await gateway.policy(), gateway.experiments.latest.status.state) == ("kv-cost", "finished")
 
 
 async def test_old_experiments_are_dropped_but_not_the_one_in_force(clock):
     gateway = Gateway()
-    await gateway.experiments.promote(await gateway.experiments.start(SPEC), 0)
+    await gateway.experiments.promote(await gateway.experiments.start(SPEC.plan()), 0)
     for _ in range(2 * HISTORY):
         clock.now += 1
-        await gateway.experiments.stop(await gateway.experiments.start(SPEC))
+        await gateway.experiments.stop(await gateway.experiments.start(SPEC.plan()))
     assert (len(gateway.experiments.history.experiments), await gateway.policy()) == (HISTORY + 1, "round-robin")
 
 

@@ -3,9 +3,9 @@ from random import Random
 
 import pytest
 
+from gateway.config.experiment import ExperimentSpec
 from gateway.core.record import Record
 from gateway.core.settings import Settings
-from gateway.experiment.spec import ExperimentSpec
 from gateway.experiment.switchback.interval import MIN_PAIRS, estimate_mean
 from gateway.experiment.switchback.ledger import Ledger, SliceTally
 from gateway.experiment.switchback.results import Results

@@ -15,9 +15,9 @@ async def test_a_loop_that_fails_is_logged_and_started_again(monkeypatch, caplog
             raise KeyError("a bug")
         restarted.set()
 
-    task = asyncio.create_task(background.keep_running(loop))
-    await asyncio.wait_for(restarted.wait(), PATIENCE)
-    task.cancel()
+    tasks = background.Background()
+    await asyncio.wait_for(tasks.start("loop", loop), PATIENCE)
+    assert restarted.is_set() and tasks.failures["loop"].count == 1
     assert "a bug" in caplog.text
 
 

@@ -3,11 +3,14 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.background import Background
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.job import Job
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
+from gateway.experiment.runner import Experiments
+from gateway.live_settings import LiveSettings
 from gateway.telemetry.exposition import render
 from gateway.telemetry.recorder import Telemetry
 
@@ -18,7 +21,9 @@ class Bench:
     def __init__(self):
         self.dispatcher = Dispatcher(Settings(policy="round-robin", slo=Slo(ttft=1.0, tpot=0.05)))
         self.replica = self.dispatcher.add_replica("r", ["m"])
-        self.telemetry = Telemetry(self.dispatcher)
+        background = Background()
+        experiments = Experiments(self.dispatcher, LiveSettings(self.dispatcher), background)
+        self.telemetry = Telemetry(self.dispatcher, experiments, background)
 
     def place(self, model="m", **fields):
         job = Job(arrived=time.monotonic(), model=model, prompt_tokens=100, **fields)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from gateway.config.experiment import ExperimentSpec
 from gateway.core.gauges import Load
 from gateway.core.record import Record
-from gateway.experiment.spec import ExperimentSpec
 
 
 def test_counters_exist_before_any_request(bench):
@@ -91,7 +91,7 @@ def test_cache_hits_are_the_replicas_count_or_else_the_estimate(bench):
 
 def test_an_arm_is_not_blamed_for_a_callers_rate_limit(bench):
     spec = ExperimentSpec(arms="lmetric,kv-cost", washout=0)
-    bench.telemetry.experiments.configure(bench.dispatcher.settings, spec)
+    bench.telemetry.experiments.configure(spec.plan())
     bench.finish()
     bench.telemetry.finish(Record(arrival_s=0.0, time=time.time(), outcome="refused", status=429))
     assert (bench.metric("offered_requests_total"), bench.metric("experiment_offered_requests_total")) == (2, 1)
@@ -104,7 +104,9 @@ ODD_NAME = 'a"b\\c\n} 1 é'
 def full_page(bench):
     """A page with a sample of every metric."""
     bench.dispatcher.scraped(bench.dispatcher.add_replica(ODD_NAME, [ODD_NAME]), Load(2, 1, 0.5), 0.0)
-    bench.telemetry.experiments.configure(bench.dispatcher.settings, ExperimentSpec(arms="lmetric,kv-cost"))
+    bench.telemetry.experiments.configure(ExperimentSpec(arms="lmetric,kv-cost").plan())
+    with bench.telemetry.background.reporting("trend"):
+        raise KeyError
     bench.finish(bench.place(ODD_NAME), tenant="acme")
     return bench.page()
 

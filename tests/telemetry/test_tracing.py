@@ -103,9 +103,7 @@ def test_a_silent_collector_holds_up_neither_requests_nor_the_exit():
 
 
 def test_when_off_nothing_is_imported_and_the_callers_context_passes():
-    start = (
-        "from gateway.service import *; from gateway.core.settings import Settings; Telemetry(Dispatcher(Settings()))"
-    )
+    start = "from gateway.service import *; Telemetry(None, None, None)"
     check = "import sys; assert not [name for name in sys.modules if name.startswith(('opentelemetry.sdk', 'grpc'))]"
     subprocess.run([sys.executable, "-c", f"{start}; {check}"], env=environment(), check=True)
     with ScriptedReplica() as replica, gateway(backends=[replica.url]) as weir:

@@ -74,7 +74,8 @@ def _snapshot(telemetry: Telemetry, experiments: Experiments, fleet: Fleet) -> d
         "simulated": any(card.get("owned_by") == SIMULATED_OWNER for card in fleet.models()),
         "queued": len(telemetry.dispatcher.queue),
         "replicas": replicas,
+        "background_errors": list(experiments.background.failures.values()),
         "recent": telemetry.trend.recent(),
         "steps": list(telemetry.trend.steps),
-        "experiment": summarize(experiments.latest, experiments.history, now) if experiments.latest else None,
+        "experiment": summarize(experiments.latest, experiments) if experiments.latest else None,
     }

@@ -5,12 +5,18 @@ const main = document.querySelector("main");
 let latest = null;
 let timer = null;
 
-function drawFacts({ policy, slo, other_slos, simulated, version }) {
+function drawFacts({ policy, slo, other_slos, simulated, version, background_errors, time }) {
   const chip = (name, value) => html("span", "chip", html("span", "muted", name), html("b", "", value));
   const limits = Object.entries(slo).filter(([, limit]) => limit !== null);
   const text = limits.map(([name, limit]) => `${name.toUpperCase()} ${duration(1000 * limit)}`).join(" · ");
   byId("facts").replaceChildren(chip("Policy", policy), chip("SLO", text || "none"));
   if (simulated) byId("facts").append(html("span", "chip warn", "Simulated replicas"));
+  for (const failure of background_errors) {
+    const ago = duration(1000 * Math.round(time - failure.time));
+    const note = html("span", "chip bad", `Task ${failure.task} failed ${failure.count} times, last ${ago} ago`);
+    note.title = failure.error;
+    byId("facts").append(note);
+  }
   document.querySelector("footer").textContent = [
     `weir ${version}. Tiles cover the last 30 seconds, and requests count when they end.`,
     "Traffic is this gateway's; an experiment covers all gateways that share its Redis.",

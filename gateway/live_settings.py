@@ -1,0 +1,29 @@
+"""The one owner of a serving dispatcher's settings. A reload and an experiment both ask it for a change."""
+
+from gateway.core.dispatcher import Dispatcher
+from gateway.core.settings import Settings
+from gateway.experiment.switchback.plan import ARM_SETTINGS, Arm
+
+
+class LiveSettings:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.configured = dispatcher.settings
+        self.arm: Arm | None = None  # laid over what is configured
+        self.reason = "as configured"
+        self._dispatcher = dispatcher
+
+    def configure(self, settings: Settings) -> None:
+        self._enforce(settings, self.arm)
+
+    def override(self, arm: Arm | None, reason: str = "as configured") -> None:
+        self._enforce(self.configured, arm)
+        self.reason = reason
+
+    def describe(self) -> dict[str, object]:
+        return {name: getattr(self._dispatcher.settings, name) for name in ARM_SETTINGS} | {"reason": self.reason}
+
+    def _enforce(self, configured: Settings, arm: Arm | None) -> None:
+        settings = arm.over(configured) if arm else configured
+        if settings != self._dispatcher.settings:
+            self._dispatcher.configure(settings)
+        self.configured, self.arm = configured, arm
