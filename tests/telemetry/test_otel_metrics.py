@@ -5,8 +5,8 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.metrics.view import ExplicitBucketHistogramAggregation, View
 
 from gateway.core.record import Record
-from gateway.telemetry.otel import Otel
 from gateway.telemetry.otel_metrics import BUCKETS, DURATION, FixedHistograms, SdkHistograms
+from gateway.telemetry.otel_switch import start_otel
 from tests.telemetry.collector import Collector
 
 
@@ -68,7 +68,7 @@ def test_the_standard_variables_choose_temporality_and_buckets(monkeypatch, vari
         chosen = {f"OTEL_EXPORTER_OTLP_METRICS_{name}": value for name, value in variables.items()}
         for name, value in (collector.env | chosen).items():
             monkeypatch.setenv(name, value)
-        otel = Otel([], ["http"])
+        otel = start_otel()
         otel.finish(record(), None, "m", None)
         otel.close(60)
     data = getattr(collector.metrics[DURATION], kind)
