@@ -14,8 +14,8 @@ from typing import NamedTuple
 import click
 
 from benchmarks.cases import CASES, Case, Half
-from gateway.core.policies import PUBLISHED
 from gateway.core.settings import Settings
+from gateway.policies.loading import PUBLISHED
 from loadtest.studies.search import find_limit
 from loadtest.studies.summary import summarize
 from loadtest.twin.conditions import Conditions

@@ -8,8 +8,8 @@ from statistics import median
 import click
 
 from gateway.config.experiment import ExperimentSpec
-from gateway.core.job import Job
 from gateway.core.record import Record
+from gateway.core.request import Request
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
 from gateway.experiment.runner import unfinished_arrivals
@@ -56,9 +56,9 @@ def switchback(trial: SwitchbackTrial, seed: int) -> tuple[list[Contrast], Resul
     plan, ledger, looks = trial.plan(seed), Ledger(since=0.0), []
     simulation, end = trial.simulation(SETTINGS, seed), trial.slice_s * trial.slices
 
-    def tally(record: Record, job: Job, now: float) -> None:
-        if job.slo.counts(record):
-            ledger.add(plan, record.arrival_s, record, job.slo.miss(record) is None)
+    def tally(record: Record, request: Request, now: float) -> None:
+        if request.slo.counts(record):
+            ledger.add(plan, record.arrival_s, record, request.slo.miss(record) is None)
 
     def look(now: float) -> Results:
         ledger.count_unfinished(plan, unfinished_arrivals(simulation.dispatchers[0]), now)

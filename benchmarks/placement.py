@@ -63,8 +63,8 @@ def main() -> None:
         twin.run()
         arrivals, events = sorted(spent["arrive"]), sorted(ms for each in spent.values() for ms in each)
         times = percentile(arrivals, 50), percentile(arrivals, 99), percentile(events, 99)
-        inflight = sum(len(replica.jobs) for replica in dispatcher.replicas.values())
-        cells = [name, f"{inflight:,}", f"{len(dispatcher.queue):,}", *(f"{ms:.2f} ms" for ms in times)]
+        inflight = sum(len(replica.requests) for replica in dispatcher.replicas.values())
+        cells = [name, f"{inflight:,}", f"{dispatcher.queued:,}", *(f"{ms:.2f} ms" for ms in times)]
         click.echo("| " + " | ".join(cells) + " |")
 
 

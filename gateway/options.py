@@ -8,9 +8,9 @@ import click
 
 from gateway.core.durations import parse_duration
 from gateway.core.errors import InputError
-from gateway.core.policies import POLICIES
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
+from gateway.policies.loading import BUILT_IN, load_policy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,12 +34,14 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 DURATION = Parsed("duration", parse_duration)
 SLO = Parsed("slo", Slo.parse)
-POLICY = click.Choice(list(POLICIES))
+POLICY = Parsed("policy", load_policy)
 
 _DEFAULT = Settings()
 
 # None of these has a click default, so that a caller can tell a flag that was given from one that was not.
-policy_option = click.option("--policy", type=POLICY, help=f"Routing policy.  [default: {_DEFAULT.policy}]")
+policy_option = click.option(
+    "--policy", type=POLICY, help=f"{', '.join(BUILT_IN)}, or your own as module:Class.  [default: {_DEFAULT.policy}]"
+)
 slo_option = click.option("--slo", type=SLO, help="Latency limits, any of ttft=1s,tpot=50ms,e2e=15s.")
 admission_options = together(  # named as in Settings
     click.option(

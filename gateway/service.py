@@ -21,7 +21,6 @@ from gateway.background import Background
 from gateway.config.reader import ConfigSource
 from gateway.config.reload import LiveConfig
 from gateway.config.schema import Config
-from gateway.core.dispatcher import Dispatcher
 from gateway.core.errors import InputError
 from gateway.core.prefix import PrefixHasher
 from gateway.experiment.runner import Experiments
@@ -31,6 +30,7 @@ from gateway.fleet.roster import Roster
 from gateway.live_settings import LiveSettings
 from gateway.logs import start_logging
 from gateway.open_files import raise_file_limit
+from gateway.policies.loading import new_dispatcher
 from gateway.proxy.server import Proxy
 from gateway.sharing import Sharing
 from gateway.telemetry import exposition
@@ -48,7 +48,7 @@ class Gateway:
     def __init__(self, source: ConfigSource) -> None:
         self.live = LiveConfig(source, self._apply)
         config = self.live.config
-        self.dispatcher = Dispatcher(config.settings())
+        self.dispatcher = new_dispatcher(config.settings())
         self.settings = LiveSettings(self.dispatcher)
         self.background = Background()
         self.fleet = Fleet(self.dispatcher, self.background)
@@ -93,7 +93,7 @@ class Gateway:
             "policy": self.dispatcher.settings.policy,
             "slo": asdict(self.dispatcher.settings.slo),
             "in_force": self.settings.describe(),
-            "queued": len(self.dispatcher.queue),
+            "queued": self.dispatcher.queued,
             "redis": "off" if self.link is None else "up" if self.link.up else "down",
             "peers": len(self.dispatcher.peers),
             "config": self.live.describe(),

@@ -25,7 +25,7 @@ class Sharing:
     def __init__(self, link: "RedisLink", dispatcher: Dispatcher, access: Access, stored: StoredResponses) -> None:
         self._link, self._dispatcher, self._access = link, dispatcher, access
         reports, spendings = msgpack.Decoder(Report), msgpack.Decoder(Spending)
-        link.on(LOAD, lambda payload: dispatcher.hear(reports.decode(payload), monotonic()))
+        link.on(LOAD, lambda payload: dispatcher.peers.hear(reports.decode(payload), monotonic()))
         link.on(SPENDING, lambda payload: access.hear(spendings.decode(payload), monotonic()))
         places = msgpack.Decoder(tuple[str, Holder])
         link.on(STORED, lambda payload: stored.remember(*places.decode(payload)))

@@ -9,7 +9,7 @@ import msgspec
 
 from gateway.access.bucket import Bucket
 from gateway.access.tenant import Tenant
-from gateway.core.job import Refusal
+from gateway.core.request import Refusal
 
 ANYONE = Tenant()
 NO_KEY = Refusal("missing_api_key", "an API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key'", status=401)

@@ -10,7 +10,6 @@ class Tenant:
     keys: tuple[str, ...] = field(default=(), repr=False)
     models: frozenset[str] | None = None  # None allows all
     service_class: str | None = None
-    share: float = 1.0
     requests_per_minute: float | None = None
     tokens_per_minute: float | None = None
     cache_salt: str | None = field(default=None, repr=False)

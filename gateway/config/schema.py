@@ -23,9 +23,8 @@ from gateway.config.values import (
     Size,
     SloLimits,
     Timeout,
-    suggestion,
 )
-from gateway.core.errors import InputError
+from gateway.core.errors import InputError, suggestion
 from gateway.core.settings import ServiceClass, Settings, Shedding
 from gateway.fleet.backend import Source, parse_backend
 from gateway.proxy.limits import Limits
@@ -72,7 +71,6 @@ class TenantConfig(ConfigSection):
             keys=self.api_keys,
             models=None if self.models is None else frozenset(self.models),
             service_class=self.service_class,
-            share=self.share,
             requests_per_minute=self.requests_per_minute,
             tokens_per_minute=self.tokens_per_minute,
             cache_salt=self.cache_salt and hex_salt(self.cache_salt),
@@ -175,6 +173,7 @@ class Config(ConfigSection):
             slo=self.slo,
             model_slos={name: model.slo for name, model in self.models.items()},
             classes={name: ServiceClass(**dict(entry)) for name, entry in self.classes.items()},
+            shares={name: tenant.share for name, tenant in self.tenants.items() if tenant.share != 1},
             shedding=self.shedding,
             max_inflight=self.max_inflight,
             max_queue=self.max_queue,

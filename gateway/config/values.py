@@ -1,7 +1,6 @@
 """The kinds of value that configuration keys take. No message here repeats a secret."""
 
 import re
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -16,9 +15,9 @@ from pydantic import (
 )
 
 from gateway.core.durations import parse_duration
-from gateway.core.errors import InputError
-from gateway.core.policies import POLICIES
+from gateway.core.errors import InputError, suggestion
 from gateway.core.slo import Slo
+from gateway.policies.loading import known_policy
 
 MAX_RANKS = 1024
 
@@ -46,11 +45,6 @@ class ConfigSection(BaseModel):
         return {key: value for key, value in given.items() if value is not None}
 
 
-def suggestion(word: str, known: list[str]) -> str:
-    close = get_close_matches(word.lower(), known, n=1, cutoff=0.7)
-    return f"did you mean {close[0]}?" if close else f"use one of: {', '.join(known)}"
-
-
 def _duration(value: object) -> float:
     return float(value) if isinstance(value, int | float) else parse_duration(str(value))
 
@@ -63,12 +57,6 @@ def _slo(value: object) -> Slo:
     if not isinstance(value, str):
         raise InputError("write it as ttft=1s,tpot=50ms or as a mapping of ttft, tpot and e2e")
     return Slo() if value.strip().lower() == "none" else Slo.parse(value)
-
-
-def _policy(name: str) -> str:
-    if name not in POLICIES:
-        raise InputError(f"unknown policy {name!r}; {suggestion(name, list(POLICIES))}")
-    return name
 
 
 def _key(text: str) -> str:
@@ -116,6 +104,6 @@ Key = Annotated[str, AfterValidator(_key)]
 OptionalKey = Annotated[Key | None, BlankIsUnset, Field(repr=False)]
 Keys = Annotated[tuple[Key, ...], OneOrMore, Field(repr=False)]
 SloLimits = Annotated[Slo, PlainValidator(_slo)]
-PolicyName = Annotated[str, AfterValidator(_policy)]
+PolicyName = Annotated[str, AfterValidator(known_policy)]
 Ranks = Annotated[int | Literal["auto"], PlainValidator(_ranks)]
 RedisUrl = Annotated[str, AfterValidator(_redis_url)]

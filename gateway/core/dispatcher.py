@@ -1,257 +1,289 @@
-"""The queue, admission and routing as one state machine. Sockets drive it in production, virtual time in the twin.
+"""The queues, admission and routing as one state machine. Sockets drive it in production, virtual time in the twin.
 
-A job is in exactly one place: the queue, one replica's `jobs`, or gone. Each event returns the jobs it decided: those
-with a `replica` are to be sent there, and those with a `refusal` are gone.
+A request is in exactly one place: a pool's queue, one replica's `requests`, or gone. Each event returns the requests
+it decided: those placed on a `replica` are to be sent there, and those with a `refusal` are gone.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from itertools import islice
 from math import inf
 from random import Random
 
-from gateway.core import eligible
-from gateway.core.aims import set_aims
-from gateway.core.demand import Demand
 from gateway.core.gauges import Load
-from gateway.core.job import Job, Refusal, Usage
-from gateway.core.lengths import Lengths
 from gateway.core.peers import Peers, Report
-from gateway.core.policies import POLICIES, check_policy
-from gateway.core.policies.base import Context
+from gateway.core.policy import Context, Decision, Picker, Predictor
+from gateway.core.pool import Pool, competing
 from gateway.core.queue import Queue
 from gateway.core.replica import Replica
-from gateway.core.settings import ServiceClass, Settings
+from gateway.core.request import Hold, Refusal, Request, Usage
+from gateway.core.settings import Settings
 from gateway.core.sizes import Sizes
 
 TICK = 0.02
+SWEEP = 0.25  # seconds between looks for stale news
 QUEUE_TIMEOUT = 30.0  # for a request with no limit of its own
-PASS_GAP = 0.015  # under a policy that holds requests, the queue is gone through at most this often
+PASS_GAP = 0.015  # while a policy holds requests, its queue is gone through at most this often
 PASS_WORK = 512  # pairs of held request and replica that one pass looks at, so a deep queue costs no more
+LEAST_REACH = 8  # held requests that it looks at in the largest pool
+LOOK_AHEAD = 32  # requests at the head of the queue that an arrival may have to yield to
 
 NO_REPLICA = Refusal("no_replica", "No healthy replica serves this model.")
 QUEUE_FULL = Refusal("queue_full", "Every replica is busy and the gateway's queue is full.")
 QUEUE_BYTES = Refusal("queue_bytes", "The requests waiting at the gateway are at their limit of total size.", 1, 429)
-_DEFAULT_CLASS = ServiceClass()
+
+Ahead = dict[str, Request]  # under each name, the first request that is held before the one in question
 
 
 class Dispatcher:
-    def __init__(self, settings: Settings, seed: int | None = None) -> None:
+    def __init__(
+        self, settings: Settings, predictor: Predictor, make_picker: Callable[[str, Context], Picker], seed: int | None
+    ) -> None:
+        self.settings, self.predictor = settings, predictor
         self.replicas: dict[str, Replica] = {}
-        self.queue = Queue()
+        self.waiting: dict[Request, Pool] = {}
         self.sizes = Sizes()
-        self.lengths: defaultdict[str, Lengths] = defaultdict(Lengths)
-        self._random = Random(seed)
-        self.peers = Peers(self._random.getrandbits(53), self.replicas)
-        self._demand: defaultdict[str, Demand] = defaultdict(Demand)
-        self._last_pass = self._last_sweep = -inf
-        self.configure(settings)
+        self.policy_errors: Counter[str] = Counter()
+        self._make_picker, self._random = make_picker, Random(seed)
+        self.peers = Peers(self._random.getrandbits(53), self.replicas, predictor)
+        self._placed: dict[Request, Replica] = {}
+        self._nowhere = self._new_pool()  # for names that no replica has
+        self.pools = [self._nowhere]
+        self._pool_of: dict[str, Pool] = {}  # by model
+        self._last_sweep = -inf
+
+    @property
+    def queued(self) -> int:
+        return len(self.waiting)
 
     def configure(self, settings: Settings) -> None:
         """What has been learned stays; requests already here keep their SLO and deadline."""
-        check_policy(settings.policy)
         self.settings = settings
-        self._policy = POLICIES[settings.policy](Context(settings, self._random, self.lengths, self.queue))
+        for pool in self.pools:
+            pool.context.settings = settings
+            pool.queue.set_shares(settings.shares)
 
     def add_replica(
         self, name: str, models: Iterable[str], kv_tokens: int | None = None, max_model_len: int | None = None
     ) -> Replica:
-        replica = self.replicas[name] = Replica(name)
+        replica = self.replicas[name] = Replica(name, self._regroup)
         replica.update(models, kv_tokens, max_model_len)
         return replica
 
     def remove_replica(self, name: str) -> None:
         """Its requests in flight still end through `end` or `retry`."""
-        del self.replicas[name]
+        self.predictor.removed(self.replicas.pop(name))
+        self._regroup()
+
+    def arrive(self, request: Request, now: float, pinned: str | None = None) -> list[Request]:
+        self._sweep(now)
+        placement, settings = request.placement, self.settings
+        placement.slo, placement.pinned = settings.slo_for(request.model, request.service_class), pinned
+        placement.priority = settings.class_of(request.service_class).priority
+        if not request.weightless:
+            self.predictor.arrived(request, now)
+        return self._enter(request, now)
+
+    def first_token(self, request: Request, now: float) -> list[Request]:
+        if request not in self._placed or request.weightless:
+            return []
+        request.placement.first = now
+        self.predictor.first_token(request, now)
+        self._placed[request].prefilled(request)
+        self.peers.changed(request, now)
+        return self._dispatch(self._home(request), now)
+
+    def end(self, request: Request, now: float, usage: Usage | None = None) -> list[Request]:
+        """The request is over, at whatever phase. Give `usage` only for a whole response."""
+        if request in self.waiting:
+            self._leave_queue(request, now)
+            self.predictor.ended(request, now, None)
+        if not self._release(request, now, usage.output_tokens if usage else None):
+            return []
+        if usage and usage.input_tokens and request.text_bytes:
+            self.sizes.learn(request.model, request.text_bytes, usage.input_tokens)
+        return self._dispatch(self._home(request), now)
+
+    def retry(self, request: Request, now: float, pinned: str | None = None) -> list[Request]:
+        """Its replica failed it: free the slot and place it again, on an untried replica if there is one."""
+        placement = request.placement
+        if placement.replica is None or not self._release(request, now, None):
+            return []
+        placement.tried += (placement.replica,)
+        placement.replica = placement.first = placement.predicted_ttft = None
+        placement.hold, placement.pinned = Hold(), pinned or placement.pinned
+        return self._enter(request, now)
+
+    def tick(self, now: float) -> list[Request]:
+        self._sweep(now)
+        decided = []
+        for pool in self.pools:
+            decided += self._dispatch(pool, now)
+            for request in pool.queue.expired(now):
+                message = f"No replica had room for this request in {now - request.placement.entered:.1f} s."
+                refusal = request.placement.hold.why or Refusal("queue_timeout", message)
+                decided.append(self._refuse(request, refusal, now))
+        return decided
 
     def scraped(self, replica: Replica, load: Load, now: float) -> None:
         self._sweep(now)
-        replica.scraped(load, now)
-
-    def arrive(self, job: Job, now: float) -> list[Job]:
-        self._sweep(now)
-        set_aims(job, self.settings.slo_for(job.model, job.service_class))
-        if job.service_class:
-            job.priority = self._class_of(job).priority
-        if not job.weightless:
-            self._demand[job.model].arrived(job, now)
-        return self._enter(job, now)
-
-    def first_token(self, job: Job, now: float) -> list[Job]:
-        if job.replica is None or job not in job.replica.jobs or job.weightless:
-            return []
-        job.replica.timeline.first_token(job, now)
-        self.peers.changed(job, now)
-        return self._dispatch(now) if self._policy.holds else []
-
-    def end(self, job: Job, now: float, usage: Usage | None = None) -> list[Job]:
-        """The request is over, at whatever phase. Give `usage` only for a whole response."""
-        if job in self.queue:
-            self._leave_queue(job, now)
-            return []
-        if not self._release(job, now, usage.output_tokens if usage else None):
-            return []
-        if usage and not job.weightless:
-            if job.text_bytes and usage.input_tokens:
-                self.sizes.learn(job.model, job.text_bytes, usage.input_tokens)
-            if job.generates:
-                self.lengths[job.model].add(usage.output_tokens // job.choices)
-        return self._dispatch(now)
-
-    def retry(self, job: Job, now: float) -> list[Job]:
-        """Its replica failed it: free the slot and place it again, on an untried replica if there is one."""
-        if job.replica is None or not self._release(job, now, None):
-            return []
-        job.tried += (job.replica.name,)
-        job.replica = job.first = job.predicted_ttft = None
-        job.events, job.late = 0, False
-        return self._enter(job, now)
-
-    def tick(self, now: float) -> list[Job]:
-        self._sweep(now)
-        decided = self._dispatch(now)
-        for job in self.queue.expired(now):
-            waited = now - job.entered
-            message = f"No replica had room for this request in {waited:.1f} s."
-            decided.append(self._refuse(job, self._policy.why_held(job) or Refusal("queue_timeout", message), now))
-        return decided
+        replica.gauges.read(load, replica.sequences, now)
+        self.predictor.scraped(replica, now)
 
     def report(self, now: float) -> Report | None:
         self._sweep(now)
         return self.peers.report(now)
 
-    def hear(self, report: Report, now: float) -> None:
-        self.peers.hear(report, now)
-
-    def demand(self, now: float) -> dict[str, float]:
-        """For each model that has been asked for, how many replicas its offered load would keep busy."""
-        replicas_needed = {}
-        for model, demand in self._demand.items():
-            costs = [r.timeline.cost for r in self.replicas.values() if model in r.models]
-            if costs:
-                cost = max(costs, key=lambda cost: cost.observations)
-                tpot = self.settings.slo_for(model, None).tpot
-                replicas_needed[model] = demand.replicas(now, cost, self.lengths[model].mean, tpot)
-        return replicas_needed
-
-    def _enter(self, job: Job, now: float) -> list[Job]:
-        job.entered = now
-        decided = self._dispatch(now)  # those that waited go first
-        if job.weightless or not self.queue:
-            if self._decide(job, None, now):
-                return [*decided, job]
-            self._join_queue(job, now)
+    def _enter(self, request: Request, now: float) -> list[Request]:
+        request.placement.entered = now
+        pool = self._home(request)
+        decided = self._dispatch(pool, now)  # those that waited go first
+        if request.weightless or not pool.queue:
+            if self._decide(pool, request, {}, now):
+                return [*decided, request]
+            self._join_queue(pool, request, now)
         else:
-            self._join_queue(job, now)
-            if self._decide(job, self._first_ahead(job), now):
-                decided.append(job)
-        while len(self.queue) > self.settings.max_queue:
-            decided.append(self._refuse(self.queue.most_expendable(), QUEUE_FULL, now))
-        while self.queue.bytes > self.settings.max_queued_bytes:
-            decided.append(self._refuse(self.queue.most_expendable(), QUEUE_BYTES, now))
+            self._join_queue(pool, request, now)
+            ahead: Ahead = {}
+            for other in islice(pool.queue.in_order(), LOOK_AHEAD):
+                if other is request or len(ahead) == len(pool.queue.models):
+                    break
+                _note(ahead, other)
+            if self._decide(pool, request, ahead, now):
+                decided.append(request)
+        while refusal := self._overflow():
+            _, shed = max((each.queue.most_expendable() for each in self.pools if each.queue), key=lambda pair: pair[0])
+            decided.append(self._refuse(shed, refusal, now))
         return decided
 
-    def _dispatch(self, now: float) -> list[Job]:
-        """Go through the head of each model's queue, until enough of it has been found that must stay."""
-        if not self.queue or (self._policy.holds and now - self._last_pass < PASS_GAP):
+    def _overflow(self) -> Refusal | None:
+        if self.queued > self.settings.max_queue:
+            return QUEUE_FULL
+        return QUEUE_BYTES if sum(pool.queue.bytes for pool in self.pools) > self.settings.max_queued_bytes else None
+
+    def _dispatch(self, pool: Pool, now: float) -> list[Request]:
+        """Serve the head of the queue until one has to stay, and then see who may overtake it."""
+        if not pool.queue or (pool.holding and now - pool.passed < PASS_GAP):
             return []
-        self._last_pass = now
-        decided: list[Job] = []
-        reach = max(PASS_WORK // (len(self.replicas) or 1), 8)
-        for model in self.queue.models():
-            while self._pass(model, reach, decided, now):
-                pass
+        pool.passed, pool.holding = now, False
+        decided: list[Request] = []
+        while (first := next(pool.head(1), None)) and self._decide(pool, first, {}, now):
+            decided.append(first)
+        if first:
+            ahead: Ahead = {}
+            for request in list(pool.head(max(PASS_WORK // len(pool.replicas), LEAST_REACH))):
+                if request is not first and self._decide(pool, request, ahead, now):
+                    decided.append(request)
+                else:
+                    _note(ahead, request)
         return decided
 
-    def _pass(self, model: str, reach: int, decided: list[Job], now: float) -> bool:
-        """Whether to go round again, since none of those looked at had to stay."""
-        serving = eligible.serving(self.replicas, model)
-        if serving and all(replica.timeline.requests >= self.settings.max_inflight for replica in serving):
-            return False
-        head = list(islice(self.queue.in_order(model), reach))
-        ahead = None
-        before = len(decided)
-        for job in head:
-            if self._decide(job, ahead, now):
-                decided.append(job)
-            elif ahead is None and not job.late and not job.pinned:
-                ahead = job
-        return len(decided) - before == reach
-
-    def _first_ahead(self, job: Job) -> Job | None:
-        for other in islice(self.queue.in_order(job.model), 32):
-            if other is job:
-                break
-            if not other.late and not other.pinned:
-                return other
-        return None
-
-    def _decide(self, job: Job, ahead: Job | None, now: float) -> bool:
-        """Place or refuse it, unless it has to wait. `ahead` is the first request held before it."""
-        verdict: Replica | Refusal | None
-        if ahead and self.queue.must_yield(job, ahead):
-            return False
-        if not (able := eligible.able(self.replicas, job)):
-            verdict = NO_REPLICA
-        elif job.weightless:
-            verdict = min(able, key=lambda replica: len(replica.jobs))
+    def _decide(self, pool: Pool, request: Request, ahead: Ahead, now: float) -> bool:
+        """Place or refuse it, unless it has to wait."""
+        decision: Decision
+        if not (able := pool.able(request)):
+            decision = NO_REPLICA
+        elif request.weightless:
+            decision = min(able, key=lambda replica: len(replica.requests))
         else:
-            candidates = eligible.with_room(able, self.settings.max_inflight, now, self._random)
-            verdict = self._policy.place(job, candidates, ahead, now) if candidates else None
-        if verdict is None:
+            rival = None
+            for model, other in ahead.items():
+                if pool.queue.must_yield(request, other):
+                    able = [replica for replica in able if model not in replica.models]
+                elif not rival and any(model in replica.models for replica in able):
+                    rival = other
+            if not (candidates := pool.with_room(able, now)):
+                return False
+            name, request.placement.considered = self.settings.policy, now
+            picker = pool.pickers.get(name) or pool.pickers.setdefault(name, self._make_picker(name, pool.context))
+            decision = picker.pick(request, candidates, rival, now)
+        if isinstance(decision, Hold):
+            request.placement.hold, pool.holding = decision, True
             return False
-        if isinstance(verdict, Refusal):
-            self._refuse(job, verdict, now)
+        if isinstance(decision, Refusal):
+            self._refuse(request, decision, now)
         else:
-            self._send(job, verdict, now)
+            self._send(request, decision, now)
         return True
 
-    def _send(self, job: Job, replica: Replica, now: float) -> None:
-        if job in self.queue:
-            self._leave_queue(job, now, served=True)
-        job.replica, job.policy, job.sent, job.memo = replica, self.settings.policy, now, None
-        job.attempts += 1
-        replica.jobs[job] = None
-        if job.weightless:
+    def _send(self, request: Request, replica: Replica, now: float) -> None:
+        if request in self.waiting:
+            self._leave_queue(request, now, served=True)
+        placement = request.placement
+        placement.replica, placement.policy, placement.sent = replica.name, self.settings.policy, now
+        placement.attempts += 1
+        replica.requests[request], self._placed[request] = None, replica
+        if request.weightless:
             return
-        replica.take(job, now)
-        if job.stream:
-            job.predicted_ttft = job.expected - job.arrived + replica.timeline.delays.usual
-        self._demand[job.model].placed(job)
-        self.peers.changed(job, now)
+        placement.new_tokens = replica.uncached(request)
+        replica.take(request)
+        ttft = self.predictor.sent(request, replica, now)
+        placement.predicted_ttft = ttft if request.stream else None
+        self.peers.changed(request, now)
 
-    def _release(self, job: Job, now: float, output_tokens: int | None) -> bool:
-        replica = job.replica
-        if replica is None or job not in replica.jobs:
+    def _release(self, request: Request, now: float, output_tokens: int | None) -> bool:
+        if not (replica := self._placed.pop(request, None)):
             return False
-        del replica.jobs[job]
-        if not job.weightless:
-            replica.release(job, now, output_tokens)
-            self.peers.ended(job, now, output_tokens)
+        del replica.requests[request]
+        if not request.weightless:
+            self.predictor.ended(request, now, output_tokens)
+            replica.release(request, whole=output_tokens is not None)
+            self.peers.ended(request, now, output_tokens)
         return True
 
-    def _refuse(self, job: Job, refusal: Refusal, now: float) -> Job:
-        if job in self.queue:
-            self._leave_queue(job, now)
-        job.refusal, job.policy, job.memo = refusal, self.settings.policy, None
-        return job
+    def _refuse(self, request: Request, refusal: Refusal, now: float) -> Request:
+        if request in self.waiting:
+            self._leave_queue(request, now)
+        request.placement.refusal, request.placement.policy = refusal, self.settings.policy
+        self.predictor.ended(request, now, None)
+        return request
 
-    def _join_queue(self, job: Job, now: float) -> None:
-        timeouts = (self._class_of(job).queue_timeout, self.settings.queue_timeout, job.slo.ttft, job.slo.e2e)
-        job.deadline = now + next((timeout for timeout in timeouts if timeout is not None), QUEUE_TIMEOUT)
-        self.queue.push(job)
+    def _join_queue(self, pool: Pool, request: Request, now: float) -> None:
+        own, slo = self.settings.class_of(request.service_class).queue_timeout, request.slo
+        timeouts = (own, self.settings.queue_timeout, slo.ttft, slo.e2e, QUEUE_TIMEOUT)
+        request.placement.deadline = now + next(timeout for timeout in timeouts if timeout is not None)
+        self.waiting[request] = pool
+        pool.queue.push(request)
 
-    def _leave_queue(self, job: Job, now: float, served: bool = False) -> None:
-        self.queue.remove(job, served)
-        job.queued += now - job.entered
+    def _leave_queue(self, request: Request, now: float, served: bool = False) -> None:
+        self.waiting.pop(request).queue.remove(request, served)
+        request.placement.queued += now - request.placement.entered
 
-    def _class_of(self, job: Job) -> ServiceClass:
-        return self.settings.classes.get(job.service_class or "", _DEFAULT_CLASS)
+    def _home(self, request: Request) -> Pool:
+        holder = self.replicas.get(request.placement.pinned or "")
+        return self._pool_of.get(min(holder.models, default="") if holder else request.model, self._nowhere)
+
+    def _new_pool(self) -> Pool:
+        queue = Queue()
+        queue.set_shares(self.settings.shares)
+        return Pool(Context(self.settings, queue, self._random, self.predictor, self.policy_errors))
+
+    def _regroup(self) -> None:
+        """A pool lives on, with its queue and its policies' state, as long as one of its names does."""
+        before, self._pool_of, self.pools = self._pool_of, {}, [self._nowhere]
+        for replicas in competing(self.replicas.values()):
+            models = sorted({model for replica in replicas for model in replica.models})
+            kept = (before[model] for model in models if model in before and before[model] not in self.pools)
+            pool = next(kept, None) or self._new_pool()
+            pool.replicas = replicas
+            self.pools.append(pool)
+            self._pool_of |= dict.fromkeys(models, pool)
+        for request, pool in self.waiting.items():
+            if (home := self._home(request)) is not pool:
+                pool.queue.remove(request)
+                home.queue.push(request)
+                self.waiting[request] = home
 
     def _sweep(self, now: float) -> None:
         """Drop what others told us too long ago."""
-        if now - self._last_sweep > 0.25:
+        if now - self._last_sweep > SWEEP:
             self._last_sweep = now
             self.peers.expire(now)
             for replica in self.replicas.values():
-                replica.gauges.expire(now)
+                if now > replica.gauges.expires:
+                    replica.gauges.drop(len(replica.carried))
+
+
+def _note(ahead: Ahead, held: Request) -> None:
+    if not held.placement.hold.late and not held.placement.pinned:
+        ahead.setdefault(held.model, held)

@@ -1,5 +1,12 @@
 """The error that is the user's to fix."""
 
+from difflib import get_close_matches
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the fix, and is shown without a traceback."""
+
+
+def suggestion(word: str, known: list[str]) -> str:
+    close = get_close_matches(word.lower(), known, n=1, cutoff=0.7)
+    return f"did you mean {close[0]}?" if close else f"use one of: {', '.join(known)}"

@@ -10,14 +10,18 @@ from math import inf
 
 import msgspec
 
-from gateway.core.aims import set_aims
-from gateway.core.job import Job
+from gateway.core.policy import Predictor
 from gateway.core.replica import Replica
+from gateway.core.request import Placement, Request
 from gateway.core.slo import Slo
 
 REPORT_INTERVAL = 0.01
 FULL_INTERVAL = 1.0
 PEER_LIFE = 3.0  # seconds of silence after which a gateway's load is dropped
+FRESH = 0.1  # a prefill that ended more seconds than this before it was heard of took none of the time now observed
+_AS_ASKED = ("model", "prompt_tokens", "block_tokens", "max_tokens", "choices", "stream", "generates")
+
+Followed = dict[int, tuple[Request, Replica]]  # by the other gateway's id
 
 
 class Flight(msgspec.Struct, array_like=True, gc=False):
@@ -50,27 +54,27 @@ class Report(msgspec.Struct):
 
 
 class Peers:
-    def __init__(self, gateway: int, replicas: Mapping[str, Replica]) -> None:
+    def __init__(self, gateway: int, replicas: Mapping[str, Replica], predictor: Predictor) -> None:
         self.gateway = gateway
-        self._replicas = replicas
-        self._ids: dict[Job, int] = {}
+        self._replicas, self._predictor = replicas, predictor
+        self._ids: dict[Request, int] = {}
         self._next_id = count()
-        self._changed: dict[Job, None] = {}
+        self._changed: dict[Request, None] = {}
         self._ended: list[tuple[int, int | None]] = []
         self._last_report = self._last_full = -inf
         self._heard: dict[int, float] = {}
-        self._theirs: dict[int, dict[int, Job]] = {}
+        self._theirs: dict[int, Followed] = {}
 
     def __len__(self) -> int:
         return len(self._heard)
 
-    def changed(self, job: Job, now: float) -> None:
+    def changed(self, request: Request, now: float) -> None:
         if now - self._last_report < PEER_LIFE:  # else nobody is collecting reports
-            self._changed[job] = None
+            self._changed[request] = None
 
-    def ended(self, job: Job, now: float, output_tokens: int | None) -> None:
-        self._changed.pop(job, None)
-        number = self._ids.pop(job, None)
+    def ended(self, request: Request, now: float, output_tokens: int | None) -> None:
+        self._changed.pop(request, None)
+        number = self._ids.pop(request, None)
         if number is not None and now - self._last_report < PEER_LIFE:
             self._ended.append((number, output_tokens))
 
@@ -80,10 +84,10 @@ class Peers:
         full = now - self._last_full >= FULL_INTERVAL
         if full:
             self._last_full = now
-            self._changed = {job: None for r in self._replicas.values() for job in r.jobs if not job.weightless}
+            self._changed = {each: None for r in self._replicas.values() for each in r.carried if not each.remote}
         elif not self._changed and not self._ended:
             return None
-        report = Report(self.gateway, full, [self._describe(job, now) for job in self._changed], self._ended)
+        report = Report(self.gateway, full, [self._describe(request, now) for request in self._changed], self._ended)
         self._changed, self._ended = {}, []
         return report
 
@@ -96,77 +100,56 @@ class Peers:
             if flight.replica in self._replicas:
                 self._follow(theirs, flight, now)
         for number, output_tokens in report.ended:
-            _drop(theirs, number, now, output_tokens)
+            self._drop(theirs, number, now, output_tokens)
         if report.full:
             for number in theirs.keys() - {flight.id for flight in report.flights}:
-                _drop(theirs, number, now)
+                self._drop(theirs, number, now)
 
     def expire(self, now: float) -> None:
         for gateway in [gateway for gateway, heard in self._heard.items() if now - heard > PEER_LIFE]:
             del self._heard[gateway]
             theirs = self._theirs.pop(gateway)
             for number in list(theirs):
-                _drop(theirs, number, now)
+                self._drop(theirs, number, now)
 
-    def _describe(self, job: Job, now: float) -> Flight:
-        assert job.replica
-        known = job in self._ids
+    def _describe(self, request: Request, now: float) -> Flight:
+        placement, known, decoding = request.placement, request in self._ids, self._predictor.decoding(request)
+        assert placement.replica
         return Flight(
-            id=self._ids[job] if known else self._ids.setdefault(job, next(self._next_id)),
-            replica=job.replica.name,
-            model=job.model,
-            age=now - job.arrived,
-            sent_age=now - job.sent,
-            first_age=None if job.first is None else now - job.first,
-            made=0.0 if job.first is None else job.replica.timeline.made(job),
-            prompt_tokens=job.prompt_tokens,
-            new_tokens=job.new_tokens,
-            blocks=[] if known else list(job.blocks),
-            block_tokens=job.block_tokens,
-            max_tokens=job.max_tokens,
-            choices=job.choices,
-            stream=job.stream,
-            generates=job.generates,
-            priority=job.priority,
-            slo=(job.slo.ttft, job.slo.tpot, job.slo.e2e),
+            id=self._ids[request] if known else self._ids.setdefault(request, next(self._next_id)),
+            replica=placement.replica,
+            age=now - request.arrived,
+            sent_age=now - placement.sent,
+            first_age=now - decoding[0] if decoding else None,
+            made=decoding[1] if decoding else 0.0,
+            new_tokens=placement.new_tokens,
+            blocks=[] if known else list(request.blocks),
+            priority=placement.priority,
+            slo=(request.slo.ttft, request.slo.tpot, request.slo.e2e),
+            **{name: getattr(request, name) for name in _AS_ASKED},
         )
 
-    def _follow(self, theirs: dict[int, Job], flight: Flight, now: float) -> None:
-        job = theirs.get(flight.id)
-        if job is None:
-            job = theirs[flight.id] = _remote_job(flight, now)
-            set_aims(job, Slo(*flight.slo))
-            job.replica = self._replicas[flight.replica]
-            job.replica.take(job, now)
-        if job.replica and job.first is None and flight.first_age is not None:
-            timeline = job.replica.timeline
-            job.events = round(flight.made * job.choices / timeline.tokens_per_chunk)
-            timeline.first_token(job, now)
-            job.first = now - flight.first_age
-            if job.stream:
-                job.paced_from = job.first
+    def _follow(self, theirs: Followed, flight: Flight, now: float) -> None:
+        if flight.id not in theirs:
+            request, replica = theirs[flight.id] = _remote_request(flight, now), self._replicas[flight.replica]
+            replica.take(request)
+            self._predictor.sent(request, replica, now)
+        if flight.first_age is not None:
+            request, replica = theirs[flight.id]
+            self._predictor.first_token(request, now, (now - flight.first_age, flight.made))
+            replica.prefilled(request)
+
+    def _drop(self, theirs: Followed, number: int, now: float, output_tokens: int | None = None) -> None:
+        if number in theirs:
+            request, replica = theirs.pop(number)
+            self._predictor.ended(request, now, output_tokens)
+            replica.release(request, whole=output_tokens is not None)
 
 
-def _remote_job(flight: Flight, now: float) -> Job:
-    return Job(
-        remote=True,
-        arrived=now - flight.age,
-        sent=now - flight.sent_age,
-        model=flight.model,
-        prompt_tokens=flight.prompt_tokens,
-        # A prefill that ended before this gateway heard of it took none of the time now being observed.
-        new_tokens=flight.new_tokens if (flight.first_age or 0.0) < 0.1 else 0,
-        blocks=flight.blocks,
-        block_tokens=flight.block_tokens,
-        max_tokens=flight.max_tokens,
-        choices=flight.choices,
-        stream=flight.stream,
-        generates=flight.generates,
-        priority=flight.priority,
+def _remote_request(flight: Flight, now: float) -> Request:
+    new_tokens = flight.new_tokens if (flight.first_age or 0.0) < FRESH else 0
+    placed = Placement(
+        sent=now - flight.sent_age, new_tokens=new_tokens, priority=flight.priority, slo=Slo(*flight.slo)
     )
-
-
-def _drop(theirs: dict[int, Job], number: int, now: float, output_tokens: int | None = None) -> None:
-    job = theirs.pop(number, None)
-    if job and job.replica:
-        job.replica.release(job, now, output_tokens)
+    asked = {name: getattr(flight, name) for name in _AS_ASKED}
+    return Request(remote=True, arrived=now - flight.age, blocks=flight.blocks, placement=placed, **asked)

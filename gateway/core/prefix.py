@@ -64,8 +64,12 @@ class PrefixIndex:
         while len(self._ages) > 1 and (len(self._age_of) > room or len(self._ages) > 8 * AGES):
             oldest = self._ages.popleft()
             for block in oldest:
-                if self._age_of[block] is oldest:
+                if self._age_of.get(block) is oldest:
                     del self._age_of[block]
+
+    def discard(self, tail: Sequence[int]) -> None:
+        for block in tail:
+            self._age_of.pop(block, None)
 
     def clear(self) -> None:
         self._age_of, self._ages = {}, deque([set()])

@@ -1,25 +1,21 @@
 """One replica as the gateway sees it: its own requests, other gateways', and what a scrape adds."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
 from math import inf
-from typing import TYPE_CHECKING
 
-from gateway.core.gauges import Gauges, Load
-from gateway.core.job import Job
+from gateway.core.gauges import Gauges
 from gateway.core.prefix import PrefixIndex
-from gateway.core.timeline import Timeline
-
-if TYPE_CHECKING:
-    from gateway.core.outlook import Outlook
+from gateway.core.request import Request
 
 CACHE_SHARE = 0.9  # of the KV cache that holds prompts; outputs take the rest
 ASSUMED_CACHE = 500_000  # tokens, for a replica that does not report its KV size
 
 
 class Replica:
-    def __init__(self, name: str) -> None:
+    """A policy may rely on `url`, `inflight`, `waiting`, `kv_usage` and `cached_tokens`."""
+
+    def __init__(self, name: str, on_models: Callable[[], None]) -> None:
         self.name = name
         self.models: frozenset[str] = frozenset()
         self.kv_tokens: int | None = None
@@ -27,75 +23,96 @@ class Replica:
         self.usable = True
         self.draining = False
         self.eased = -inf  # when it came back into rotation
-        self.jobs: dict[Job, None] = {}  # this gateway's, in flight
-        self.timeline = Timeline()
+        self.requests: dict[Request, None] = {}  # this gateway's, in flight
+        self.carried: dict[Request, int] = {}  # every gateway's that give it work, with the blocks each found cached
+        self.sequences = 0  # their choices
+        self.pending = 0  # their uncached tokens that are not prefilled yet
+        self.shared_tokens = 0  # of their prompts, those that lie in another's KV
         self.prefixes = PrefixIndex(ASSUMED_CACHE)
-        self.gauges = Gauges(self.timeline)
-        self.outlook: Outlook | None = None  # kept here for `slack`, so that it leaves with the replica
+        self.gauges = Gauges()
+        self._on_models = on_models
+        self._promised: dict[Request, int] = {}  # not prefilled yet: where its blocks begin that are only expected
         self._sharers: dict[int, tuple[int, int]] = {}  # a cached prefix's last hash: (requests on it, its tokens)
-        self._shared_tokens = 0
-
-    def update(
-        self, models: Iterable[str], kv_tokens: int | None, max_model_len: int | None, prefix_caching: bool = True
-    ) -> None:
-        self.models, self.kv_tokens, self.max_model_len = frozenset(models), kv_tokens, max_model_len
-        self.prefixes.capacity = CACHE_SHARE * (kv_tokens or ASSUMED_CACHE) if prefix_caching else 0
-
-    def forget(self) -> None:
-        """The engine has restarted: its cache is empty."""
-        self.prefixes.clear()
-        self.gauges.drop()
 
     @property
-    def load(self) -> Load | None:
-        """The last scrape."""
-        return self.gauges.load
+    def url(self) -> str:
+        return self.name
 
     @property
     def inflight(self) -> int:
         """Requests on it, whoever sent them."""
-        return self.timeline.requests + self.timeline.strangers
+        return len(self.carried) + self.gauges.bypassing
 
     @property
-    def kv_used(self) -> float:
-        """KV tokens in use, with a prefix that several requests share counted once."""
-        state = self.gauges.state_tokens * self.timeline.sequences
-        return self.timeline.context - self._shared_tokens + state + self.gauges.stranger_tokens
+    def waiting(self) -> int:
+        """Requests in the engine's own queue."""
+        return round(self.gauges.waiting)
 
-    def uncached(self, job: Job) -> int:
-        """Tokens of this prompt that it would have to compute."""
-        return _tokens_after(job, self.prefixes.match(job.blocks))
+    @property
+    def kv_usage(self) -> float:
+        """The share of its KV cache in use at the last scrape; 0 if it does not say."""
+        return self.gauges.load.kv_usage or 0.0 if self.gauges.load else 0.0
 
-    def take(self, job: Job, now: float) -> None:
-        matched = self.prefixes.match(job.blocks)
-        if not job.remote:
-            job.new_tokens = _tokens_after(job, matched)
-        job.shared = job.blocks[matched - 1] if matched else None
-        if job.shared is not None:
-            count, tokens = self._sharers.get(job.shared) or (0, max(job.prompt_tokens - job.new_tokens, 0))
-            self._sharers[job.shared] = (count + 1, tokens)
-            self._shared_tokens += tokens if count else 0
-        self.prefixes.add(job.blocks, job.block_tokens)
-        self.timeline.send(job, now)
-        self.gauges.sent()
+    def cached_tokens(self, request: Request) -> int:
+        """Tokens of this prompt that it probably holds."""
+        return min(int(self.prefixes.match(request.blocks) * request.block_tokens), request.prompt_tokens)
 
-    def release(self, job: Job, now: float, output_tokens: int | None) -> None:
-        if job.shared is not None:
-            count, tokens = self._sharers.pop(job.shared)
+    def uncached(self, request: Request) -> int:
+        """The last token is always computed."""
+        return max(request.prompt_tokens - self.cached_tokens(request), 1)
+
+    def update(
+        self, models: Iterable[str], kv_tokens: int | None, max_model_len: int | None, prefix_caching: bool = True
+    ) -> None:
+        before = self.models
+        self.models, self.kv_tokens, self.max_model_len = frozenset(models), kv_tokens, max_model_len
+        self.prefixes.capacity = CACHE_SHARE * (kv_tokens or ASSUMED_CACHE) if prefix_caching else 0
+        if self.models != before:
+            self._on_models()
+
+    def forget(self) -> None:
+        """The engine has restarted: its cache is empty."""
+        self.prefixes.clear()
+        self.gauges.drop(len(self.carried))
+
+    def take(self, request: Request) -> None:
+        new_tokens = request.placement.new_tokens
+        matched = self.carried[request] = self._promised[request] = self.prefixes.match(request.blocks)
+        if matched:
+            edge = request.blocks[matched - 1]
+            count, tokens = self._sharers.get(edge) or (0, max(request.prompt_tokens - new_tokens, 0))
+            self._sharers[edge] = (count + 1, tokens)
+            self.shared_tokens += tokens if count else 0
+        self.prefixes.add(request.blocks, request.block_tokens)
+        self.pending += new_tokens
+        self.sequences += request.choices
+        self.gauges.sent(self.sequences)
+
+    def prefilled(self, request: Request) -> None:
+        if self._promised.pop(request, None) is not None:
+            self.pending -= request.placement.new_tokens
+
+    def release(self, request: Request, *, whole: bool) -> None:
+        if matched := self.carried.pop(request):
+            edge = request.blocks[matched - 1]
+            count, tokens = self._sharers.pop(edge)
             if count > 1:
-                self._sharers[job.shared] = (count - 1, tokens)
-                self._shared_tokens -= tokens
-        self.timeline.end(job, now, output_tokens)
+                self._sharers[edge] = (count - 1, tokens)
+                self.shared_tokens -= tokens
+        if not whole and request in self._promised:
+            self._roll_back(request)
+        self.prefilled(request)
+        self.sequences -= request.choices
         self.gauges.ended()
 
-    def scraped(self, load: Load, now: float) -> None:
-        self.timeline.advance(now)
-        extra_kv = None
-        if load.kv_usage is not None and self.kv_tokens:
-            extra_kv = load.kv_usage * self.kv_tokens - (self.timeline.context - self._shared_tokens)
-        self.gauges.read(load, extra_kv, now)
-
-
-def _tokens_after(job: Job, cached_blocks: int) -> int:
-    """The last token is always computed."""
-    return max(job.prompt_tokens - int(cached_blocks * job.block_tokens), 1)
+    def _roll_back(self, request: Request) -> None:
+        """It never filled its blocks. Those that others here have too are now theirs to fill."""
+        blocks = request.blocks
+        start = kept = self._promised[request]
+        for other in self.carried:
+            theirs, most = other.blocks, min(len(blocks), len(other.blocks))
+            if start < most and theirs[start] == blocks[start]:
+                kept = max(kept, bisect_left(range(most), True, start, key=lambda at: theirs[at] != blocks[at]))
+                if other in self._promised:
+                    self._promised[other] = min(self._promised[other], start)
+        self.prefixes.discard(blocks[kept:])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gateway import DEFAULT_POLICY
 from gateway.core.slo import Slo
 
 Shedding = Literal["goodput", "size-blind"]
@@ -18,21 +19,27 @@ class ServiceClass:
     queue_timeout: float | None = None
 
 
+_NO_CLASS = ServiceClass()
+
+
 @dataclass(frozen=True, slots=True)
 class Settings:
-    policy: str = "slack"
+    policy: str = DEFAULT_POLICY
     slo: Slo = field(default_factory=Slo)
     model_slos: Mapping[str, Slo] = field(default_factory=dict)
     classes: Mapping[str, ServiceClass] = field(default_factory=dict)
+    shares: Mapping[str | None, float] = field(default_factory=dict)  # tenants' weights in the queue; else 1
     shedding: Shedding = "goodput"
     max_inflight: int = 8192  # per replica
     max_queue: int = 4096
     max_queued_bytes: int = 1 << 30
     queue_timeout: float | None = None  # None takes the request's TTFT or E2E limit, else 30 s
 
+    def class_of(self, name: str | None) -> ServiceClass:
+        return self.classes.get(name or "", _NO_CLASS)
+
     def slo_for(self, model: str | None, service_class: str | None) -> Slo:
         """The class's SLO, else the model's, else the gateway's."""
-        chosen = self.classes.get(service_class) if service_class else None
-        if chosen and chosen.slo is not None:
-            return chosen.slo
+        if (slo := self.class_of(service_class).slo) is not None:
+            return slo
         return self.model_slos.get(model, self.slo) if model else self.slo

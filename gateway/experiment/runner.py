@@ -158,5 +158,5 @@ class Experiments:
 
 
 def unfinished_arrivals(dispatcher: Dispatcher) -> Iterator[float]:
-    jobs = chain(dispatcher.queue, *(replica.jobs for replica in dispatcher.replicas.values()))
-    return (job.arrived for job in jobs)
+    requests = chain(dispatcher.waiting, *(replica.requests for replica in dispatcher.replicas.values()))
+    return (request.arrived for request in requests)

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import msgspec
 
-from gateway.core.policies import check_policy
 from gateway.experiment.history import Experiment, History, Status
 from gateway.experiment.switchback.ledger import Ledger
+from gateway.policies.loading import known_policy
 
 if TYPE_CHECKING:
     from gateway.fleet.link import RedisLink
@@ -66,7 +66,7 @@ class Store:
             try:
                 status = _decode(row, Status)
                 for arm in status.plan.arms:
-                    check_policy(arm.policy)
+                    known_policy(arm.policy)
             except ValueError as error:
                 self._pass_over(id, error)
             else:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from gateway.background import Background
 from gateway.core.dispatcher import Dispatcher
-from gateway.core.replica import Replica
+from gateway.core.request import Request
 from gateway.fleet.backend import Backend, Source
 from gateway.fleet.health import in_rotation
 from gateway.fleet.member import Member, ReplicaStatus
@@ -27,7 +27,8 @@ Failure = Literal["connect", "reset", "error", "overload", "stall", "model"]
 
 class Fleet:
     def __init__(self, dispatcher: Dispatcher, background: Background, stall_timeout: float = 30.0) -> None:
-        self.stalls = Stalls(stall_timeout, self._refresh, background)
+        self.abandon: Callable[[Request, str], None] = lambda request, reason: None  # the data path's
+        self.stalls = Stalls(stall_timeout, self._refresh, background, lambda *args: self.abandon(*args))
         self.on_departure: list[Callable[[str], None]] = []
         self._dispatcher, self._background = dispatcher, background
         self._sources: dict[str, Source] = {}
@@ -79,18 +80,18 @@ class Fleet:
     def status(self) -> list[ReplicaStatus]:
         return [member.status() for member in self._members.values()]
 
-    def backend(self, replica: Replica) -> Backend:
-        return self._members[replica.name].backend
+    def backend(self, replica: str) -> Backend:
+        return self._members[replica].backend
 
-    def succeeded(self, replica: Replica) -> None:
-        if member := self._members.get(replica.name):
+    def succeeded(self, replica: str) -> None:
+        if member := self._members.get(replica):
             member.health.succeeded()
             member.progress.advance(monotonic())
 
-    def failed(self, replica: Replica, kind: Failure) -> None:
-        member = self._members.get(replica.name)
+    def failed(self, replica: str, kind: Failure) -> None:
+        member = self._members.get(replica)
         # Overload is no fault in a replica that has our other requests. An empty one is paused or taken by others.
-        if member is None or (kind == "overload" and len(replica.jobs) > 1):
+        if member is None or (kind == "overload" and len(member.replica.requests) > 1):
             return
         if kind == "model":
             self._relisting.next_round()
@@ -115,7 +116,7 @@ class Fleet:
         self._enlist()
         self._rotate()
         for member in list(self._members.values()):
-            if member.leaving and member.replica.draining and not member.replica.jobs:
+            if member.leaving and member.replica.draining and not member.replica.requests:
                 self._remove(member)
         self._models = {model for member in self._members.values() for model in member.replica.models}
 

@@ -90,7 +90,7 @@ class Member:
             usable=self.serving,
             reason=self.health.reason,
             models=self.models,
-            inflight=len(self.replica.jobs),
+            inflight=len(self.replica.requests),
             running=page.running,
             waiting=page.waiting,
             kv_usage=page.kv_usage,

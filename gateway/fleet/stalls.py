@@ -11,7 +11,7 @@ from time import monotonic
 import msgspec
 
 from gateway.background import Background
-from gateway.core.job import Job
+from gateway.core.request import Request
 from gateway.fleet.member import Member
 from gateway.fleet.probe import Prober, ProbeResult
 
@@ -28,15 +28,22 @@ TRIALS: dict[str, dict[str, object]] = {
 
 
 class Stalls:
-    def __init__(self, timeout: float, changed: Callable[[], None], background: Background) -> None:
+    def __init__(
+        self,
+        timeout: float,
+        changed: Callable[[], None],
+        background: Background,
+        abandon: Callable[[Request, str], None],
+    ) -> None:
         self.timeout = timeout
-        self._changed, self._background = changed, background
+        self._changed, self._background, self._abandon = changed, background, abandon
         self._examining: dict[Member, asyncio.Task[None]] = {}
 
     def check(self, member: Member, prober: Prober, others: Collection[Member], now: float) -> None:
         stalled = _stalled_for(member, now)
         if stalled > RESCUE_AFTER and member.health.state == "down":
-            _rescue(member, others)
+            for request in _rescuable(member, others):
+                self._abandon(request, "replica_dead")
         if stalled > self.timeout:
             self._begin(member, prober)
 
@@ -68,9 +75,9 @@ class Stalls:
             return
         member.health.froze(f"nothing advanced for {self.timeout:g} s and {evidence}")
         self._changed()
-        for job in _held(member):
-            if not job.events:
-                job.owner.abandon("replica_frozen")
+        for request in _held(member):
+            if not request.progress.events:
+                self._abandon(request, "replica_frozen")
         await self._await_thaw(member, prober, patience)
 
     async def _evidence(self, member: Member, prober: Prober, patience: float) -> str | None:
@@ -100,29 +107,29 @@ class Stalls:
             self._changed()
 
 
-def _held(member: Member) -> list[Job]:
+def _held(member: Member) -> list[Request]:
     """The requests that wait on the engine. One whose client has stopped reading waits on the client."""
-    return [job for job in member.replica.jobs if not job.weightless and not job.owner.paused]
+    return [request for request in member.replica.requests if not request.weightless and not request.progress.paused]
 
 
 def _stalled_for(member: Member, now: float) -> float:
     progress = member.progress
-    if not member.replica.jobs:
+    if not member.replica.requests:
         progress.hold(None)
         return 0.0
     if now - progress.advanced < FRESH:
         return 0.0
-    jobs = _held(member)
-    progress.advance(max((job.last_event for job in jobs if job.events), default=0.0))
-    progress.hold(jobs[0].sent if jobs else None)
+    held = _held(member)
+    progress.advance(max((request.progress.last_event for request in held if request.progress.events), default=0.0))
+    progress.hold(held[0].placement.sent if held else None)
     return progress.stalled_for(now)
 
 
-def _rescue(member: Member, others: Collection[Member]) -> None:
+def _rescuable(member: Member, others: Collection[Member]) -> list[Request]:
     elsewhere = {model for other in others if other.serving for model in other.replica.models}
-    for job in list(member.replica.jobs):
-        if not job.events and not job.pinned and job.model in elsewhere:
-            job.owner.abandon("replica_dead")
+    return [
+        r for r in member.replica.requests if not r.progress.events and not r.placement.pinned and r.model in elsewhere
+    ]
 
 
 async def _health_generate(member: Member, prober: Prober, patience: float) -> ProbeResult:

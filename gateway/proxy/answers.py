@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import msgspec
 
 from gateway.access.access import ANYONE
-from gateway.core.job import Refusal
+from gateway.core.request import Refusal
 from gateway.proxy.dialects.base import Dialect
 from gateway.proxy.request import HttpRequest
 from gateway.proxy.routes import OPENAI

@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from gateway.core.job import Refusal, Usage
+from gateway.core.request import Refusal, Usage
 from gateway.proxy import headers
 from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
 from gateway.proxy.headers import Header
@@ -104,7 +104,8 @@ class Attempt:
                 self._start_response()
                 self._client.write(meter.release_preamble())
             return
-        heard, replica = self._heard, self._exchange.call.job.replica
+        heard = self._heard
+        replica = self._exchange.proxy.dispatcher.replicas.get(self._exchange.call.job.placement.replica or "")
         if meter:
             # vLLM goes on sending keep-alive comments when its engine has frozen.
             heard = max(heard, meter.last or meter.heard, meter.heard if replica and replica.usable else 0.0)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gateway.access.tenant import Tenant
-from gateway.core.job import Job
 from gateway.core.prefix import BLOCK_BYTES
+from gateway.core.request import Request
 from gateway.proxy.body import Body, is_true
 from gateway.proxy.form import read_form
 from gateway.proxy.limits import Rejected
@@ -28,12 +29,13 @@ AUDIO_BYTES_PER_TOKEN = 640  # 16 kHz PCM at Whisper's 50 frames a second
 
 
 class Call(Struct):
-    job: Job
+    job: Request
     body: bytes | bytearray
     prompt_bytes: int = 0  # what `job.blocks` stands for
     hide_usage: bool = False  # the gateway asked for usage and the client did not
     names_itself: bool = False  # its body has a request id, which a header would override
     stores: bool = False
+    pinned: str | None = None
     transcript: Transcript | None = None
     other_places: list[str] = field(default_factory=list)  # replicas that may hold the response it refers to
 
@@ -47,7 +49,7 @@ def prepare(proxy: Proxy, request: HttpRequest, route: Route, tenant: Tenant, no
     """Raises Rejected."""
     if request.header.get(b"content-encoding", b"identity").lower() != b"identity":
         raise Rejected(415, "bad_encoding", "A request body with a Content-Encoding is not supported; send it plain.")
-    job = Job(
+    job = Request(
         arrived=now,
         model="",
         prompt_tokens=0,
@@ -56,7 +58,6 @@ def prepare(proxy: Proxy, request: HttpRequest, route: Route, tenant: Tenant, no
         generates=route.generates,
         weightless=route.weightless,
         tenant=tenant.name,
-        share=tenant.share,
         service_class=tenant.service_class,
     )
     call = Call(job, request.body)
@@ -71,24 +72,24 @@ def prepare(proxy: Proxy, request: HttpRequest, route: Route, tenant: Tenant, no
 
 def _read_json(proxy: Proxy, call: Call, tenant: Tenant, route: Route, body: Body) -> None:
     job = call.job
-    job.model = _find_model(proxy, tenant, body.get("model"))
+    call.job = job = replace(call.job, model=_find_model(proxy, tenant, body.get("model")))
     for name in ENGINE_CONTROLS.intersection(body.fields):
         body.remove(name)
     if not route.weightless:
         _size_prompt(proxy, call, Prompt(body, route.prompt), _salt(tenant, body))
     if route.generates:
-        job.stream = is_true(body.get("stream"))
+        call.job = job = replace(call.job, stream=is_true(body.get("stream")))
         for name in LENGTH_CAPS:
             if name in body.fields:
-                job.max_tokens = job.max_tokens or body.number(name) or None
-        job.choices = min(job.choices * (body.number("n") or 1), MOST_CHOICES)
+                call.job = job = replace(call.job, max_tokens=job.max_tokens or body.number(name) or None)
+        call.job = job = replace(call.job, choices=min(job.choices * (body.number("n") or 1), MOST_CHOICES))
     if job.stream and route.optional_usage:
         _ask_for_usage(call, route, body, resumable=proxy.limits.resume_streams and can_resume(route, body))
     if route is CREATE_RESPONSE:
         call.stores = body.get("store") is not False
         if isinstance(previous := body.get("previous_response_id"), str) and previous:
             _pin(proxy, call, tenant, previous)
-            job.text_bytes = 0  # its usage will count the earlier turns too
+            call.job = job = replace(call.job, text_bytes=0)  # its usage will count the earlier turns too
     call.names_itself = "request_id" in body.fields
     call.body = body.encode()
 
@@ -97,9 +98,9 @@ def _read_upload(proxy: Proxy, call: Call, tenant: Tenant, content_type: bytes) 
     fields, job = read_form(content_type, bytes(call.body)), call.job
     if controls := fields.keys() & ENGINE_CONTROLS:
         raise Rejected(400, "engine_control", f"Clients may not set `{min(controls)}`.")
-    job.model = _find_model(proxy, tenant, fields.get("model"))
-    job.stream = is_true(fields.get("stream"))
-    job.prompt_tokens = job.body_bytes // AUDIO_BYTES_PER_TOKEN + 1
+    call.job = job = replace(call.job, model=_find_model(proxy, tenant, fields.get("model")))
+    call.job = job = replace(call.job, stream=is_true(fields.get("stream")))
+    call.job = job = replace(call.job, prompt_tokens=job.body_bytes // AUDIO_BYTES_PER_TOKEN + 1)
 
 
 def _find_model(proxy: Proxy, tenant: Tenant, name: Any) -> str:
@@ -127,14 +128,18 @@ def _salt(tenant: Tenant, body: Body) -> str:
 def _size_prompt(proxy: Proxy, call: Call, prompt: Prompt, salt: str) -> None:
     job = call.job
     estimate = proxy.dispatcher.sizes.estimate(job.model, prompt.text_bytes)
-    job.prompt_tokens = max(estimate + len(prompt.token_ids) + prompt.media * MEDIA_TOKENS, 1)
-    job.choices = prompt.sequences
+    call.job = job = replace(
+        call.job, prompt_tokens=max(estimate + len(prompt.token_ids) + prompt.media * MEDIA_TOKENS, 1)
+    )
+    call.job = job = replace(call.job, choices=prompt.sequences)
     if not (prompt.media or prompt.token_ids):
-        job.text_bytes = prompt.text_bytes
+        call.job = job = replace(call.job, text_bytes=prompt.text_bytes)
     if prompt.data:
         call.prompt_bytes = len(prompt.data)
-        job.blocks = proxy.hasher.chain(f"{job.model}\0{salt}".encode(), prompt.data[:MOST_HASHED])
-        job.block_tokens = job.prompt_tokens * min(BLOCK_BYTES / call.prompt_bytes, 1.0)
+        call.job = job = replace(
+            call.job, blocks=proxy.hasher.chain(f"{job.model}\0{salt}".encode(), prompt.data[:MOST_HASHED])
+        )
+        call.job = job = replace(call.job, block_tokens=job.prompt_tokens * min(BLOCK_BYTES / call.prompt_bytes, 1.0))
 
 
 def _ask_for_usage(call: Call, route: Route, body: Body, *, resumable: bool) -> None:
@@ -159,5 +164,5 @@ def _pin(proxy: Proxy, call: Call, tenant: Tenant, response_id: str) -> None:
         replica for replica in proxy.dispatcher.replicas.values() if not job.model or job.model in replica.models
     ]
     first, *others = proxy.stored.places(response_id, tenant, replicas)
-    job.pinned, call.other_places = first.name, [replica.name for replica in others]
-    job.model = job.model or max(first.models, key=tenant.allows)
+    call.pinned, call.other_places = first.name, [replica.name for replica in others]
+    call.job = job = replace(call.job, model=job.model or max(first.models, key=tenant.allows))

@@ -57,11 +57,15 @@ class Client(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.paused, self._since, self._backlog = True, monotonic(), self.transport.get_write_buffer_size()
+        if self.exchange and self.exchange.job:
+            self.exchange.job.progress.paused = True
         if self.exchange and self.exchange.attempt:
             self.exchange.attempt.pause()
 
     def resume_writing(self) -> None:
         self.paused, self._since = False, monotonic()
+        if self.exchange and self.exchange.job:
+            self.exchange.job.progress.paused = False
         if self.exchange and self.exchange.attempt:
             self.exchange.attempt.resume()
         else:

@@ -6,8 +6,8 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from gateway.access.access import ANYONE
-from gateway.core.job import Job, Refusal, Usage
 from gateway.core.record import Outcome
+from gateway.core.request import Refusal, Request, Usage
 from gateway.fleet.fleet import Failure
 from gateway.proxy import answers, headers
 from gateway.proxy.attempt import Attempt
@@ -47,7 +47,7 @@ class Exchange:
         self.tenant = request.tenant or ANYONE
         self.id = headers.request_id(request.header.get(b"x-request-id"))
         self.prepared = self.ended = False
-        self.job: Job | None = None  # once the dispatcher has it
+        self.job: Request | None = None  # once the dispatcher has it
         self.committed = False  # the client has output, so the request cannot start over
         self.status: int | None = None
         self.meter: Meter | None = None
@@ -79,25 +79,25 @@ class Exchange:
         if refusal := proxy.access.admit(self.tenant, job.model, job.prompt_tokens, now):
             self.refuse(refusal)
             return
-        self.job, job.owner = job, self
+        self.job, proxy.exchanges[job] = job, self
         self.request.body = bytearray()  # the call has it now
-        proxy.dispatch(proxy.dispatcher.arrive(job, now))
+        proxy.dispatch(proxy.dispatcher.arrive(job, now, call.pinned))
 
     def decided(self) -> None:
         """The dispatcher has placed or refused it."""
         proxy, request, call, job = self.proxy, self.request, self.call, self.call.job
-        if job.replica is None:
-            assert job.refusal
-            (self.fail if job.attempts else self.refuse)(job.refusal)
+        if job.placement.replica is None:
+            assert job.placement.refusal
+            (self.fail if job.placement.attempts else self.refuse)(job.placement.refusal)
             return
         lines = headers.to_replica(request.headers, traced=self.trace is not None)
         if self.trace:
             lines += self.trace.attempt(job)
         if not call.names_itself or b"x-request-id" in request.header:
             lines += headers.own(self.id)
-        backend = proxy.fleet.backend(job.replica)
+        backend = proxy.fleet.backend(job.placement.replica)
         # A retry gets a new connection: if one idle socket had been closed, the next may have been too.
-        self.attempt = Attempt(self, proxy.pool.take(backend, fresh=job.attempts > 1))
+        self.attempt = Attempt(self, proxy.pool.take(backend, fresh=job.placement.attempts > 1))
         head = request_head(backend, request.method, request.target, lines, len(call.body))
         self.attempt.upstream.send(self.attempt, [head, call.body], proxy.limits.connect_timeout)
 
@@ -113,8 +113,8 @@ class Exchange:
         job = self.call.job
         self.commit()
         self._remember(self.meter.id if self.meter else None)
-        if job.events:
-            self.proxy.dispatch(self.proxy.dispatcher.first_token(job, job.last_event))
+        if job.progress.events:
+            self.proxy.dispatch(self.proxy.dispatcher.first_token(job, job.progress.last_event))
 
     def commit(self) -> None:
         self.committed = True
@@ -127,7 +127,7 @@ class Exchange:
         return headers.own(self.id, self.job)
 
     def blame(self, reason: str) -> None:
-        attempt, replica = self.attempt, self.call.job.replica
+        attempt, replica = self.attempt, self.call.job.placement.replica
         if attempt and replica and not attempt.condemned:
             attempt.condemned = True  # first, since the fleet may answer by abandoning the replica's requests
             if reason in BLAME:
@@ -137,7 +137,7 @@ class Exchange:
         """The attempt has failed. Whether another follows; if not, the caller must tell the client."""
         call, meter = self.call, self.meter
         self.blame(reason)
-        if call.job.attempts >= self.proxy.limits.max_attempts:
+        if call.job.placement.attempts >= self.proxy.limits.max_attempts:
             return False
         if self.committed:
             rest = call.transcript.continuation() if call.transcript and meter and not meter.finished else None
@@ -151,24 +151,20 @@ class Exchange:
         """The replica does not hold the stored response. Whether another may."""
         if not self.call.other_places:
             return False
-        self.call.job.pinned = self.call.other_places.pop()
+        self.call.pinned = self.call.other_places.pop()
         self._move("response_not_found")
         return True
 
     def _move(self, reason: str) -> None:
         self._hang_up()
         self.proxy.telemetry.retried(self.call.job, reason, self.trace)
-        self.proxy.dispatch(self.proxy.dispatcher.retry(self.call.job, monotonic()))
+        self.call.job.progress.events = 0
+        self.proxy.dispatch(self.proxy.dispatcher.retry(self.call.job, monotonic(), self.call.pinned))
 
     def abandon(self, reason: str) -> None:
         """The fleet has given up on its replica."""
         if self.attempt and not self.attempt.condemned:
             self.attempt.on_broken(reason)
-
-    @property
-    def paused(self) -> bool:
-        """Its client is not reading, so its silence says nothing of the replica."""
-        return self.client.paused
 
     def cancel(self, reason: str) -> None:
         """The client has gone. Many do so on the last event, before the response has formally ended."""
@@ -199,8 +195,8 @@ class Exchange:
     def succeed(self, usage: Usage, response_id: str | None) -> None:
         """The client has the whole response. A `usage` without input tokens is a guess."""
         job = self.call.job
-        if job.replica and not job.weightless:
-            self.proxy.fleet.succeeded(job.replica)
+        if job.placement.replica and not job.weightless:
+            self.proxy.fleet.succeeded(job.placement.replica)
             self._remember(response_id)
         self.end("ok", usage=usage)
 
@@ -214,8 +210,8 @@ class Exchange:
         decided = proxy.dispatcher.end(job, now, usage) if job else []
         record = make_record(self, outcome, reason, usage, now)
         if job:
-            job.owner = None
-            ran = job.attempts and not job.weightless and (outcome in ("ok", "cancelled") or self.committed)
+            del proxy.exchanges[job]
+            ran = job.placement.attempts and not job.weightless and (outcome in ("ok", "cancelled") or self.committed)
             used = (record.input_tokens or 0) + (record.output_tokens or 0) if ran else 0
             proxy.access.settle(self.tenant, job.prompt_tokens, used, now)
         if not self.route.weightless:
@@ -229,6 +225,6 @@ class Exchange:
             self.attempt = None
 
     def _remember(self, response_id: str | None) -> None:
-        replica = self.call.job.replica
+        replica = self.call.job.placement.replica
         if self.call.stores and response_id and replica:
-            self.proxy.stored.store(response_id, Holder(replica.name, self.tenant.name))
+            self.proxy.stored.store(response_id, Holder(replica, self.tenant.name))

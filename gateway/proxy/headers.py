@@ -5,7 +5,7 @@ from binascii import hexlify
 from collections.abc import Iterable
 from random import randbytes
 
-from gateway.core.job import Job
+from gateway.core.request import Request
 
 Header = tuple[bytes, bytes]
 
@@ -41,8 +41,8 @@ def request_id(offered: bytes | None) -> bytes:
     return offered if offered and _REQUEST_ID.fullmatch(offered) else hexlify(randbytes(16))
 
 
-def own(request_id: bytes, job: Job | None = None) -> bytes:
+def own(request_id: bytes, job: Request | None = None) -> bytes:
     if job is None:
         return b"x-request-id: %b\r\n" % request_id
-    replica = b"x-weir-replica: %b\r\n" % job.replica.name.encode() if job.replica else b""
-    return b"x-request-id: %b\r\nx-weir-queue-ms: %.1f\r\n%b" % (request_id, job.queued * 1000, replica)
+    replica = b"x-weir-replica: %b\r\n" % job.placement.replica.encode() if job.placement.replica else b""
+    return b"x-request-id: %b\r\nx-weir-queue-ms: %.1f\r\n%b" % (request_id, job.placement.queued * 1000, replica)

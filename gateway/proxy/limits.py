@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gateway.core.job import Refusal
+from gateway.core.request import Refusal
 
 
 @dataclass(frozen=True, slots=True)

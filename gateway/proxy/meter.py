@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from gateway.core.job import Job, Usage
+from gateway.core.request import Request, Usage
 from gateway.proxy.dialects.base import UNREADABLE, Dialect, Fault, Reading
 
 if TYPE_CHECKING:
@@ -51,7 +51,9 @@ class Meter:
         "usage",
     )
 
-    def __init__(self, dialect: Dialect, job: Job, *, hide_usage: bool, transcript: Transcript | None = None) -> None:
+    def __init__(
+        self, dialect: Dialect, job: Request, *, hide_usage: bool, transcript: Transcript | None = None
+    ) -> None:
         self._dialect, self._job, self._hide_usage, self._transcript = dialect, job, hide_usage, transcript
         self.first: float | None = None
         self.last = self.max_gap = self.heard = 0.0
@@ -119,8 +121,8 @@ class Meter:
         elif now - self.last > self.max_gap:
             self.max_gap = now - self.last
         job = self._job
-        job.last_event = self.last = now
-        job.events += 1
+        job.progress.last_event = self.last = now
+        job.progress.events += 1
         self.outputs += 1
 
     def _take_token(self, event: bytes, now: float) -> bytes | None:

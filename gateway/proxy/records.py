@@ -6,9 +6,9 @@ from math import ceil
 from time import time
 from typing import TYPE_CHECKING
 
-from gateway.core.job import Usage
 from gateway.core.prefix import BLOCK_BYTES
 from gateway.core.record import Outcome, Record
+from gateway.core.request import Usage
 from gateway.proxy.call import Call
 from gateway.proxy.meter import Meter
 
@@ -46,9 +46,9 @@ def make_record(exchange: Exchange, outcome: Outcome, reason: str | None, usage:
 
 def _add_job(record: Record, call: Call, usage: Usage | None) -> None:
     job = call.job
-    record.model, record.policy, record.choices = job.model, job.policy, job.choices
-    record.replica = job.replica.name if job.replica else None
-    record.attempts, record.queue_ms = job.attempts, _ms(job.queued)
+    record.model, record.policy, record.choices = job.model, job.placement.policy, job.choices
+    record.replica = job.placement.replica
+    record.attempts, record.queue_ms = job.placement.attempts, _ms(job.placement.queued)
     if usage and usage.input_tokens:
         record.input_tokens, record.output_tokens, record.cached_tokens = usage
     else:

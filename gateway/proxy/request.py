@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 import httptools
 from msgspec import Struct, field
 
-from gateway.core.job import Refusal
+from gateway.core.request import Refusal
 from gateway.proxy.headers import Header, lines
 from gateway.proxy.limits import Limits, Rejected
 from gateway.proxy.routes import Route

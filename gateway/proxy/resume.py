@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.core.job import Usage
+from gateway.core.request import Usage
 from gateway.proxy.body import Body, is_true
 from gateway.proxy.dialects.base import UNREADABLE, Reading
 from gateway.proxy.routes import CHAT, COMPLETIONS, Route

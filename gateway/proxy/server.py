@@ -12,8 +12,8 @@ from starlette.types import ASGIApp
 
 from gateway.access.access import Access, presented_key
 from gateway.core.dispatcher import TICK, Dispatcher
-from gateway.core.job import Job, Refusal
 from gateway.core.prefix import PrefixHasher
+from gateway.core.request import Refusal, Request
 from gateway.proxy import answers, asgi, headers
 from gateway.proxy.client import Client
 from gateway.proxy.exchange import Exchange
@@ -50,10 +50,12 @@ class Proxy:
         self.pool = ConnectionPool()
         self.stored = StoredResponses()
         self.clients: set[Client] = set()
+        self.exchanges: dict[Request, Exchange] = {}
+        fleet.abandon = lambda job, reason: self.exchanges[job].abandon(reason) if job in self.exchanges else None
         self.held_bytes = 0
         self.draining = False
         self._loop = asyncio.get_running_loop()
-        self._decided: deque[Job] = deque()
+        self._decided: deque[Request] = deque()
         self._dispatching = self._ticking = False
         self._swept = monotonic()
         self._admin_tasks: set[asyncio.Task[None]] = set()
@@ -96,18 +98,18 @@ class Proxy:
             self._admin_tasks.add(task)
             task.add_done_callback(self._admin_tasks.discard)
 
-    def dispatch(self, decided: list[Job]) -> None:
+    def dispatch(self, decided: list[Request]) -> None:
         """Act on the dispatcher's decisions. Acting may bring more, which join the line instead of recursing."""
         self._decided += decided
         if not self._dispatching:
             self._dispatching = True
             try:
                 while self._decided:
-                    if exchange := self._decided.popleft().owner:
+                    if exchange := self.exchanges.get(self._decided.popleft()):
                         exchange.decided()
             finally:
                 self._dispatching = False
-        if not self._ticking and self.dispatcher.queue:
+        if not self._ticking and self.dispatcher.queued:
             self._ticking = True
             self._loop.call_later(TICK, self._tick)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from gateway.core.job import Job
 from gateway.core.record import Record
+from gateway.core.request import Request
 
 Attributes = Mapping[str, str | int | float | bool | None]
 
@@ -36,13 +36,13 @@ def metric_attributes(name: str, provider: str, model: str, error: str | None) -
     return {key: value for key, value in attributes.items() if value}
 
 
-def span_attributes(record: Record, job: Job | None, model: str) -> Attributes:
+def span_attributes(record: Record, request: Request | None, model: str) -> Attributes:
     """What is unknown is None."""
     counted = record.outcome == "ok" and not record.estimated
     return {
         **metric_attributes(*operation(record.route or ""), model, error_type(record)),
         "gen_ai.request.stream": record.stream,
-        "gen_ai.request.max_tokens": job.max_tokens if job else None,
+        "gen_ai.request.max_tokens": request.max_tokens if request else None,
         "gen_ai.request.choice.count": record.choices if record.choices > 1 else None,
         "gen_ai.response.time_to_first_chunk": record.ttft_ms and record.ttft_ms / 1000,
         "gen_ai.usage.input_tokens": record.input_tokens if counted else None,

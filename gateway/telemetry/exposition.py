@@ -99,9 +99,9 @@ def _by_replica(metrics: Metrics) -> Iterator[str]:
 
 def _load(dispatcher: Dispatcher) -> Iterator[str]:
     replicas = dispatcher.replicas.values()
-    loads = [(replica.name, replica.load) for replica in replicas if replica.load]
+    loads = [(replica.name, replica.gauges.load) for replica in replicas if replica.gauges.load]
     for name, text, samples in (
-        ("inflight_requests", "This gateway's requests on it.", [(r.name, len(r.jobs)) for r in replicas]),
+        ("inflight_requests", "This gateway's requests on it.", [(r.name, len(r.requests)) for r in replicas]),
         ("replica_up", "1 if it is healthy.", [(r.name, int(r.usable)) for r in replicas]),
         ("replica_draining", "1 if it is to get no new work.", [(r.name, int(r.draining)) for r in replicas]),
         ("replica_running_requests", "Running, by its own count.", [(n, load.running) for n, load in loads]),
@@ -110,10 +110,12 @@ def _load(dispatcher: Dispatcher) -> Iterator[str]:
         yield _family(name, text, "replica", samples)
     usage = [(name, load.kv_usage) for name, load in loads if load.kv_usage is not None]
     yield _family("replica_kv_usage_ratio", "The share of its KV cache in use.", "replica", usage)
-    yield _family("queued_requests", "Requests held at this gateway.", "", [((), len(dispatcher.queue))])
-    demand = dict.fromkeys(_models(dispatcher), 0.0) | dispatcher.demand(time.monotonic())
+    yield _family("queued_requests", "Requests held at this gateway.", "", [((), dispatcher.queued)])
+    demand = dispatcher.predictor.demand(dispatcher.settings, time.monotonic())
     text = "Replicas that the load offered to this gateway needs, queued and refused work included."
-    yield _family("demand_replicas", text, "model", demand.items())
+    yield _family("demand_replicas", text, "model", [(m, demand.get(m, 0.0)) for m in _models(dispatcher)])
+    text = "Times that an outside policy failed, and least-inflight chose instead."
+    yield _family("policy_errors_total", text, "policy", dispatcher.policy_errors.items())
 
 
 def _settings(dispatcher: Dispatcher) -> Iterator[str]:

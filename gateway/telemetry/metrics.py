@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections import Counter
 
-from gateway.core.job import Job
 from gateway.core.record import Record
+from gateway.core.request import Request
 
 # fmt: off
 WAIT_BUCKETS = (
@@ -51,28 +51,32 @@ class Histograms:
         self.output_tokens = 0
         self.cached_tokens = 0
 
-    def observe(self, record: Record, job: Job) -> None:
+    def observe(self, record: Record, request: Request) -> None:
         self.queue.observe((record.queue_ms or 0.0) / 1000)
         if record.ttft_ms is not None:
             self.ttft.observe(record.ttft_ms / 1000)
-            if job.predicted_ttft:
-                self.predicted_ttft.observe(job.predicted_ttft)
-                self.prediction_ratio.observe(record.ttft_ms / 1000 / job.predicted_ttft)
+            if request.placement.predicted_ttft:
+                self.predicted_ttft.observe(request.placement.predicted_ttft)
+                self.prediction_ratio.observe(record.ttft_ms / 1000 / request.placement.predicted_ttft)
         if record.outcome == "ok":
-            self._observe_whole(record, job)
+            self._observe_whole(record, request)
 
-    def _observe_whole(self, record: Record, job: Job) -> None:
+    def _observe_whole(self, record: Record, request: Request) -> None:
         if record.e2e_ms is not None:
             self.e2e.observe(record.e2e_ms / 1000)
         if (tpot_ms := record.tpot_ms) is not None:
             self.tpot.observe(tpot_ms / 1000)
         if record.max_gap_ms is not None:
             self.max_gap.observe(record.max_gap_ms / 1000)
-        if job.weightless:
+        if request.weightless:
             return
         input_tokens, cached = record.input_tokens or 0, record.cached_tokens
         if cached is None:  # vLLM reports it only with --enable-prompt-tokens-details
-            cached = round(input_tokens * (1 - job.new_tokens / job.prompt_tokens)) if job.prompt_tokens else 0
+            cached = (
+                round(input_tokens * (1 - request.placement.new_tokens / request.prompt_tokens))
+                if request.prompt_tokens
+                else 0
+            )
         self.input_tokens += input_tokens
         self.output_tokens += record.output_tokens or 0
         self.cached_tokens += max(cached, 0)

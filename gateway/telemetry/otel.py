@@ -15,8 +15,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
 
 from gateway import __version__
-from gateway.core.job import Job
 from gateway.core.record import Record
+from gateway.core.request import Request
 from gateway.telemetry.otel_metrics import FixedHistograms, SdkHistograms, ServerMetrics
 from gateway.telemetry.tracing import RequestTrace, Tracer
 
@@ -31,9 +31,9 @@ class Otel:
         self.tracer = self._start_traces(resource, traces) if traces else None
         self._metrics = [self._start_metrics(resource, exporter, deltas, exponential) for exporter in metrics]
 
-    def finish(self, record: Record, job: Job | None, model: str, trace: RequestTrace | None) -> None:
+    def finish(self, record: Record, request: Request | None, model: str, trace: RequestTrace | None) -> None:
         if trace:
-            trace.finish(record, job, model)
+            trace.finish(record, request, model)
         for metrics in self._metrics:
             metrics.observe(record, model)
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from gateway.background import Background
 from gateway.core.dispatcher import Dispatcher
-from gateway.core.job import Job
 from gateway.core.record import Record
+from gateway.core.request import Request
 from gateway.experiment.runner import Experiments
 from gateway.telemetry.metrics import Histograms, Metrics
 from gateway.telemetry.otel_switch import start_otel
@@ -42,24 +42,24 @@ class Telemetry:
             if old:
                 old.close()
 
-    def finish(self, record: Record, job: Job | None = None, trace: RequestTrace | None = None) -> None:
-        model = self._served_model(record, job)
-        verdict = self._judge(record, job)
-        self._count(record, job, model, verdict)
+    def finish(self, record: Record, request: Request | None = None, trace: RequestTrace | None = None) -> None:
+        model = self._served_model(record, request)
+        verdict = self._judge(record, request)
+        self._count(record, request, model, verdict)
         if verdict:
             self.trend.add(record, verdict)
-        # No arm had a say in a request without a job, such as one over its tenant's rate limit.
-        self.experiments.tally(record, offered=bool(verdict and job), good=verdict == "good")
+        # No arm had a say in a request that no dispatcher saw, such as one over its tenant's rate limit.
+        self.experiments.tally(record, offered=bool(verdict and request), good=verdict == "good")
         if self.log:
             self.log.write(record)
         if self._otel:
-            self._otel.finish(record, job, model, trace)
+            self._otel.finish(record, request, model, trace)
 
-    def retried(self, job: Job, reason: str, trace: RequestTrace | None = None) -> None:
-        if job.replica and job.replica.name in self.dispatcher.replicas:
-            self.metrics.retries[job.replica.name, reason] += 1
+    def retried(self, request: Request, reason: str, trace: RequestTrace | None = None) -> None:
+        if request.placement.replica and request.placement.replica in self.dispatcher.replicas:
+            self.metrics.retries[request.placement.replica, reason] += 1
         if trace:
-            trace.end_attempt(job, reason)
+            trace.end_attempt(request, reason)
 
     def forget(self, replica: str) -> None:
         self.metrics.forget(replica)
@@ -75,38 +75,38 @@ class Telemetry:
             if self._otel:
                 await asyncio.to_thread(self._otel.close, FLUSH_TIMEOUT)
 
-    def _served_model(self, record: Record, job: Job | None) -> str:
+    def _served_model(self, record: Record, request: Request | None) -> str:
         """The model's name if a replica lists it. Any other name is the client's invention and labels nothing."""
         model = record.model or ""
-        if job and job.replica and model in job.replica.models:
+        if request and request.placement.replica:
             return model
         return model if any(model in replica.models for replica in self.dispatcher.replicas.values()) else ""
 
-    def _judge(self, record: Record, job: Job | None) -> str | None:
+    def _judge(self, record: Record, request: Request | None) -> str | None:
         """Either "good" or why not; None if the request does not count as offered."""
-        slo = job.slo if job else self.dispatcher.settings.slo_for(record.model, record.service_class)
+        slo = request.slo if request else self.dispatcher.settings.slo_for(record.model, record.service_class)
         return (slo.miss(record) or "good") if slo.counts(record) else None
 
-    def _count(self, record: Record, job: Job | None, model: str, verdict: str | None) -> None:
+    def _count(self, record: Record, request: Request | None, model: str, verdict: str | None) -> None:
         metrics, tenant = self.metrics, record.tenant or ""
         metrics.outcomes[record.outcome, record.reason or ""] += 1
         if verdict:
             service_class = record.service_class or ""
             known = service_class in self.dispatcher.settings.classes
             metrics.verdicts[model, service_class if known else "", tenant, verdict] += 1
-        if not job or not job.replica:
+        if not request or not request.placement.replica:
             return
-        if tenant and not job.weightless and record.outcome != "invalid":
+        if tenant and not request.weightless and record.outcome != "invalid":
             metrics.tenant_tokens[tenant, "input"] += record.input_tokens or 0
             metrics.tenant_tokens[tenant, "output"] += record.output_tokens or 0
-        if job.replica.name in self.dispatcher.replicas:  # a straggler must not bring a departed replica back
-            labels = model, job.replica.name, job.policy or ""
+        if request.placement.replica in self.dispatcher.replicas:  # a straggler must not bring a departed replica back
+            labels = model, request.placement.replica, request.placement.policy or ""
             series = metrics.series.get(labels) or metrics.series.setdefault(labels, Histograms())
-            series.observe(record, job)
+            series.observe(record, request)
 
     async def _sample(self) -> None:
         while True:
             opened = time.monotonic()
             await asyncio.sleep(STEP)
-            inflight = sum(len(replica.jobs) for replica in self.dispatcher.replicas.values())
-            self.trend.close_step(time.time(), time.monotonic() - opened, len(self.dispatcher.queue), inflight)
+            inflight = sum(len(replica.requests) for replica in self.dispatcher.replicas.values())
+            self.trend.close_step(time.time(), time.monotonic() - opened, self.dispatcher.queued, inflight)

@@ -6,7 +6,7 @@
         prefill         sent, to first output
         decode          first output, to last
 
-Phases are written afterwards from the job's timestamps, so tracing adds nothing to the path of a token. The sampler is
+Phases are written afterwards from the placement's times, so tracing adds nothing to the path of a token. The sampler is
 asked before any span is made, since one that records nothing still costs a tenth of a request.
 """
 
@@ -23,8 +23,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, TraceFlags, TraceSta
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from gateway import __version__
-from gateway.core.job import Job
 from gateway.core.record import Record
+from gateway.core.request import Request
 from gateway.telemetry.conventions import Attributes, error_type, span_attributes
 
 _W3C = TraceContextTextMapPropagator()
@@ -39,14 +39,14 @@ class RequestTrace:
     def __init__(self, header_lines: bytes) -> None:
         self._header_lines = header_lines
 
-    def attempt(self, job: Job) -> bytes:
+    def attempt(self, request: Request) -> bytes:
         """Begin an attempt, and return the header lines that make it the replica's parent."""
         return self._header_lines
 
-    def end_attempt(self, job: Job, error: str | None) -> None:
+    def end_attempt(self, request: Request, error: str | None) -> None:
         pass
 
-    def finish(self, record: Record, job: Job | None, model: str) -> None:
+    def finish(self, record: Record, request: Request | None, model: str) -> None:
         pass
 
 
@@ -86,31 +86,33 @@ class SampledTrace(RequestTrace):
         self._request = tracer.start_span("request", caller, SpanKind.SERVER, start_time=self._nanoseconds(arrived))
         self._attempt: Span | None = None
 
-    def attempt(self, job: Job) -> bytes:
-        self._phase("queue", self._request, job.entered, job.sent)
-        span = self._attempt = self._start("attempt", self._request, job.sent, SpanKind.CLIENT)
-        _describe(span, {"weir.attempt": job.attempts, "weir.replica": job.replica.name if job.replica else None})
+    def attempt(self, request: Request) -> bytes:
+        self._phase("queue", self._request, request.placement.entered, request.placement.sent)
+        span = self._attempt = self._start("attempt", self._request, request.placement.sent, SpanKind.CLIENT)
+        _describe(span, {"weir.attempt": request.placement.attempts, "weir.replica": request.placement.replica})
         own = span.get_span_context()
         return _header_lines(own.trace_id, own.span_id, own.trace_flags, own.trace_state)
 
-    def end_attempt(self, job: Job, error: str | None) -> None:
+    def end_attempt(self, request: Request, error: str | None) -> None:
         span, self._attempt, now = self._attempt, None, time.monotonic()
         if not span:
             return
-        if job.first is not None and job.stream:
-            self._phase("prefill", span, job.sent, job.first)
-            self._phase("decode", span, job.first, max(job.first, job.last_event))
+        if request.placement.first is not None and request.stream:
+            self._phase("prefill", span, request.placement.sent, request.placement.first)
+            self._phase(
+                "decode", span, request.placement.first, max(request.placement.first, request.progress.last_event)
+            )
         if error:
             span.set_attribute("error.type", error)
             span.set_status(StatusCode.ERROR, error)
         span.end(self._nanoseconds(now))
 
-    def finish(self, record: Record, job: Job | None, model: str) -> None:
-        span, attributes = self._request, span_attributes(record, job, model)
-        if job and self._attempt:
-            self.end_attempt(job, error_type(record))
-        elif job and job.entered:
-            self._phase("queue", span, job.entered, time.monotonic())
+    def finish(self, record: Record, request: Request | None, model: str) -> None:
+        span, attributes = self._request, span_attributes(record, request, model)
+        if request and self._attempt:
+            self.end_attempt(request, error_type(record))
+        elif request and request.placement.entered:
+            self._phase("queue", span, request.placement.entered, time.monotonic())
         span.update_name(f"{attributes['gen_ai.operation.name']} {model}".strip())
         _describe(span, attributes)
         if record.outcome == "failed" or (record.status or 0) >= 500:  # a 4xx is no error of a server's span

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from gateway.core.job import Job
 from gateway.core.record import Record
+from gateway.core.request import Request
 from gateway.core.settings import Settings
 from gateway.fleet.scrape import Scrape
 from loadtest.live.progress import Counts, ProgressLine
@@ -78,7 +78,7 @@ def _show_progress(simulation: Simulation, label: str | None, workload: Workload
     """Most runs are over at once, and need none."""
     progress, counts, began = ProgressLine(label, workload), Counts(), monotonic()
 
-    def show(record: Record, job: Job, now: float) -> None:
+    def show(record: Record, job: Request, now: float) -> None:
         counts.add(record.outcome)
         if monotonic() - began > QUIET_S:
             inflight = sum(replica.inflight for replica in simulation.replicas.values())

@@ -3,19 +3,20 @@
 from dataclasses import dataclass
 
 from gateway.core.dispatcher import Dispatcher
-from gateway.core.job import Job
 from gateway.core.record import Outcome, Record
+from gateway.core.request import Progress, Request
 from loadtest.twin.sequence import Sequence
 from loadtest.workload.model import Arrival
 
 
 @dataclass(slots=True, eq=False)
 class SimCall:
-    """Joins the dispatcher's view of a request (`job`) to the engine's (`sequence`); neither sees the other."""
+    """Joins the dispatcher's view of a `request` to the engine's `sequence`; neither sees the other."""
 
     index: int
-    request: Arrival
-    job: Job
+    arrival: Arrival
+    request: Request
+    progress: Progress  # the request's, for the meter's inner loop
     sequence: Sequence
     dispatcher: Dispatcher | None  # None if it bypasses the gateway
     first: float | None = None
@@ -24,33 +25,33 @@ class SimCall:
 
     def record(self, now: float, outcome: Outcome, reason: str | None = None, status: int | None = 200) -> Record:
         """A row that is not ok keeps the lengths that were asked for."""
-        request, job = self.request, self.job
-        total_ms = _ms(now - job.arrived)
+        arrival, request = self.arrival, self.request
+        total_ms = _ms(now - request.arrived)
         record = Record(
-            arrival_s=job.arrived,
-            input_tokens=request.input_tokens,
-            output_tokens=request.output_tokens,
-            hash_ids=list(request.hash_ids) or None,
-            block_tokens=request.block_tokens,
-            stream=request.stream,
-            queue_ms=_ms(job.queued),
+            arrival_s=request.arrived,
+            input_tokens=arrival.input_tokens,
+            output_tokens=arrival.output_tokens,
+            hash_ids=list(arrival.hash_ids) or None,
+            block_tokens=arrival.block_tokens,
+            stream=arrival.stream,
+            queue_ms=_ms(request.placement.queued),
             total_ms=total_ms,
             outcome=outcome,
             reason=reason,
             status=status,
-            attempts=job.attempts,
-            replica=job.replica.name if job.replica else None,
-            policy=job.policy,
-            model=job.model,
-            tenant=request.tenant,
-            service_class=request.service_class,
+            attempts=request.placement.attempts,
+            replica=request.placement.replica,
+            policy=request.placement.policy,
+            model=request.model,
+            tenant=arrival.tenant,
+            service_class=arrival.service_class,
             simulated=True,
         )
         if outcome == "ok":
             record.cached_tokens, record.e2e_ms = self.sequence.cached, total_ms
         if self.first is not None:
-            record.ttft_ms = _ms(self.first - job.arrived)
-            record.max_gap_ms = _ms(self.max_gap) if job.events > 1 else None
+            record.ttft_ms = _ms(self.first - request.arrived)
+            record.max_gap_ms = _ms(self.max_gap) if request.progress.events > 1 else None
         return record
 
 

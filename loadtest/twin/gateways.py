@@ -7,8 +7,9 @@ from math import ceil
 from random import Random
 
 from gateway.core.dispatcher import TICK, Dispatcher
-from gateway.core.job import Job, Usage
+from gateway.core.request import Request, Usage
 from gateway.core.settings import Settings
+from gateway.policies.loading import new_dispatcher
 from loadtest.twin.call import SimCall
 from loadtest.twin.clock import Clock
 from loadtest.twin.conditions import Conditions
@@ -32,13 +33,14 @@ class Gateways:
         decided: Callable[[SimCall], None],
     ) -> None:
         self._random = Random(f"gateways {seed}")
-        self.dispatchers = [Dispatcher(settings, seed=self._random.getrandbits(32)) for _ in range(conditions.gateways)]
+        self.dispatchers = [new_dispatcher(settings, self._random.getrandbits(32)) for _ in range(conditions.gateways)]
         self.replicas: dict[str, SimReplica] = {}
         self._model = model
         self._conditions = conditions
         self._clock = clock
         self._decided = decided
         self._ticking: set[Dispatcher] = set()
+        self._undecided: dict[Request, SimCall] = {}
         self._unshared = count()
 
     def add(self, replica: SimReplica) -> None:
@@ -53,47 +55,50 @@ class Gateways:
         for dispatcher in self.dispatchers:
             dispatcher.remove_replica(replica.name)
 
-    def call(self, index: int, request: Arrival, *, bypass: bool = False) -> SimCall:
-        """A request with a job that shows its size only as bytes, and its length only as a cap."""
+    def call(self, index: int, arrival: Arrival, *, bypass: bool = False) -> SimCall:
+        """A request whose gateway sees its size only as bytes, and its length only as a cap."""
         dispatcher = self._random.choice(self.dispatchers)
         spread = self._random.lognormvariate(0.0, self._conditions.size_noise)
-        text_bytes = max(1, round(request.input_tokens * BYTES_PER_TOKEN * spread))
+        text_bytes = max(1, round(arrival.input_tokens * BYTES_PER_TOKEN * spread))
         estimate = dispatcher.sizes.estimate(self._model, text_bytes)
-        prompt, output = max(1, request.input_tokens), max(1, request.output_tokens)
-        shareable = chain_blocks(request.hash_ids, request.block_tokens, prompt)
-        sequence = Sequence(prompt, output, shareable, request.stream)
+        prompt, output = max(1, arrival.input_tokens), max(1, arrival.output_tokens)
+        shareable = chain_blocks(arrival.hash_ids, arrival.block_tokens, prompt)
+        sequence = Sequence(prompt, output, shareable, arrival.stream)
         blocks = [key for key, _ in sequence.blocks]
         if blocks:  # the rest of the prompt takes room in the gateway's index too
-            blocks += islice(self._unshared, ceil(prompt / request.block_tokens) - len(blocks))
-        job = Job(
+            blocks += islice(self._unshared, ceil(prompt / arrival.block_tokens) - len(blocks))
+        request = Request(
             arrived=self._clock.now,
             model=self._model,
             prompt_tokens=estimate,
             text_bytes=text_bytes,
             body_bytes=text_bytes,
             blocks=blocks,
-            block_tokens=request.block_tokens * estimate / prompt,
+            block_tokens=arrival.block_tokens * estimate / prompt,
             max_tokens=max(self._conditions.max_tokens, output),
-            stream=request.stream,
-            tenant=request.tenant,
-            service_class=request.service_class,
+            stream=arrival.stream,
+            tenant=arrival.tenant,
+            service_class=arrival.service_class,
         )
-        job.owner = sequence.owner = call = SimCall(index, request, job, sequence, None if bypass else dispatcher)
+        sequence.owner = call = SimCall(
+            index, arrival, request, request.progress, sequence, None if bypass else dispatcher
+        )
         return call
 
     def arrive(self, call: SimCall, now: float) -> None:
         if call.dispatcher:
-            self._act(call.dispatcher, call.dispatcher.arrive(call.job, now))
+            self._undecided[call.request] = call
+            self._act(call.dispatcher, call.dispatcher.arrive(call.request, now))
 
     def first_token(self, call: SimCall, now: float) -> None:
         if call.dispatcher:
-            self._act(call.dispatcher, call.dispatcher.first_token(call.job, now))
+            self._act(call.dispatcher, call.dispatcher.first_token(call.request, now))
 
     def end(self, call: SimCall, now: float, *, whole: bool) -> None:
         if call.dispatcher:
             sequence = call.sequence
             usage = Usage(sequence.prompt, sequence.output, sequence.cached) if whole else None
-            self._act(call.dispatcher, call.dispatcher.end(call.job, now, usage))
+            self._act(call.dispatcher, call.dispatcher.end(call.request, now, usage))
 
     def catch_up(self, now: float) -> None:
         for replica in self.replicas.values():
@@ -110,12 +115,12 @@ class Gateways:
             report = sender.report(now)
             for listener in self.dispatchers:
                 if report and listener is not sender:
-                    self._clock.at(now + (self._conditions.message_delay or 0.0), partial(listener.hear, report))
+                    self._clock.at(now + (self._conditions.message_delay or 0.0), partial(listener.peers.hear, report))
 
-    def _act(self, dispatcher: Dispatcher, decided: Iterable[Job]) -> None:
-        for job in decided:
-            self._decided(job.owner)
-        if len(dispatcher.queue) and dispatcher not in self._ticking:
+    def _act(self, dispatcher: Dispatcher, decided: Iterable[Request]) -> None:
+        for request in decided:
+            self._decided(self._undecided.pop(request))
+        if dispatcher.queued and dispatcher not in self._ticking:
             self._ticking.add(dispatcher)
             self._clock.at(self._clock.now + TICK, partial(self._tick, dispatcher))
 

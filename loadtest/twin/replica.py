@@ -80,10 +80,10 @@ class SimReplica:
         self._bump(batch)
         if not (batch.started or batch.finished):
             return
-        streams: list[SimCall] = [sequence.owner for sequence in batch.started if sequence.owner.job.stream]
+        streams: list[SimCall] = [sequence.owner for sequence in batch.started if sequence.owner.request.stream]
         firsts = [call for call in streams if call.first is None]
         for call in firsts:
-            call.first = call.job.last_event = batch.at
+            call.first = call.progress.last_event = batch.at
         for call in streams:
             self._streams[call] = None
             _output(call, batch.at)
@@ -102,9 +102,9 @@ class SimReplica:
             self._fill_chunks(at)
             return
         for call in self._streams:  # the twin's hottest loop, so `_output` is spelt out
-            job = call.job
-            job.events += steps
-            job.last_event = at
+            progress = call.progress
+            progress.events += steps
+            progress.last_event = at
             if gap > call.max_gap:
                 call.max_gap = gap
 
@@ -116,7 +116,7 @@ class SimReplica:
 
 
 def _output(call: SimCall, at: float) -> None:
-    call.max_gap = max(call.max_gap, at - call.job.last_event)
-    call.job.events += 1
-    call.job.last_event = at
+    call.max_gap = max(call.max_gap, at - call.progress.last_event)
+    call.progress.events += 1
+    call.progress.last_event = at
     call.unsent = 0

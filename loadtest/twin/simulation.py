@@ -8,9 +8,9 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
-from gateway.core.job import Job
 from gateway.core.peers import REPORT_INTERVAL
 from gateway.core.record import Outcome, Record
+from gateway.core.request import Request
 from gateway.core.settings import Settings
 from loadtest.twin.call import SimCall
 from loadtest.twin.clients import Clients
@@ -60,7 +60,7 @@ class Simulation:
         conditions: Conditions = PLAIN,
     ) -> None:
         self.clock = Clock()
-        self.on_record: list[Callable[[Record, Job, float], object]] = []
+        self.on_record: list[Callable[[Record, Request, float], object]] = []
         self.replicas: dict[str, SimReplica] = {}  # those that have left too
         self.samples: list[Sample] = []
         self.gave_up = False
@@ -144,7 +144,7 @@ class Simulation:
 
     def _arrive(self, index: int, now: float) -> None:
         self._open[index] = call = self._gateways.call(index, self._workload.requests[index])
-        if more_reads := call.job.body_bytes // READ_BYTES:  # so the rest of its burst overtakes it
+        if more_reads := call.request.body_bytes // READ_BYTES:  # so the rest of its burst overtakes it
             self.clock.at(now + more_reads * READ_S, partial(self._received, call))
         else:
             self._received(call, now)
@@ -160,12 +160,17 @@ class Simulation:
         self._send(call, serving[next(self._turns) % len(serving)])
 
     def _decided(self, call: SimCall) -> None:
-        job = call.job
-        if job.refusal:
-            outcome: Outcome = "invalid" if job.refusal.status == 400 else "refused"
-            self._close(call, call.record(self.clock.now, outcome, job.refusal.reason, job.refusal.status))
-        elif job.replica:
-            self._send(call, self.replicas[job.replica.name])
+        request = call.request
+        if request.placement.refusal:
+            outcome: Outcome = "invalid" if request.placement.refusal.status == 400 else "refused"
+            self._close(
+                call,
+                call.record(
+                    self.clock.now, outcome, request.placement.refusal.reason, request.placement.refusal.status
+                ),
+            )
+        elif request.placement.replica:
+            self._send(call, self.replicas[request.placement.replica])
 
     def _send(self, call: SimCall, replica: SimReplica) -> None:
         if call.sequence.prompt + call.sequence.output <= replica.engine.profile.context_limit:
@@ -190,7 +195,7 @@ class Simulation:
             self._records.append(record)
             self._clients.ended(call.index, now)
             for watch in self.on_record:
-                watch(record, call.job, now)
+                watch(record, call.request, now)
         elif self._bypassers:
             self._bypassers.ended(call.index, now)
 
@@ -205,18 +210,18 @@ class Simulation:
             counts = replica.engine.scheduler.counters
             totals = counts.prompt_tokens, counts.generation_tokens, counts.preemptions
             replicas[name] = ReplicaSample(replica.inflight, *replica.load, *totals)
-        self.samples.append(Sample(now, sum(len(dispatcher.queue) for dispatcher in self.dispatchers), replicas))
+        self.samples.append(Sample(now, sum(dispatcher.queued for dispatcher in self.dispatchers), replicas))
 
     def _watch_misses(self) -> None:
         requests = self._workload.requests
         requests_left = (self._conditions.give_up or 0.0) * len(requests)
         tokens_left = (self._conditions.give_up_tokens or 0.0) * sum(map(_tokens, requests))
 
-        def watch(record: Record, job: Job, now: float) -> None:
+        def watch(record: Record, request: Request, now: float) -> None:
             nonlocal requests_left, tokens_left
-            if record.outcome != "invalid" and job.slo.miss(record):
+            if record.outcome != "invalid" and request.slo.miss(record):
                 requests_left -= 1
-                tokens_left -= _tokens(job.owner.request)
+                tokens_left -= (record.input_tokens or 0) + (record.output_tokens or 0)
                 if requests_left < 0 and tokens_left < 0:
                     self.gave_up = self._stopped = True
 
@@ -228,16 +233,16 @@ class Simulation:
         self._records += (call.record(now, "failed", "gave_up", None) for call in self._open.values())
         self._records += (
             Record(
-                arrival_s=max(request.arrival_s, now),
-                input_tokens=request.input_tokens,
-                output_tokens=request.output_tokens,
+                arrival_s=max(arrival.arrival_s, now),
+                input_tokens=arrival.input_tokens,
+                output_tokens=arrival.output_tokens,
                 outcome="failed",
                 reason="gave_up",
                 simulated=True,
             )
-            for request in self._clients.unsent()
+            for arrival in self._clients.unsent()
         )
 
 
-def _tokens(request: Arrival) -> int:
-    return request.input_tokens + request.output_tokens
+def _tokens(arrival: Arrival) -> int:
+    return arrival.input_tokens + arrival.output_tokens

@@ -5,16 +5,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gateway.core.gauges import Load
-from gateway.core.job import Usage
-from gateway.core.policies import POLICIES
+from gateway.core.request import Usage
 from gateway.core.settings import ServiceClass, Settings
 from gateway.core.slo import Slo
-from tests.core.fleet import fleet, job, stream
+from gateway.policies.loading import BUILT_IN
+from tests.core.fleet import fleet, job, stream, timeline_of
 
 CAP, QUEUE = 3, 4
 SETTINGS = st.builds(
     Settings,
-    policy=st.just("slack") | st.sampled_from(list(POLICIES)),
+    policy=st.just("slack") | st.sampled_from(list(BUILT_IN)),
     slo=st.sampled_from([Slo(), Slo(1.0, 0.05), Slo(e2e=3.0), Slo(tpot=0.001), Slo(0.01, 0.02, 1.0)]),
     shedding=st.sampled_from(["goodput", "size-blind"]),
     classes=st.sampled_from([{}, {"batch": ServiceClass(Slo(), priority=1)}]),
@@ -51,17 +51,18 @@ class AnyOrder(RuleBasedStateMachine):
     def answer(self, decided):
         for request in decided:
             self.waiting.remove(request)  # so it is decided once, and never after it has ended
-            assert bool(request.replica) != bool(request.refusal)
-            if request.replica:
-                assert request.replica.usable
+            assert bool(request.placement.replica) != bool(request.placement.refusal)
+            if request.placement.replica:
+                assert self.dispatcher.replicas[request.placement.replica].usable
                 self.sent.add(request)
 
     @rule(fields=JOBS)
     def arrive(self, fields):
+        pinned = fields.pop("pinned")
         request = job(self.now, **fields)
         self.jobs.append(request)
         self.waiting.add(request)
-        self.answer(self.dispatcher.arrive(request, self.now))
+        self.answer(self.dispatcher.arrive(request, self.now, pinned))
 
     @precondition(lambda self: self.jobs)
     @rule(
@@ -75,6 +76,7 @@ class AnyOrder(RuleBasedStateMachine):
         elif event == "retry":
             self.waiting |= self.sent & {request}
             self.sent.discard(request)
+            request.progress.events = 0
             self.answer(self.dispatcher.retry(request, self.now))
         else:
             self.end(request, Usage(10, tokens) if event == "finish" else None)
@@ -112,30 +114,31 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(lost=st.booleans())
     def report(self, lost):
         if (report := self.dispatcher.report(self.now)) and not lost:
-            self.peer.hear(report, self.now)
+            self.peer.peers.hear(report, self.now)
 
     @invariant()
     def counts_hold(self):
-        queue = self.dispatcher.queue
-        assert set(queue) == self.waiting
-        assert len(queue) == queue.depth("m") <= QUEUE
-        assert queue.bytes == sum(request.body_bytes for request in self.waiting)
-        assert {request for replica in self.views for request in replica.jobs} == self.sent
-        for replica in self.views:
-            timeline = replica.timeline
-            assert {*timeline.starting, *timeline.decoding} == {j for j in replica.jobs if not j.weightless}
-            assert timeline.requests == len(timeline.starting) + len(timeline.decoding) <= CAP
-            assert timeline.pending == sum(request.new_tokens for request in timeline.starting)
+        queues = [pool.queue for pool in self.dispatcher.pools]
+        assert {request for queue in queues for request in queue.in_order()} == self.waiting
+        assert self.dispatcher.queued == sum(queue.models["m"] for queue in queues) == len(self.waiting) <= QUEUE
+        assert sum(queue.bytes for queue in queues) == sum(request.body_bytes for request in self.waiting)
+        assert {request for replica in self.views for request in replica.requests} == self.sent
+        for name, replica in self.dispatcher.replicas.items():
+            timeline, working = timeline_of(self.dispatcher, name), {r for r in replica.requests if not r.weightless}
+            assert {track.request for track in (*timeline.starting, *timeline.decoding)} == working
+            assert timeline.requests == len(replica.carried) == len(working) <= CAP
+            assert replica.pending == sum(track.new_tokens for track in timeline.starting)
             assert 0 < timeline.step < float("inf")
 
     def teardown(self):
         for request in getattr(self, "jobs", ()):
             self.end(request)
         if hasattr(self, "peer"):
-            self.peer.hear(self.dispatcher.report(self.now + 1.5), self.now + 1.5)
+            self.peer.peers.hear(self.dispatcher.report(self.now + 1.5), self.now + 1.5)
             for replica in (*self.views, *self.peer.replicas.values()):
-                assert (replica.jobs, replica.timeline.requests, replica.timeline.sequences) == ({}, 0, 0)
-                assert replica.kv_used == replica.gauges.stranger_tokens
+                assert (replica.requests, replica.carried) == ({}, {})
+                assert replica.sequences == replica.pending == replica.shared_tokens == 0
+            assert self.dispatcher.predictor._tracks == self.peer.predictor._tracks == {}
 
 
 TestAnyOrder = AnyOrder.TestCase

@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.core.delays import MEMORY, SAMPLE, Delays
+from gateway.policies.slack.delays import MEMORY, SAMPLE, Delays
 
 
 def test_a_burst_of_late_tokens_does_not_carry_the_usual_delay_past_theirs():

@@ -7,7 +7,7 @@ from tests.core.fleet import arrive, fleet, stream
 def tell(speaker, listener, now):
     """Through the wire format, and to a clock that is an hour ahead."""
     if report := speaker.report(now):
-        listener.hear(msgspec.msgpack.decode(msgspec.msgpack.encode(report), type=Report), now + 3600)
+        listener.peers.hear(msgspec.msgpack.decode(msgspec.msgpack.encode(report), type=Report), now + 3600)
 
 
 def pair():
@@ -19,12 +19,12 @@ def pair():
 def test_load_and_prefixes_are_shared():
     one, other = pair()
     request = arrive(one, tokens=300, blocks=[1, 2, 3])
-    seen = other.replicas[request.replica.name]
+    seen = other.replicas[request.placement.replica]
     tell(one, other, 0.01)
-    assert (seen.inflight, seen.timeline.pending, seen.prefixes.match([1, 2, 9])) == (1, 300, 2)
+    assert (seen.inflight, seen.pending, seen.prefixes.match([1, 2, 9])) == (1, 300, 2)
     stream(one, request, 0.1)
     tell(one, other, 0.11)
-    assert (seen.inflight, seen.timeline.pending, seen.jobs) == (1, 0, {})
+    assert (seen.inflight, seen.pending, seen.requests) == (1, 0, {})
     one.end(request, 0.2)
     tell(one, other, 0.21)
     assert seen.inflight == 0

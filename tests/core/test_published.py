@@ -4,7 +4,7 @@ import pytest
 
 from gateway.core.errors import InputError
 from gateway.core.gauges import Load
-from gateway.core.policies import POLICIES
+from gateway.policies.loading import BUILT_IN
 from tests.core.fleet import arrive, fleet, stream
 
 
@@ -16,7 +16,7 @@ def occupy(dispatcher, name, count=1, started=True, **fields):
 
 
 def goes_to(dispatcher, **fields):
-    return arrive(dispatcher, **fields).replica.name
+    return arrive(dispatcher, **fields).placement.replica
 
 
 def test_an_unknown_policy_is_named():
@@ -24,12 +24,12 @@ def test_an_unknown_policy_is_named():
         fleet(policy="fastest")
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", BUILT_IN)
 def test_ties_do_not_all_go_one_way(policy):
     dispatcher, seen = fleet(3, policy=policy), set()
     for _ in range(40):
         request = arrive(dispatcher)
-        seen.add(request.replica.name)
+        seen.add(request.placement.replica)
         dispatcher.end(request, 0.0)
     assert seen == {"a", "b", "c"}
 
@@ -99,4 +99,4 @@ def test_a_shared_prefix_takes_kv_room_once():
     dispatcher = fleet(1)
     for n in range(50):
         occupy(dispatcher, "a", tokens=10_100, blocks=[*range(100), 1000 + n])
-    assert dispatcher.replicas["a"].kv_used < 30_000
+    assert dispatcher.predictor.kv_used(dispatcher.replicas["a"], 0.0) < 30_000

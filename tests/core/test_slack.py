@@ -6,16 +6,16 @@ from random import Random
 import msgspec
 import pytest
 
-from gateway.core.cost import PRIOR, SETTLED
-from gateway.core.job import Usage
+from gateway.core.request import Usage
 from gateway.core.settings import ServiceClass, Settings
 from gateway.core.slo import Slo
+from gateway.policies.slack.cost import PRIOR, SETTLED
 from loadtest.studies.summary import summarize
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import parse_fleet
 from loadtest.twin.simulation import Simulation
 from loadtest.workload.model import Arrival, Workload
-from tests.core.fleet import arrive, fleet, stream
+from tests.core.fleet import arrive, fleet, stream, timeline_of
 
 CHAT = Slo(ttft=1.0, tpot=0.05)
 OVERLOAD = 28  # requests a second; one replica carries about 20
@@ -161,7 +161,9 @@ def test_a_flooding_tenant_does_not_starve_a_quiet_one():
 
 def test_first_tokens_come_about_when_predicted():
     ratios, twin = [], simulation(traffic(15))
-    twin.on_record.append(lambda r, job, now: r.ttft_ms and ratios.append(r.ttft_ms / 1000 / job.predicted_ttft))
+    twin.on_record.append(
+        lambda r, job, now: r.ttft_ms and ratios.append(r.ttft_ms / 1000 / job.placement.predicted_ttft)
+    )
     twin.run()
     assert 0.8 < sorted(ratios)[len(ratios) // 2] < 1.25
 
@@ -180,9 +182,9 @@ def test_a_gateway_that_starts_under_overload_sees_unread_requests_before_its_co
     dispatcher = fleet(1, slo=CHAT)
     decoding, unread = arrive(dispatcher, 0.0), arrive(dispatcher, 0.0)
     stream(dispatcher, decoding, 0.05)
-    decoding.events += 40
+    decoding.progress.events += 40
     stream(dispatcher, unread, 0.6)
-    timeline = dispatcher.replicas["a"].timeline
+    timeline = timeline_of(dispatcher)
     assert timeline.cost.observations < SETTLED
     assert 0.2 < timeline.delays.intake < 0.6
 
@@ -192,10 +194,10 @@ def test_a_spell_of_late_first_tokens_does_not_shut_a_replica_out():
     for delay in [0.02] * 20 + [3.0] * 150:
         request = arrive(dispatcher, now)
         stream(dispatcher, request, now := now + delay)
-        dispatcher.replicas["a"].timeline.cost.weights[:] = PRIOR  # so that the delay is not taken for work
+        timeline_of(dispatcher).cost.weights[:] = PRIOR  # so that the delay is not taken for work
         dispatcher.end(request, now, Usage(100, 1))
-    assert dispatcher.replicas["a"].timeline.delays.usual > CHAT.ttft
-    assert not any(arrive(dispatcher, now + 0.001 * n).late for n in range(3))
+    assert timeline_of(dispatcher).delays.usual > CHAT.ttft
+    assert not any(dispatcher.predictor.track(arrive(dispatcher, now + 0.001 * n)).late for n in range(3))
 
 
 def test_embeddings_teach_the_prefill_cost_and_are_shed_by_it():
@@ -205,16 +207,16 @@ def test_embeddings_teach_the_prefill_cost_and_are_shed_by_it():
         now += tokens * 1e-4
         dispatcher.end(request, now, Usage(tokens, 0))
     burst = [arrive(dispatcher, now, tokens=2000, stream=False, generates=False) for _ in range(10)]
-    assert sum(bool(request.replica) for request in burst) == 4
+    assert sum(bool(request.placement.replica) for request in burst) == 4
 
 
 def test_choices_count_as_sequences_not_as_progress():
     dispatcher = fleet(1, slo=CHAT)
     request = arrive(dispatcher, choices=4)
-    timeline = request.replica.timeline
+    timeline = timeline_of(dispatcher)
     for step in range(1, 21):
         for _ in range(4):
             stream(dispatcher, request, step * 0.01)
     timeline.advance(0.2)
     assert timeline.sequences == 4
-    assert timeline.made(request) == pytest.approx(20, abs=1)
+    assert dispatcher.predictor.decoding(request)[1] == pytest.approx(20, abs=1)

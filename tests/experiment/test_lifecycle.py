@@ -6,13 +6,13 @@ from pydantic import ValidationError
 
 from gateway.background import Background
 from gateway.config.experiment import ExperimentSpec
-from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.experiment import runner
 from gateway.experiment.history import HISTORY, Conflict
 from gateway.experiment.runner import Experiments
 from gateway.live_settings import LiveSettings
+from gateway.policies.loading import new_dispatcher
 
 CONFIGURED = Settings(policy="kv-cost")
 SPEC = ExperimentSpec(arms="round-robin,lmetric", slice="10s")
@@ -28,7 +28,7 @@ def clock(monkeypatch):
 
 class Gateway:
     def __init__(self, spec=None):
-        self.dispatcher = Dispatcher(CONFIGURED)
+        self.dispatcher = new_dispatcher(CONFIGURED)
         self.settings = LiveSettings(self.dispatcher)
         self.experiments = Experiments(self.dispatcher, self.settings, Background())
         self.reload(CONFIGURED, spec)

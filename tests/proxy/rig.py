@@ -87,7 +87,7 @@ class Rig:
         self._thread.join(PATIENCE)
         dispatcher = self.gateway.dispatcher
         assert not self.errors
-        assert not dispatcher.queue and not any(replica.jobs for replica in dispatcher.replicas.values())
+        assert not dispatcher.queued and not any(replica.requests for replica in dispatcher.replicas.values())
         assert self.proxy.held_bytes == 0
 
 

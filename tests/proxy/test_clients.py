@@ -36,7 +36,7 @@ def test_client_that_leaves_while_sending_or_queued_is_never_forwarded(start):
         with rig.connect(raw()[:-5]):
             wait_for(lambda: rig.proxy.held_bytes > len(rig.received[0].body))
         with rig.connect(raw()):
-            wait_for(lambda: rig.gateway.dispatcher.queue)
+            wait_for(lambda: rig.gateway.dispatcher.queued)
         assert (rig.record().outcome, rig.record().attempts) == ("cancelled", 0)
     assert rig.record(2).outcome == "cancelled" and len(rig.received) == 1
 
@@ -47,7 +47,7 @@ def test_slot_is_held_to_the_end_and_the_queue_is_bounded(start):
     with rig.connect(raw(STREAM)) as first:
         read_until(first, b'"a"')
         with rig.connect(raw()) as second:
-            wait_for(lambda: rig.gateway.dispatcher.queue)
+            wait_for(lambda: rig.gateway.dispatcher.queued)
             refused = rig.http.post("/v1/messages", json=HELLO)
             go.set()
             assert read_response(second)[0] == 200

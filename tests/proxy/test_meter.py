@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.core.job import Job
+from gateway.core.request import Request
 from gateway.proxy.body import Body
 from gateway.proxy.limits import Limits
 from gateway.proxy.meter import Meter
@@ -33,7 +33,7 @@ RECORDINGS = {  # dialect, outputs, usage
 
 def new_meter(dialect=OPENAI, hide_usage=False, resumable=False, kind=Meter):
     transcript = Transcript(CHAT, Body(b'{"messages":[]}', Limits()), hide_running_usage=True) if resumable else None
-    return kind(dialect, Job(arrived=0, model="m", prompt_tokens=1), hide_usage=hide_usage, transcript=transcript)
+    return kind(dialect, Request(arrived=0, model="m", prompt_tokens=1), hide_usage=hide_usage, transcript=transcript)
 
 
 def measure(meter, timed_pieces):

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.access.tenant import Tenant
-from gateway.core.dispatcher import Dispatcher
 from gateway.core.prefix import PrefixHasher
 from gateway.core.settings import Settings
+from gateway.policies.loading import new_dispatcher
 from gateway.proxy.body import Body
 from gateway.proxy.call import prepare
 from gateway.proxy.dialects.base import Reading
@@ -35,7 +35,7 @@ FORM = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--\r
 def call_for(body, path=CHAT):
     proxy = SimpleNamespace(
         limits=Limits(resume_streams=True),
-        dispatcher=Dispatcher(Settings()),
+        dispatcher=new_dispatcher(Settings()),
         fleet=SimpleNamespace(knows=lambda model: True),
         hasher=PrefixHasher(),
         stored=StoredResponses(),

@@ -4,13 +4,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.background import Background
-from gateway.core.dispatcher import Dispatcher
-from gateway.core.job import Job
 from gateway.core.record import Record
+from gateway.core.request import Request, Usage
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
 from gateway.experiment.runner import Experiments
 from gateway.live_settings import LiveSettings
+from gateway.policies.loading import new_dispatcher
 from gateway.telemetry.exposition import render
 from gateway.telemetry.recorder import Telemetry
 
@@ -19,20 +19,20 @@ class Bench:
     """A dispatcher with one replica and its telemetry, without sockets."""
 
     def __init__(self):
-        self.dispatcher = Dispatcher(Settings(policy="round-robin", slo=Slo(ttft=1.0, tpot=0.05)))
+        self.dispatcher = new_dispatcher(Settings(policy="round-robin", slo=Slo(ttft=1.0, tpot=0.05)))
         self.replica = self.dispatcher.add_replica("r", ["m"])
         background = Background()
         experiments = Experiments(self.dispatcher, LiveSettings(self.dispatcher), background)
         self.telemetry = Telemetry(self.dispatcher, experiments, background)
 
     def place(self, model="m", **fields):
-        job = Job(arrived=time.monotonic(), model=model, prompt_tokens=100, **fields)
+        job = Request(arrived=time.monotonic(), model=model, prompt_tokens=100, **fields)
         self.dispatcher.arrive(job, job.arrived)
         return job
 
     def finish(self, job=None, **fields):
         job = job or self.place()
-        self.dispatcher.end(job, time.monotonic())
+        self.dispatcher.end(job, time.monotonic(), Usage(100, 11))
         usual = {"model": job.model, "input_tokens": 100, "output_tokens": 11, "ttft_ms": 200.0, "e2e_ms": 400.0}
         self.telemetry.finish(Record(arrival_s=0.0, time=time.time(), **(usual | fields)), job)
 

@@ -9,8 +9,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from gateway.core.job import Job
 from gateway.core.record import Record
+from gateway.core.request import Request
 from gateway.telemetry.otel_switch import exporters
 from gateway.telemetry.tracing import Tracer
 from tests.processes import environment, gateway, wait_for
@@ -134,7 +134,7 @@ def traced(monkeypatch, sampler, traceparent=None, tracestate=None):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.5")
     provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    job = Job(arrived=1.0, model="m", prompt_tokens=1)
+    job = Request(arrived=1.0, model="m", prompt_tokens=1)
     trace = Tracer(provider).begin(traceparent and traceparent.encode(), tracestate, job.arrived)
     sent = dict(line.split(": ") for line in trace.attempt(job).decode().splitlines())
     trace.finish(Record(arrival_s=0.0), job, "m")

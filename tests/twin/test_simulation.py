@@ -53,7 +53,7 @@ def test_the_dispatcher_sees_an_estimated_size_a_cap_and_current_cells(monkeypat
     jobs, cells, arrive = [], [], Dispatcher.arrive
 
     def spy(self, job, now):
-        cells.extend(now - other.last_event for other in jobs if 0 < other.events < 64)
+        cells.extend(now - other.progress.last_event for other in jobs if 0 < other.progress.events < 64)
         jobs.append(job)
         return arrive(self, job, now)
 
@@ -61,7 +61,7 @@ def test_the_dispatcher_sees_an_estimated_size_a_cap_and_current_cells(monkeypat
     simulate(load(5), ONE, TURNS)
     assert {job.max_tokens for job in jobs} == {4096}
     assert len({job.prompt_tokens for job in jobs}) > 20
-    assert all(job.prompt_tokens == pytest.approx(1024, rel=0.15) and job.events == 64 for job in jobs)
+    assert all(job.prompt_tokens == pytest.approx(1024, rel=0.15) and job.progress.events == 64 for job in jobs)
     assert 0 <= min(cells) <= max(cells) < 0.1
 
 

@@ -72,7 +72,7 @@ def _snapshot(telemetry: Telemetry, experiments: Experiments, fleet: Fleet) -> d
         "slo": slo,
         "other_slos": bool((slos | class_slos) - {slo}),
         "simulated": any(card.get("owned_by") == SIMULATED_OWNER for card in fleet.models()),
-        "queued": len(telemetry.dispatcher.queue),
+        "queued": telemetry.dispatcher.queued,
         "replicas": replicas,
         "background_errors": list(experiments.background.failures.values()),
         "recent": telemetry.trend.recent(),

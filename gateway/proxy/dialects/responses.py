@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.core.job import Usage
+from gateway.core.request import Usage
 from gateway.proxy.dialects.base import Reading, count, read_fault
 from gateway.proxy.dialects.completions import ERROR_STATUSES, Completions
 

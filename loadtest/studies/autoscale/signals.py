@@ -15,7 +15,7 @@ class Signal(NamedTuple):
 
 
 def _demand(simulation: Simulation) -> float:
-    return sum(sum(dispatcher.demand(simulation.clock.now).values()) for dispatcher in simulation.dispatchers)
+    return sum(sum(d.predictor.demand(d.settings, simulation.clock.now).values()) for d in simulation.dispatchers)
 
 
 def _summed(read: Callable[[SimReplica], float]) -> Callable[[Simulation], float]:

@@ -3,9 +3,9 @@
 from bisect import bisect_left, insort
 from collections import deque
 
-MEMORY = 5.0  # seconds
-SAMPLE = 256
-QUANTILE = 0.95
+MEMORY, SAMPLE = 5.0, 256  # seconds and requests: a spell that is over should be forgotten soon
+QUANTILE = 0.95  # the share of requests that the allowance covers
+STRIDE_S, STRIDE_SHARE = 0.001, 0.05  # the median moves by this much toward each delay, so an outlier moves it little
 
 
 class Delays:
@@ -22,7 +22,8 @@ class Delays:
         self._sorted: list[float] = []
 
     def add_delay(self, delay: float) -> None:
-        self.usual = max(self.usual + (1 if delay > self.usual else -1) * (0.001 + 0.05 * self.usual), 0.0)
+        stride = STRIDE_S + STRIDE_SHARE * self.usual
+        self.usual = max(self.usual + (1 if delay > self.usual else -1) * stride, 0.0)
 
     def add_intake(self, intake: float, now: float) -> None:
         self._recent.append((now, intake))

@@ -1,10 +1,11 @@
-"""Whether a model's replicas are wanted by requests that can still be good. If not, late ones may have them."""
+"""Whether a pool's replicas are wanted by requests that can still be good. If not, late ones may have them."""
 
 from collections import deque
 from math import inf
 
-MEMORY = 10.0  # seconds
-SAMPLE = 8
+MEMORY = 10.0  # seconds; bursts come in runs
+SAMPLE = 8  # few, so that the rate follows a burst
+INSTANT = 0.001  # seconds that a burst sent all at once is taken to last
 
 
 class Pressure:
@@ -20,4 +21,4 @@ class Pressure:
         """Requests a second that are sent in time."""
         if not self.placed:
             return 0.0
-        return len(self.placed) / max(now - self.placed[0], 0.001 if len(self.placed) == SAMPLE else MEMORY)
+        return len(self.placed) / max(now - self.placed[0], INSTANT if len(self.placed) == SAMPLE else MEMORY)

@@ -3,8 +3,9 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
 
-KEPT = 1000
+KEPT = 1000  # enough to show the longest 1%
 PRIOR_WEIGHT = 10  # answers' worth of a long-tailed guess, so that no length is ever impossible
+PRIOR_MEDIAN, PRIOR_MEAN = 64, 128  # tokens; short, since short answers are the ones that a stall harms
 
 
 class Lengths:
@@ -24,8 +25,8 @@ class Lengths:
 
     def longer(self, tokens: float) -> float:
         """Proportional to the chance that an answer has more than `tokens`. Use it in ratios."""
-        return len(self._sorted) - bisect_right(self._sorted, tokens) + PRIOR_WEIGHT / (1 + tokens / 64)
+        return len(self._sorted) - bisect_right(self._sorted, tokens) + PRIOR_WEIGHT / (1 + tokens / PRIOR_MEDIAN)
 
     @property
     def mean(self) -> float:
-        return (self._total + 128) / (len(self._recent) + 1)
+        return (self._total + PRIOR_MEAN) / (len(self._recent) + 1)

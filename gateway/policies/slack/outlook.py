@@ -7,11 +7,12 @@ that has banked less than the stall falls into debt, and is bad if it ends befor
 from collections.abc import Mapping
 from math import inf
 
-from gateway.core.aims import TPOT_MARGIN, TTFT_MARGIN
-from gateway.core.cost import CONTEXT, DECODED, PREFILLED
-from gateway.core.job import Job
-from gateway.core.lengths import Lengths
 from gateway.core.replica import Replica
+from gateway.policies.slack.cost import CONTEXT, DECODED, PREFILLED
+from gateway.policies.slack.lengths import Lengths
+from gateway.policies.slack.room import Room
+from gateway.policies.slack.timeline import Timeline
+from gateway.policies.slack.track import TPOT_MARGIN, TTFT_MARGIN, Track
 
 TOKEN_BUDGET = 8192  # vLLM's tokens a step on an H100
 REPAY = 0.7  # of the time that a stream gains on its limit, the share that later prefills leave it
@@ -19,7 +20,11 @@ E2E_PACE = 1.1  # likewise, how much longer than a bare step its remaining token
 E2E_WEIGHT = 0.4  # harm under an E2E limit counts less, since no time is banked and holding would not avoid it
 E2E_SAMPLE = 12  # that harm is spread over all streams, so it is estimated from about this many
 LAUNCH_SHARE = 0.5  # vLLM launches the next step before it hands out tokens, which takes up to this share of that step
-COMPANY = 2  # held requests for which one that opens a prefill step asks room too
+GROUP = 2  # held requests for which one that opens a prefill step asks room too
+GROUP_LAUNCHES = 4  # and at most this many launches' time, past which sharing one saves little
+LEAST_OBSERVATIONS = 3  # before which the costs are too much of a guess to call a request hopeless
+LEAST_PROMPT = 256  # tokens assumed for a bypassing request, whose size is unknown
+UNHURRIED = 3  # steps to spare, with which a whole response cannot be harmed
 MOST_DELAY = 0.5  # of a TTFT limit. Only requests that are sent show a delay to be over, so it must not stop them all
 
 
@@ -27,7 +32,8 @@ class Outlook:
     """One replica's predicted state, as of the last `look`."""
 
     def __init__(self, replica: Replica, lengths: Mapping[str, Lengths]) -> None:
-        self.replica, self.timeline = replica, replica.timeline
+        self.replica, self.timeline = replica, Timeline(replica)
+        self.room = Room(self.timeline)
         self.step = self.backlog = self.kv_used = self._delay = 0.0
         self.too_long: dict[int, float] = {}  # by priority, a stall found to do too much damage; only saves work
         self._lengths = lengths
@@ -35,58 +41,60 @@ class Outlook:
         self._now, self._changes = -inf, -1
 
     def look(self, now: float) -> None:
-        timeline, gauges = self.timeline, self.replica.gauges
+        timeline, room, bypassing = self.timeline, self.room, self.replica.gauges.bypassing
         timeline.advance(now)
         if timeline.changes != self._changes:
             self._changes, self.too_long = timeline.changes, {}
-            self.step, self.kv_used = timeline.step, self.replica.kv_used + gauges.state_tokens
+            self.step, self.kv_used = timeline.step, room.kv_used + room.state_tokens
         elif now == self._now:
             return
         self._now, self.backlog, self._launches = now, timeline.backlog(now), timeline.launches(now, self.step)
         timeline.delays.expire(now)
         self._delay = max(timeline.delays.usual, timeline.delays.intake)
-        if gauges.strangers_waiting:
+        if bypassing and room.bypass_waiting:
             # Their prompts are of unknown size: take them to be as long as those of theirs that are running.
-            prompt = max(gauges.stranger_tokens / max(timeline.strangers - gauges.strangers_waiting, 1), 256)
-            self.backlog += gauges.strangers_waiting * timeline.cost.prefill(prompt, prompt)
+            prompt = max(room.bypass_tokens / max(bypassing - room.bypass_waiting, 1), LEAST_PROMPT)
+            self.backlog += room.bypass_waiting * timeline.cost.prefill(prompt, prompt)
 
-    def forecast(self, job: Job, new: int, others_held: int) -> tuple[float, float, float]:
+    def forecast(self, track: Track, new: int, others_held: int) -> tuple[float, float, float]:
         """If it were sent now: the seconds its prefill stalls the streams, to its first token, and of a step after.
 
         Where a prefill step has a high fixed cost, sending held requests one by one as time is banked would pay it
         each time. So one that opens a step asks for room for others too, which then follow it at once.
         """
         timeline, cost, step = self.timeline, self.timeline.cost, self.step
-        stall = cost.prefill(job.prompt_tokens, new) * timeline.stretch
+        stall = cost.prefill(track.prompt_tokens, new) * timeline.stretch
         if self._launches:
             if others_held > 0 and timeline.decoding:
-                stall += min(min(others_held, COMPANY) * stall, 4 * cost.launch)
+                stall += min(min(others_held, GROUP) * stall, GROUP_LAUNCHES * cost.launch)
             stall += cost.launch
-        delay = min(self._delay, MOST_DELAY * job.first_limit)
+        delay = min(self._delay, MOST_DELAY * track.first_limit)
         wait = self.backlog + stall + step * (1 + new // TOKEN_BUDGET) + max(step, delay)
-        if job.generates:
-            step += (cost.weights[CONTEXT] * job.prompt_tokens + cost.weights[DECODED] * job.choices) * timeline.stretch
+        if track.generates:
+            step += (
+                cost.weights[CONTEXT] * track.prompt_tokens + cost.weights[DECODED] * track.choices
+            ) * timeline.stretch
         return stall, wait, step
 
-    def least_wait(self, job: Job, new: int) -> float:
+    def least_wait(self, track: Track, new: int) -> float:
         """Seconds to its first token on an empty engine. Zero while the costs are only a guess."""
         cost = self.timeline.cost
-        if cost.observations < 3:
+        if cost.observations < LEAST_OBSERVATIONS:
             return 0.0
-        delay = min(self.timeline.delays.usual, MOST_DELAY * job.first_limit)
-        return cost.prefill(job.prompt_tokens, new) + cost.launch + self.step_alone(job) + delay
+        delay = min(self.timeline.delays.usual, MOST_DELAY * track.first_limit)
+        return cost.prefill(track.prompt_tokens, new) + cost.launch + self.step_alone(track) + delay
 
-    def step_alone(self, job: Job) -> float:
-        return self.timeline.cost.step(job.prompt_tokens, job.choices)
+    def step_alone(self, track: Track) -> float:
+        return self.timeline.cost.step(track.prompt_tokens, track.choices)
 
-    def e2e_risk(self, job: Job, first: float, step: float) -> float:
+    def e2e_risk(self, track: Track, first: float, step: float) -> float:
         """The chance that a request yet to be sent runs past its E2E limit."""
-        return self._risk(job, 0, inf, first, step, REPAY)
+        return self._risk(track, 0, inf, first, step, REPAY)
 
-    def damage(self, job: Job, stall: float, slower: float, enough: float) -> float:
+    def damage(self, track: Track, stall: float, slower: float, enough: float) -> float:
         """The expected number of requests that this one's prefill turns bad. Counting stops past `enough`."""
         timeline = self.timeline
-        total = self._damage_to_starting(job, stall, slower)
+        total = self._damage_to_starting(track, stall, slower)
         before = self._now + self.backlog + self.step  # when the next token comes without it
         after = before + stall
         chunks, per_chunk = timeline.chunks - 1, timeline.tokens_per_chunk
@@ -98,7 +106,7 @@ class Outlook:
                 continue
             if total > enough:
                 break
-            if other.priority <= job.priority and not other.late:
+            if other.priority <= track.priority and not other.late:
                 rise = self._risk(other, made, due, after, slower, REPAY)
                 if due < before or other.slo.e2e:
                     # Against the best case, or a stream that only restraint can save would count as lost already.
@@ -106,16 +114,16 @@ class Outlook:
                 total += rise if due < after else E2E_WEIGHT * stride * rise
         return total
 
-    def _damage_to_starting(self, job: Job, stall: float, slower: float) -> float:
+    def _damage_to_starting(self, track: Track, stall: float, slower: float) -> float:
         """These have banked nothing. One that shares a step with the new prompt gets its first token later."""
         now, step = self._now, self.step
         unread = max(self.timeline.delays.intake, step)  # for so long after it is sent, a request may not have begun
         full_step = self.timeline.cost.weights[PREFILLED] * TOKEN_BUDGET
-        all_done = now + self.backlog + stall + 3 * slower
+        all_done = now + self.backlog + stall + UNHURRIED * slower
         total = behind = 0.0  # `behind` is the prefill time of those sent after `other`
         for other in reversed(self.timeline.starting):
             unhurried = not other.stream and other.paced_from > all_done and not other.slo.e2e and other.slo.tpot
-            if not unhurried and other.priority <= job.priority and not other.late:
+            if not unhurried and other.priority <= track.priority and not other.late:
                 ahead, age = max(self.backlog - behind, 0.0), now - other.sent
                 first = now + ahead + 2 * step + max(unread - step - age, 0.0)
                 spare = other.arrived + TTFT_MARGIN * other.first_limit - first
@@ -132,20 +140,20 @@ class Outlook:
             behind += other.prefill
         return total
 
-    def _risk(self, job: Job, made: float, due: float, next_token: float, step: float, repay: float) -> float:
+    def _risk(self, track: Track, made: float, due: float, next_token: float, step: float, repay: float) -> float:
         """The chance that a request ends bad if it has `made` tokens, and the next is `due` but comes as given."""
-        cap = job.max_tokens or inf
-        if made >= cap or not job.generates:
+        cap = track.max_tokens or inf
+        if made >= cap or not track.generates:
             return 0.0
         shortest, longest = made, inf  # it is good if its length is above the one and at most the other
         if next_token > due:
-            gain = repay * (job.pace - step)
+            gain = repay * (track.pace - step)
             shortest = made + 1 + (next_token - due) / gain if gain > 0 else inf
-        if job.slo.e2e:
-            longest = made + 1 + (job.arrived + TPOT_MARGIN * job.slo.e2e - next_token) / (E2E_PACE * step)
+        if track.slo.e2e:
+            longest = made + 1 + (track.arrived + TPOT_MARGIN * track.slo.e2e - next_token) / (E2E_PACE * step)
         if shortest >= cap or shortest >= longest:
             return 1.0
         if shortest == made and longest >= cap:
             return 0.0
-        longer = self._lengths[job.model].longer
+        longer = self._lengths[track.model].longer
         return 1 - (longer(shortest) - (longer(longest) if longest < cap else 0.0)) / longer(made)

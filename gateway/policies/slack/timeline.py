@@ -1,38 +1,42 @@
 """What one replica's engine is doing, inferred from when requests were sent and what came back.
 
 Every decoding request gains a token in the same engine step, so one clock serves them all: `chunks` counts the
-outputs of any stream that has been there throughout. The progress cells of two streams drive it, and the cost model
+outputs of any stream that has been there throughout. The progress of two streams drive it, and the cost model
 does when nothing is streamed. That makes each update O(1), and lets requests that show no progress (not streamed,
 or another gateway's) be followed like the rest.
 """
 
-from gateway.core.cost import CONTEXT, DECODED, LAUNCHES, PAIRS, PREFILLED, SETTLED, STEPS, Cost
-from gateway.core.delays import Delays
-from gateway.core.job import Job
+from gateway.core.replica import Replica
+from gateway.policies.slack.cost import CONTEXT, DECODED, LAUNCHES, PAIRS, PREFILLED, SETTLED, STEPS, Cost
+from gateway.policies.slack.delays import Delays
+from gateway.policies.slack.track import Track
 
-RESOLUTION = 0.001
+RESOLUTION = 0.001  # seconds; less is not worth accounting for
 WINDOW = 0.3  # busy seconds that make an observation
 LONG_WINDOW = 3.0  # after which one is taken even with a prefill under way
 PIPELINE = 2  # steps that end between sending a request to a busy engine and its first token, at the least
+LEAST_LEFT, OVERDUE = 0.1, 0.5  # a prefill not seen to end has left this share of its time, or this of its lateness
+CHUNK_MEMORY = 0.9  # tokens a chunk follow the last ten streams or so
+STRETCH_GAIN = 0.2  # likewise the slowing by bypassing requests, over five windows
+LEAST_STRETCH, MOST_STRETCH = 0.1, 20.0  # below 1 only while the costs are a guess; beyond these it is a stall
 
 
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
         self.cost = Cost()
         self.delays = Delays()
-        self.starting: dict[Job, None] = {}  # sent, without a first token; in the order sent
-        self.decoding: dict[Job, None] = {}
+        self.starting: dict[Track, None] = {}  # sent, without a first token; in the order sent
+        self.decoding: dict[Track, None] = {}
         self.chunks = 0.0
         self.tokens_per_chunk = 1.0
         self.requests = 0
         self.sequences = 0  # choices of all requests
-        self.pending = 0  # uncached tokens of the starting requests
-        self.strangers = 0  # requests on the replica that no gateway has told of
-        self.stretch = 1.0  # how much slower they make everything
+        self.stretch = 1.0  # how much slower requests that bypass the gateway make everything
         self.idle_since = -float("inf")
         self.changes = 0  # grows when anything but the time does
 
-        self._streams: dict[Job, None] = {}  # the decoding requests that have a live progress cell
+        self._streams: dict[Track, None] = {}  # the decoding requests whose progress is seen
         self._prompts = 0
         self._starting_prompts = self._decoding_sequences = 0
         self._origins = self._prefill_work = 0.0
@@ -53,64 +57,64 @@ class Timeline:
         """Seconds between tokens once everything sent is decoding."""
         return self.cost.step(self.context, self.sequences) * self.stretch
 
-    def made(self, job: Job) -> float:
+    def made(self, track: Track) -> float:
         """Tokens a choice that a decoding request has."""
-        return 1 + (self.chunks - job.origin - 1) * self.tokens_per_chunk
+        return 1 + (self.chunks - track.origin - 1) * self.tokens_per_chunk
 
     def backlog(self, now: float) -> float:
-        """Seconds of prefill still to do. An overdue prefill is expected to take the longer, the later it is."""
+        """Seconds of prefill still to do."""
         if not self.starting:
             return 0.0
         left = self._prefill_work - (now - self._prefill_began)
-        return max(left, 0.1 * self._prefill_work, -0.5 * left)
+        return max(left, LEAST_LEFT * self._prefill_work, -OVERDUE * left)
 
     def launches(self, now: float, step: float) -> bool:
         """Whether a prompt sent now needs a step of its own, rather than sharing the last one's."""
         return not self.starting or now - next(reversed(self.starting)).sent >= step / 2
 
-    def send(self, job: Job, now: float) -> None:
+    def send(self, track: Track, now: float) -> None:
         self.advance(now)
         step = self.step
         queued_step = step if self.decoding else 0.0
         if not self.starting:
             self._prefill_began = now + queued_step
-        job.first, job.launches = None, self.launches(now, step)
-        job.prefill = self._predict_prefill(job)
-        job.mark = None if job.stream or job.remote else self._totals.copy()
-        self.starting[job] = None
-        self._count(job, 1)
-        self._count_pending(job, 1)
-        job.expected, job.origin = now + self.backlog(now) + queued_step, self.chunks
+        track.launches = self.launches(now, step)
+        track.prefill = self._predict_prefill(track)
+        track.mark = None if track.stream or track.remote else self._totals.copy()
+        self.starting[track] = None
+        self._count(track, 1)
+        self._count_pending(track, 1)
+        track.expected, track.origin = now + self.backlog(now) + queued_step, self.chunks
 
-    def first_token(self, job: Job, now: float) -> None:
+    def first_token(self, track: Track, now: float) -> None:
         self.advance(now, 0.0)
-        if job not in self.starting:
+        if track not in self.starting:
             return
-        if job.predicted_ttft is not None:
-            passed_over = max(self.chunks - job.origin - PIPELINE, 0.0) * self.tokens_per_chunk
+        if track.stream and not track.remote:
+            passed_over = max(self.chunks - track.origin - PIPELINE, 0.0) * self.tokens_per_chunk
             self.delays.add_intake(passed_over * self.step, now)
             if self.cost.observations >= SETTLED:
-                self.delays.add_delay(now - job.expected)
-        job.late = now - job.arrived > job.first_limit
-        self._finish_prefill(job, now)
+                self.delays.add_delay(now - track.expected)
+        track.late = now - track.arrived > track.first_limit
+        self._finish_prefill(track, now)
         self._close_window(at_first=True)
 
-    def end(self, job: Job, now: float, output_tokens: int | None) -> None:
+    def end(self, track: Track, now: float, output_tokens: int | None) -> None:
         """`output_tokens` is None unless the response was whole."""
         self.advance(now)
-        if job in self.starting and output_tokens is not None:
-            self._finish_prefill(job, now)
-        if job in self.starting:
-            del self.starting[job]
-            self._count_pending(job, -1)
+        if track in self.starting and output_tokens is not None:
+            self._finish_prefill(track, now)
+        if track in self.starting:
+            del self.starting[track]
+            self._count_pending(track, -1)
             self._window_blind = True  # some unknown part of it was computed
         else:
             if output_tokens is not None:
-                self._learn_from_answer(job, now, output_tokens / job.choices)
-            del self.decoding[job]
-            self._streams.pop(job, None)
-            self._count_decoding(job, -1)
-        self._count(job, -1)
+                self._learn_from_answer(track, now, output_tokens / track.choices)
+            del self.decoding[track]
+            self._streams.pop(track, None)
+            self._count_decoding(track, -1)
+        self._count(track, -1)
         if not self.requests:
             self.idle_since, self._origins, self._prefill_work = now, 0.0, 0.0
         self._close_window()
@@ -125,6 +129,8 @@ class Timeline:
             return
         chunks = self._chunks_in(elapsed)
         self._now = now
+        if not self.replica.gauges.bypassing:
+            self.stretch = 1.0
         self._window_busy += elapsed
         if chunks > 0:
             steps, totals = chunks * self.tokens_per_chunk, self._totals
@@ -142,14 +148,19 @@ class Timeline:
         else:
             self._close_window()
 
-    def _predict_prefill(self, job: Job) -> float:
-        return (self.cost.prefill(job.prompt_tokens, job.new_tokens) + self.cost.launch * job.launches) * self.stretch
+    def _predict_prefill(self, track: Track) -> float:
+        return (
+            self.cost.prefill(track.prompt_tokens, track.new_tokens) + self.cost.launch * track.launches
+        ) * self.stretch
 
     def _chunks_in(self, elapsed: float) -> float:
         if self._streams:
             # Two witnesses, since one may be preempted or held back by its client.
             old, new = next(iter(self._streams)), next(reversed(self._streams))
-            return max(old.origin + old.events / old.choices, new.origin + new.events / new.choices) - self.chunks
+            return (
+                max(old.origin + old.progress.events / old.choices, new.origin + new.progress.events / new.choices)
+                - self.chunks
+            )
         if not self.decoding:
             return 0.0
         self._window_blind = True
@@ -158,49 +169,50 @@ class Timeline:
     def _assume_prefills(self, now: float) -> None:
         """A response that is not streamed shows no first token, so it is taken to have come when predicted."""
         while self.starting:
-            job = next(iter(self.starting))
-            if job.stream or not job.generates or (done := self._prefill_began + job.prefill) > now:
+            track = next(iter(self.starting))
+            if track.stream or not track.generates or (done := self._prefill_began + track.prefill) > now:
                 return
-            self._start_decoding(job, done)
+            self._start_decoding(track, done)
 
-    def _finish_prefill(self, job: Job, now: float) -> None:
+    def _finish_prefill(self, track: Track, now: float) -> None:
         """The engine prefills in order, so unstreamed requests sent before this one are done too."""
-        while (ahead := next(iter(self.starting))) is not job and not ahead.stream and ahead.generates:
+        while (ahead := next(iter(self.starting))) is not track and not ahead.stream and ahead.generates:
             self._start_decoding(ahead, now)
-        self._start_decoding(job, now)
+        self._start_decoding(track, now)
 
-    def _start_decoding(self, job: Job, now: float) -> None:
-        del self.starting[job]
-        self._count_pending(job, -1)
+    def _start_decoding(self, track: Track, now: float) -> None:
+        del self.starting[track]
+        self._count_pending(track, -1)
+        self.replica.prefilled(track.request)
         totals = self._totals
-        totals[PREFILLED] += job.new_tokens
-        totals[PAIRS] += job.new_tokens * (job.prompt_tokens - job.new_tokens / 2)
+        totals[PREFILLED] += track.new_tokens
+        totals[PAIRS] += track.new_tokens * (track.prompt_tokens - track.new_tokens / 2)
         if now - self._last_first > self.cost.weights[STEPS] / 2:
             totals[LAUNCHES] += 1
-        self._last_first = self._prefill_began = job.first = now
-        if job.stream:
-            job.paced_from = now
-        job.origin = self.chunks - max(job.events / job.choices, 1)
-        self.decoding[job] = None
-        self._count_decoding(job, 1)
-        if job.stream and not job.remote:
-            self._streams[job] = None
+        self._last_first = self._prefill_began = track.first = now
+        if track.stream:
+            track.paced_from = now
+        track.origin = self.chunks - max(track.progress.events / track.choices, 1)
+        self.decoding[track] = None
+        self._count_decoding(track, 1)
+        if track.stream and not track.remote:
+            self._streams[track] = None
 
-    def _learn_from_answer(self, job: Job, now: float, tokens: float) -> None:
-        if job in self._streams:
-            if (chunks := self.chunks - job.origin - 1) >= 1:
+    def _learn_from_answer(self, track: Track, now: float, tokens: float) -> None:
+        if track in self._streams:
+            if (chunks := self.chunks - track.origin - 1) >= 1:
                 seen_tokens, seen_chunks = self._chunk_sums
-                self._chunk_sums = (0.9 * seen_tokens + tokens - 1, 0.9 * seen_chunks + chunks)
+                self._chunk_sums = (CHUNK_MEMORY * seen_tokens + tokens - 1, CHUNK_MEMORY * seen_chunks + chunks)
                 self.tokens_per_chunk = max(1.0, self._chunk_sums[0] / self._chunk_sums[1])
-        elif job.mark and job.generates and not self._streams and self._wants(now - self._last_whole):
+        elif track.mark and track.generates and not self._streams and self._wants(now - self._last_whole):
             # With no stream to watch, a whole response's life is the observation: its length says how many steps.
             self._last_whole, self._window_blind = now, True
-            work = [total - before for total, before in zip(self._totals, job.mark, strict=True)]
+            work = [total - before for total, before in zip(self._totals, track.mark, strict=True)]
             guessed, steps = work[STEPS], max(tokens - 1, 0.0)
             context = work[CONTEXT] / guessed if guessed else self.context
             sequences = work[DECODED] / guessed if guessed else self.sequences
             work[:PREFILLED] = steps, steps * context, steps * sequences
-            self._learn(work, now - job.sent)
+            self._learn(work, now - track.sent)
 
     def _wants(self, seconds: float) -> bool:
         return seconds > WINDOW or self.cost.observations < SETTLED
@@ -221,29 +233,28 @@ class Timeline:
 
     def _learn(self, work: list[float], seconds: float) -> None:
         self.changes += 1
-        if not self.strangers:
+        if not self.replica.gauges.bypassing:
             self.stretch = 1.0
             self.cost.learn(work, seconds)
         elif (expected := self.cost.predict(work)) > 0:
-            # Strangers' work is not ours to learn costs from; only how much it slows us.
-            floor = 1.0 if self.cost.observations >= SETTLED else 0.1
-            self.stretch += 0.2 * (min(max(seconds / expected, floor), 20.0) - self.stretch)
-        for job in self.starting:
-            job.prefill = self._predict_prefill(job)
-        self._prefill_work = sum(job.prefill for job in self.starting)
+            # Their work is not ours to learn costs from; only how much it slows us.
+            floor = 1.0 if self.cost.observations >= SETTLED else LEAST_STRETCH
+            self.stretch += STRETCH_GAIN * (min(max(seconds / expected, floor), MOST_STRETCH) - self.stretch)
+        for track in self.starting:
+            track.prefill = self._predict_prefill(track)
+        self._prefill_work = sum(track.prefill for track in self.starting)
 
-    def _count(self, job: Job, sign: int) -> None:
+    def _count(self, track: Track, sign: int) -> None:
         self.requests += sign
-        self._prompts += sign * job.prompt_tokens
-        self.sequences += sign * job.choices
+        self._prompts += sign * track.prompt_tokens
+        self.sequences += sign * track.choices
         self.changes += 1
 
-    def _count_pending(self, job: Job, sign: int) -> None:
-        self.pending += sign * job.new_tokens
-        self._starting_prompts += sign * job.prompt_tokens
-        self._prefill_work += sign * job.prefill
+    def _count_pending(self, track: Track, sign: int) -> None:
+        self._starting_prompts += sign * track.prompt_tokens
+        self._prefill_work += sign * track.prefill
 
-    def _count_decoding(self, job: Job, sign: int) -> None:
-        self._decoding_sequences += sign * job.choices
-        self._origins += sign * job.choices * job.origin
+    def _count_decoding(self, track: Track, sign: int) -> None:
+        self._decoding_sequences += sign * track.choices
+        self._origins += sign * track.choices * track.origin
         self.changes += 1

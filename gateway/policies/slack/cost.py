@@ -10,8 +10,15 @@ STEPS, CONTEXT, DECODED, PREFILLED, PAIRS, LAUNCHES = range(6)
 
 # The middle of the range from a 1B to a 70B model, in seconds. Only the proportions matter for long.
 PRIOR = (8e-3, 4e-8, 2e-5, 3e-5, 1e-9, 0.0)
-CLIP = 3.0
+FLOOR = 0.01  # of its prior, below which no weight falls: no work is free
 SETTLED = 8  # observations after which predictions are trusted
+NOISE_S, NOISE_SHARE = 0.01, 0.05  # a window's ends are known to about a step, and equal work varies by this share
+CLIP = 3.0  # deviations. One wild window, such as a cache miss, moves little; a run of them widens the doubt
+LEAN_GAIN, MOST_LEAN = 0.3, 1.3  # two clipped surprises in a row mean that the replica has changed
+# Doubt, as shares of each weight: of all moving as one, and of each by itself.
+FIRST_DOUBT = (2.0, 0.8)  # the prior may be wrong severalfold, mostly in scale
+CHANGE_DOUBT = (0.5, 0.15)  # a change of clock or a neighbour slows all work alike
+DRIFT = (0.005, 0.005)  # with each window, so that old ones fade
 
 
 class Cost:
@@ -21,7 +28,7 @@ class Cost:
         self.observations = 0
         self._covariance = [[0.0] * 6 for _ in range(6)]
         self._lean = 0.0  # recent surprises in standard deviations: far from zero when the replica has changed
-        self._doubt(together=2.0, apart=0.8)
+        self._doubt(*FIRST_DOUBT)
 
     def prefill(self, prompt: float, new: float) -> float:
         """Seconds to compute the last `new` tokens of a prompt."""
@@ -36,27 +43,25 @@ class Cost:
 
     def learn(self, work: Sequence[float], seconds: float) -> None:
         self.observations += 1
-        if abs(self._lean) > 1.3:
+        if abs(self._lean) > MOST_LEAN:
             self._lean /= 2
-            self._doubt(together=0.5, apart=0.15)
+            self._doubt(*CHANGE_DOUBT)
         else:
-            self._doubt(together=0.005, apart=0.005)
+            self._doubt(*DRIFT)
         gain = [_dot(row, work) for row in self._covariance]
-        variance = _dot(gain, work) + (0.01 + 0.05 * seconds) ** 2
+        variance = _dot(gain, work) + (NOISE_S + NOISE_SHARE * seconds) ** 2
         spread = variance**0.5
-        # One wild window, such as a cache miss, moves little. A run of them widens the doubt and then moves much.
         surprise = max(-CLIP * spread, min(seconds - self.predict(work), CLIP * spread))
-        self._lean += 0.3 * (surprise / spread - self._lean)
+        self._lean += LEAN_GAIN * (surprise / spread - self._lean)
         for i, row in enumerate(self._covariance):
             share = gain[i] / variance
             self.weights[i] += share * surprise
             row[:] = [value - share * other for value, other in zip(row, gain, strict=True)]
         for i in range(LAUNCHES):
-            self.weights[i] = max(self.weights[i], PRIOR[i] / 100)
+            self.weights[i] = max(self.weights[i], FLOOR * PRIOR[i])
         self.launch = max(self.weights[LAUNCHES], 0.0)
 
     def _doubt(self, together: float, apart: float) -> None:
-        """Widen the uncertainty, by shares of each weight: of all moving as one, and of each by itself."""
         weights = self.weights
         speed = (weights[STEPS] / PRIOR[STEPS] + weights[PREFILLED] / PRIOR[PREFILLED]) / 2
         for i, row in enumerate(self._covariance):

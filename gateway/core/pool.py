@@ -1,0 +1,70 @@
+"""Replicas that serve the same weights, with the one queue of all that competes for them."""
+
+from collections.abc import Iterable, Iterator
+from math import inf
+
+from gateway.core.policy import Context, Picker
+from gateway.core.replica import Replica
+from gateway.core.request import Request
+
+EASE = 5.0  # seconds over which a replica that came back regains its full share
+FIRST_SHARE = 0.2  # and the part that it begins with
+
+
+class Pool:
+    def __init__(self, context: Context) -> None:
+        self.context, self.queue = context, context.queue
+        self.replicas: list[Replica] = []
+        self.pickers: dict[str, Picker] = {}  # one keeps its state while an experiment's other arm runs
+        self.passed = -inf  # when the queue was last gone through
+        self.holding = False  # since then its policy has held a request for which there was room
+
+    def serving(self, model: str) -> list[Replica]:
+        return [r for r in self.replicas if r.usable and model in r.models and not r.draining]
+
+    def able(self, request: Request) -> list[Replica]:
+        """Those that could answer it, however busy."""
+        placement = request.placement
+        if placement.pinned:
+            return [r for r in self.replicas if r.name == placement.pinned and r.usable]
+        found = self.serving(request.model)
+        if placement.tried:
+            found = [r for r in found if r.name not in placement.tried] or found
+        # The size is an estimate, so a prompt that seems to fit nowhere is left for a replica to judge.
+        return [r for r in found if request.prompt_tokens < (r.max_model_len or inf)] or found
+
+    def with_room(self, replicas: list[Replica], now: float) -> list[Replica]:
+        """One that has just come back is passed over, less and less, if others have room."""
+        preferred, passed_over, cap = [], [], self.context.settings.max_inflight
+        for replica in replicas:
+            if len(replica.carried) < cap:
+                back = (now - replica.eased) / EASE
+                if back >= 1 or self.context.random.random() < FIRST_SHARE + (1 - FIRST_SHARE) * back:
+                    preferred.append(replica)
+                else:
+                    passed_over.append(replica)
+        return preferred or passed_over
+
+    def head(self, reach: int) -> Iterator[Request]:
+        """The first `reach` that wait under each name, in order, but for names whose replicas are all at their cap."""
+        wanted = {model: min(waiting, reach) for model, waiting in self.queue.models.items() if not self._full(model)}
+        left = sum(wanted.values())
+        for request in self.queue.in_order() if left else ():
+            if wanted.get(request.model):
+                wanted[request.model] -= 1
+                yield request
+                if not (left := left - 1):
+                    return
+
+    def _full(self, model: str) -> bool:
+        return min((len(r.carried) for r in self.serving(model)), default=0) >= self.context.settings.max_inflight
+
+
+def competing(replicas: Iterable[Replica]) -> list[list[Replica]]:
+    """Groups that no name spans: a base model's replicas are one group with those of its adapters."""
+    replicas = list(replicas)
+    groups: list[frozenset[str]] = []
+    for names in dict.fromkeys(replica.models for replica in replicas if replica.models):
+        joined = names.union(*(group for group in groups if group & names))
+        groups = [*(group for group in groups if not group & names), joined]
+    return [[replica for replica in replicas if replica.models & group] for group in groups]

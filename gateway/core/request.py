@@ -1,0 +1,92 @@
+"""A request in three parts, each with one writer: what the caller asked, its progress, and its placement."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from gateway.core.slo import NO_LIMITS, Slo
+
+
+class Usage(NamedTuple):
+    """The replica's own token counts for a whole response."""
+
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int | None = None
+
+
+class Refusal(NamedTuple):
+    reason: str  # from a fixed vocabulary, so it can label a metric
+    message: str
+    retry_after: int = 1
+    status: int = 503
+
+
+class Hold(NamedTuple):
+    """A policy's answer that a request has to wait."""
+
+    why: Refusal | None = None  # what its caller is told if the wait runs out
+    late: bool = False  # it can no longer meet its SLO, so nothing waits behind it
+
+
+class Progress(Struct, gc=False):
+    """The meter writes it, and zeroes it before a retry."""
+
+    events: int = 0  # outputs seen, over all choices
+    last_event: float = 0.0
+    paused: bool = False  # its client is not reading, so its silence says nothing of the replica
+
+
+class Placement(Struct, kw_only=True, gc=False):
+    """The dispatcher writes it. A decided request has one of `replica` and `refusal`."""
+
+    replica: str | None = None
+    refusal: Refusal | None = None
+    hold: Hold = Hold()
+    slo: Slo = NO_LIMITS
+    priority: int = 0
+    policy: str | None = None  # the one that decided
+    pinned: str | None = None  # the only replica that can serve it
+    tried: tuple[str, ...] = ()
+    attempts: int = 0
+    entered: float = 0.0  # when it last joined the queue
+    deadline: float = 0.0
+    considered: float = 0.0  # when it was last offered to the policy
+    sent: float = 0.0
+    first: float | None = None  # when its first token came
+    queued: float = 0.0  # seconds waited, over all attempts
+    new_tokens: int = 0  # the part of the prompt not thought to be cached on `replica`
+    predicted_ttft: float | None = None  # seconds from arrival
+
+
+class Request(Struct, frozen=True, eq=False, kw_only=True):
+    """A policy may rely on `model`, `prompt_tokens`, `tenant`, `session`, `slo` and `waited_s`."""
+
+    arrived: float
+    model: str
+    prompt_tokens: int  # an estimate unless the prompt is token ids
+    text_bytes: int = 0  # if the prompt is all text; teaches the size estimate
+    body_bytes: int = 0
+    blocks: Sequence[int] = ()  # the prompt's chain of prefix hashes
+    block_tokens: float = 128.0
+    max_tokens: int | None = None  # a cap, never the answer's length
+    choices: int = 1
+    stream: bool = True
+    generates: bool = True  # False where the work is all prefill: embeddings, rerank, score
+    weightless: bool = False  # no engine work, as for tokenize: placed at once, past caps and policy
+    remote: bool = False  # another gateway's
+    tenant: str | None = None
+    session: str | None = None
+    service_class: str | None = None
+    progress: Progress = field(default_factory=Progress)
+    placement: Placement = field(default_factory=Placement)
+
+    @property
+    def slo(self) -> Slo:
+        return self.placement.slo
+
+    @property
+    def waited_s(self) -> float:
+        """Seconds since it arrived."""
+        return self.placement.considered - self.arrived

@@ -1,0 +1,1 @@
+"""The default policy, and the model of the engines that it decides by."""

@@ -1,0 +1,82 @@
+"""The model of all engines, kept up to date from the dispatcher's events."""
+
+from collections import defaultdict
+
+from gateway.core.replica import Replica
+from gateway.core.request import Request
+from gateway.core.settings import Settings
+from gateway.policies.slack.demand import Demand
+from gateway.policies.slack.lengths import Lengths
+from gateway.policies.slack.outlook import Outlook
+from gateway.policies.slack.timeline import Timeline
+from gateway.policies.slack.track import Track
+
+
+class Engines:
+    def __init__(self) -> None:
+        self._lengths: defaultdict[str, Lengths] = defaultdict(Lengths)  # by model
+        self._demand: defaultdict[str, Demand] = defaultdict(Demand)
+        self._outlooks: dict[Replica, Outlook] = {}
+        self._tracks: dict[Request, Track] = {}
+        self._timelines: dict[Request, Timeline] = {}  # where each was sent
+
+    def outlook(self, replica: Replica) -> Outlook:
+        return self._outlooks.get(replica) or self._outlooks.setdefault(replica, Outlook(replica, self._lengths))
+
+    def track(self, request: Request) -> Track:
+        return self._tracks.get(request) or self._tracks.setdefault(request, Track(request))
+
+    def arrived(self, request: Request, now: float) -> None:
+        self._demand[request.model].arrived(request, now)
+
+    def sent(self, request: Request, replica: Replica, now: float) -> float:
+        track = self.track(request)
+        track.sent, track.new_tokens = request.placement.sent, request.placement.new_tokens
+        timeline = self._timelines[request] = self.outlook(replica).timeline
+        timeline.send(track, now)
+        if not request.remote:
+            self._demand[request.model].placed(request, timeline.cost)
+        return track.expected - request.arrived + timeline.delays.usual
+
+    def first_token(self, request: Request, now: float, told: tuple[float, float] | None = None) -> None:
+        track, timeline = self._tracks[request], self._timelines[request]
+        if told is None:
+            timeline.first_token(track, now)
+        elif track.first is None:
+            track.progress.events = round(told[1] * track.choices / timeline.tokens_per_chunk)
+            timeline.first_token(track, now)
+            track.first = told[0]
+            if track.stream:
+                track.paced_from = track.first
+
+    def ended(self, request: Request, now: float, output_tokens: int | None) -> None:
+        track, timeline = self._tracks.pop(request, None), self._timelines.pop(request, None)
+        if track and timeline:
+            timeline.end(track, now, output_tokens)
+            if output_tokens is not None and request.generates and not request.remote:
+                self._lengths[request.model].add(output_tokens // request.choices)
+
+    def scraped(self, replica: Replica, now: float) -> None:
+        if replica.gauges.load:
+            self.outlook(replica).room.read(replica.gauges.load, now)
+
+    def removed(self, replica: Replica) -> None:
+        self._outlooks.pop(replica, None)
+
+    def decoding(self, request: Request) -> tuple[float, float] | None:
+        track = self._tracks[request]
+        return None if track.first is None else (track.first, self._timelines[request].made(track))
+
+    def backlog(self, replica: Replica, now: float) -> float:
+        return self.outlook(replica).timeline.backlog(now)
+
+    def kv_used(self, replica: Replica, now: float) -> float:
+        outlook = self.outlook(replica)
+        outlook.timeline.advance(now)
+        return outlook.room.kv_used
+
+    def demand(self, settings: Settings, now: float) -> dict[str, float]:
+        return {
+            model: demand.replicas(now, self._lengths[model].mean, settings.slo_for(model, None).tpot)
+            for model, demand in self._demand.items()
+        }
