@@ -14,7 +14,7 @@ import click
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
-from loadtest.studies.summary import percentile
+from loadtest.percentile import percentile
 from loadtest.twin.fleet import parse_fleet
 from loadtest.twin.simulation import Simulation
 from loadtest.workload.spec import WorkloadSpec

@@ -17,7 +17,7 @@ from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import Launcher, running
 from gateway.fleet.scrape import read_page
 from gateway.open_files import raise_file_limit
-from loadtest.studies.summary import percentile
+from loadtest.percentile import percentile
 from loadtest.workload.records import read_records
 
 STREAMS, PROMPT_TOKENS, SHORT, LONG = 200, 512, 50, 650

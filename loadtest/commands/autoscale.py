@@ -13,10 +13,10 @@ from loadtest.commands.options import Setup, study_options
 from loadtest.commands.output import Output
 from loadtest.commands.values import SHARE, URL, number
 from loadtest.commands.workload_options import workload_options
+from loadtest.report import autoscale as report
 from loadtest.report.folder import MANIFEST, REQUESTS, RESULTS, SUMMARY
 from loadtest.report.manifest import manifest
 from loadtest.report.terminal import say
-from loadtest.studies.autoscale import report
 from loadtest.studies.autoscale.days import Days
 from loadtest.studies.autoscale.hpa import Cluster
 from loadtest.studies.autoscale.manifests import FILES, ScaleTarget, manifests
@@ -26,7 +26,6 @@ from loadtest.studies.autoscale.traffic import open_loop, recorded
 from loadtest.studies.autoscale.trials import Twin
 from loadtest.studies.live import LiveTarget
 from loadtest.studies.simulated import SimTarget
-from loadtest.studies.summary import has_slo
 from loadtest.twin.fit.calibration import Calibration
 from loadtest.twin.fit.procedure import fit
 from loadtest.twin.fleet import ReplicaSpec
@@ -97,10 +96,11 @@ def command(
     if min_replicas > (max_replicas or MOST_REPLICAS) or day_swing < 1:
         raise InputError("--min-replicas must not be above --max-replicas, nor --day-swing below 1")
     cluster = _cluster(setup, cold_start, scrape_delay)
-    workload = spec.build(setup.seed).within(setup.target.context_limit)
+    subject = setup.subject()
+    workload = spec.build(setup.seed).within(setup.target.context_limit).classed(subject.tenant_classes)
     open_loop(workload)  # a closed loop is refused before a live replica is loaded
     replica, notes = _replica(setup, output)
-    settings = replace(setup.settings, slo=setup.settings.slo_for(replica.profile.name, None))
+    settings = replace(setup.settings, slo=subject.slo, model_slos={})
     if day_peak:
         traffic = Days(workload, day_peak, day_swing, setup.seed).traffic(replica)
         described = f"Two days built from {spec.label} ({day_peak / day_swing:.3g} to {day_peak:g} requests/s)"
@@ -114,7 +114,7 @@ def command(
     found = report.summary(brief, answer, gpus_per_replica, notes=[*notes, *workload.notes], **context, **counts)
     folder = output.folder
     folder.write_json(SUMMARY, found)
-    folder.write_json(MANIFEST, manifest([setup.subject()], [spec], setup.seed))
+    folder.write_json(MANIFEST, manifest([subject], [spec], setup.seed))
     folder.append(REQUESTS, answer.confirmed.records if answer.confirmed else [])
     placement = ScaleTarget(deployment, prometheus, dict(labels))
     for name, text in manifests(answer.scaler, placement, f"From weir autoscale (simulated). {found.headline}").items():
@@ -125,8 +125,8 @@ def command(
 
 
 def _cluster(setup: Setup, cold_start: float | None, scrape_delay: float) -> Cluster:
-    if not has_slo(setup.settings):
-        raise InputError("give the --slo to hold, such as --slo ttft=1s,tpot=50ms")
+    if not (subject := setup.subject()).has_slo:
+        raise InputError(f"an autoscaler needs an SLO to hold; {subject.slo_hint}")
     if cold_start is None and isinstance(setup.target, SimTarget):
         cold_start = setup.target.fleet[0].profile.cold_start_s
     if cold_start is None:

@@ -13,7 +13,6 @@ from loadtest.commands.workload_options import workloads_options
 from loadtest.report.folder import SWEEP
 from loadtest.studies.capacity import Needs, find_capacity
 from loadtest.studies.goal import Goal
-from loadtest.studies.summary import has_slo
 from loadtest.studies.sweep import Method
 from loadtest.workload.spec import WorkloadSpec
 
@@ -87,8 +86,9 @@ def command(
 
 
 def _goal(setup: Setup, attainment: float | None, percentile: float | None) -> Goal:
-    if not (setup.settings.slo if percentile else has_slo(setup.settings)):
-        raise InputError("capacity is the highest load within an SLO; give one, such as --slo ttft=1s,tpot=50ms")
+    subject = setup.subject()
+    if not subject.has_slo:
+        raise InputError(f"capacity is the highest load within an SLO; {subject.slo_hint}")
     if attainment is None:
         return Goal(setup.min_attainment or Goal.attainment, percentile)
     if percentile or not attainment:

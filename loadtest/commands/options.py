@@ -30,7 +30,7 @@ _OPTIONS = (
     click.option("--url", "urls", type=URL, multiple=True, help="An OpenAI-compatible server or gateway, as it is."),
     click.option("--backend", "backends", type=URL, multiple=True, help="A replica, to put behind a new gateway."),
     click.option("--sim", "sims", metavar="PROFILE[:N][@SPEED]", multiple=True, help="Simulated replicas."),
-    click.option("--model", metavar="NAME", help="Needed only if the target serves several."),
+    click.option("--model", metavar="NAME", help="Which of several to load; in the twin, its name for --config."),
     api_key_option,
     click.option("--extra-body", type=JSON_OBJECT, help="Fields to add to every request."),
     click.option("--api", type=click.Choice(["completions", "chat"]), help="Route to send to.  [default: found]"),
@@ -81,12 +81,19 @@ class Setup:
     from_python: bool = False  # then it prints nothing, never exits, and writes only to an `out` that is given
 
     @functools.cached_property
-    def settings(self) -> Settings:
+    def _configured(self) -> tuple[Settings, dict[str, str]]:
+        """The configuration's settings, and its tenants' classes."""
         if self.config is None:
-            return Settings(**dict(self.flags))
+            return Settings(), {}
         from gateway.config.reader import read_config
 
-        return replace(read_config(self.config).settings(), **dict(self.flags))
+        config = read_config(self.config)
+        classes = {name: tenant.service_class for name, tenant in config.tenants.items() if tenant.service_class}
+        return config.settings(), classes
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return replace(self._configured[0], **dict(self.flags))
 
     @functools.cached_property
     def target(self) -> Target:
@@ -98,7 +105,9 @@ class Setup:
             from loadtest.twin.fleet import parse_fleet
 
             conditions = Conditions(
-                speed_noise=self.speed_noise or 0.0, max_tokens=self.max_tokens or Conditions.max_tokens
+                model=self.model,
+                speed_noise=self.speed_noise or 0.0,
+                max_tokens=self.max_tokens or Conditions.max_tokens,
             )
             return SimTarget(parse_fleet(self.sims), conditions, self.max_model_len)
         from loadtest.studies.live import LiveTarget
@@ -109,8 +118,8 @@ class Setup:
         return LiveTarget(endpoint, routed=bool(self.backends), processes=self.processes, scrape=self.scrape)
 
     def subject(self, gpus: float | None = None) -> Subject:
-        target = self.target
-        return Subject(self.settings.policy if target.routed else "target", target, self.settings, gpus)
+        target, classes = self.target, self._configured[1]
+        return Subject(self.settings.policy if target.routed else "target", target, self.settings, gpus, classes)
 
     def _check_target(self) -> None:
         if sum(map(bool, (self.urls, self.backends, self.sims))) != 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gateway.core.record import Record
 from loadtest.live.call import LiveCall
-from loadtest.studies.summary import percentile
+from loadtest.percentile import percentile
 from loadtest.workload.model import Arrival
 
 MOST_LAG_MS = 50.0

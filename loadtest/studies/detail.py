@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from gateway.core.record import Record
 from gateway.core.settings import Settings
-from loadtest.studies.summary import output_rate, percentile, summarize
+from loadtest.percentile import percentile
+from loadtest.studies.summary import output_rate, summarize
 from loadtest.workload.model import end_s
 
 STEPS = 120

@@ -9,7 +9,6 @@ from gateway.core.errors import InputError
 from loadtest.studies.detail import Detail
 from loadtest.studies.measure import Measurement, Subject, notes_of
 from loadtest.studies.results import Study
-from loadtest.studies.summary import has_slo
 
 Keep = Callable[[Measurement, str, int], None]  # a finished run, the name of its arm or point, and its repeat
 
@@ -44,19 +43,17 @@ class EarlyEnd:
 
 def context_of(subject: Subject, workload: str, runs: Sequence[Measurement], interrupted: bool) -> dict[str, Any]:
     """The fields of a Study that say what was run."""
-    settings = subject.settings
     notes = notes_of(runs)
     if interrupted:
         notes.insert(0, "Stopped early: this is what had been measured by then.")
-    if not has_slo(settings):
-        notes.append("No --slo was given, so every whole response counts as good.")
-    model = next((record.model for run in runs for record in run.records), None)
+    if not subject.has_slo:
+        notes.append(f"No SLO applies, so every whole response counts as good; {subject.slo_hint}.")
     return {
         "simulated": any(run.subject.target.simulated for run in runs),
         "interrupted": interrupted,
         "target": subject.target.label,
         "workload": workload,
-        "slo": str(settings.slo_for(model, None)),
+        "slo": str(subject.slo),
         "dropped": max(run.dropped for run in runs),
         "drawn": runs[0].drawn,
         "notes": notes,

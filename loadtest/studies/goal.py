@@ -1,10 +1,15 @@
 """What a load point has to meet: a share of good requests, or each limit at a percentile."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from math import inf
 
+from gateway.core.record import Record
+from gateway.core.slo import Slo
+from loadtest.percentile import percentile
 from loadtest.studies.measure import Measurement
-from loadtest.studies.summary import judge, percentile
+from loadtest.studies.summary import judge
 
 
 @dataclass(frozen=True)
@@ -19,13 +24,19 @@ class Goal:
         """Zero or more if the run meets the goal."""
         if not self.percentile or not run.result.offered:
             return run.result.attainment - self.attainment
-        limits = asdict(run.subject.settings.slo)
-        return min(1 - held_ms / 1000 / float(limits[name]) for name, held_ms in self.held_ms(run).items())
+        margins = (
+            1 - held_ms / 1000 / getattr(slo, name)
+            for slo, records in _by_slo(run).items()
+            for name, held_ms in self._held_ms(slo, records).items()
+        )
+        return min(margins, default=run.result.attainment - self.attainment)
 
     def held_ms(self, run: Measurement) -> dict[str, float]:
+        """Of the requests that have no class with an SLO of its own."""
+        return self._held_ms(run.subject.slo, _by_slo(run)[run.subject.slo])
+
+    def _held_ms(self, slo: Slo, records: Sequence[Record]) -> dict[str, float]:
         """Each limited latency at the percentile, where a request that was not served is infinitely late."""
-        slo = run.subject.settings.slo
-        records = [record for record, _ in judge(run.records, slo)]
         if not self.percentile or not records:
             return {}
         latencies = {
@@ -34,3 +45,11 @@ class Goal:
             if limit
         }
         return {name: percentile(values, self.percentile) for name, values in latencies.items()}
+
+
+def _by_slo(run: Measurement) -> defaultdict[Slo, list[Record]]:
+    settings = run.subject.settings
+    groups: defaultdict[Slo, list[Record]] = defaultdict(list)
+    for record, _ in judge(run.records, settings):
+        groups[settings.slo_for(record.model, record.service_class)].append(record)
+    return groups

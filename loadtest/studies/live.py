@@ -44,6 +44,10 @@ class LiveTarget:
         return f"{self.server.model} at {', '.join(self.endpoint.urls)}"
 
     @property
+    def model(self) -> str:
+        return self.server.model
+
+    @property
     def simulated(self) -> bool:
         return self.server.simulated
 

@@ -1,7 +1,7 @@
 """One run of one workload, warmed up and summed up: the step that every study repeats."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from msgspec.structs import asdict, replace
@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 from gateway.core.errors import InputError
 from gateway.core.record import Record
 from gateway.core.settings import Settings
+from gateway.core.slo import Slo
 from loadtest.studies.detail import Detail, detail
 from loadtest.studies.engines import EngineUse, engine_use
 from loadtest.studies.results import Result
@@ -26,6 +27,23 @@ class Subject:
     target: Target
     settings: Settings
     gpus: float | None = None
+    tenant_classes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def slo(self) -> Slo:
+        """For the requests of no class."""
+        return self.settings.slo_for(self.target.model if self.settings.model_slos else None, None)
+
+    @property
+    def has_slo(self) -> bool:
+        return bool(self.slo or any(each.slo for each in self.settings.classes.values()))
+
+    @property
+    def slo_hint(self) -> str:
+        """For one that has no SLO."""
+        other = next(iter(self.settings.model_slos), None)
+        configured = f", or --model {other} for the one in the configuration" if other else ""
+        return f"give one, such as --slo ttft=1s,tpot=50ms{configured}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +78,7 @@ def measure(
 ) -> Measurement:
     """Sessions start slowly and trail off. `steady` measures the turns that fall into the window, and not all."""
     target, settings = subject.target, subject.settings
-    workload = workload.within(target.context_limit)
+    workload = workload.within(target.context_limit).classed(subject.tenant_classes)
     if steady and not workload.concurrency and any(request.follows is not None for request in workload.requests):
         run = _until(
             target.run(warmed_by_sessions(workload, warmup_s), settings, seed, label), warmup_s + workload.duration_s

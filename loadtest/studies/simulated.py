@@ -39,6 +39,10 @@ class SimTarget:
         return " + ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
 
     @property
+    def model(self) -> str:
+        return self.conditions.model or self.fleet[0].profile.name
+
+    @property
     def replicas(self) -> int:
         return len(self.fleet)
 

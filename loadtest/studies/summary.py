@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from math import inf
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -11,6 +10,7 @@ from msgspec import Struct, field
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
+from loadtest.percentile import percentile
 from loadtest.workload.model import end_s
 
 PROMPT_EDGES = (256, 1024, 2048, 4096, 16384, 65536)  # fixed, so that any two runs line up
@@ -62,10 +62,6 @@ class Judged(NamedTuple):
     miss: str | None
 
 
-def has_slo(settings: Settings) -> bool:
-    return bool(settings.slo or settings.model_slos or settings.classes)
-
-
 def judge(records: Iterable[Record], slo: Slo | Settings) -> list[Judged]:
     """The records that count as offered, each with the reason it is not good. Settings give each class its SLO."""
     settings = slo if isinstance(slo, Settings) else Settings(slo=slo)
@@ -107,15 +103,6 @@ def summarize(records: Sequence[Record], slo: Slo | Settings, window_s: float) -
 
 def ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
-
-
-def percentile(ordered: Sequence[float], percent: float) -> float:
-    """Linear between neighbours, like numpy's and `vllm bench serve`'s. `ordered` is sorted and not empty."""
-    low, fraction = divmod((len(ordered) - 1) * percent / 100, 1)
-    below = ordered[int(low)]
-    if not fraction or below == inf:
-        return below
-    return below + (ordered[int(low) + 1] - below) * fraction
 
 
 def output_rate(records: Iterable[Record], start_s: float, stop_s: float) -> float:

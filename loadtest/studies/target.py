@@ -40,6 +40,10 @@ class Target(Protocol):
     def label(self) -> str: ...
 
     @property
+    def model(self) -> str:
+        """The name that requests ask for."""
+
+    @property
     def replicas(self) -> int:
         """A URL counts as one, whatever is behind it."""
 

@@ -7,6 +7,7 @@ from loadtest.workload.model import Workload
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
+    model: str | None = None  # the name that requests ask for; None takes the first profile's
     gateways: int = 1  # each request goes to one at random
     message_delay: float | None = 0.002  # from one gateway to another; None if they share nothing
     scrape_s: float | None = 0.25  # None if the replicas have no metrics

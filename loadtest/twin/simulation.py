@@ -67,7 +67,8 @@ class Simulation:
         self._workload = workload
         self._conditions = conditions
         self._random = Random(f"speeds {seed}")
-        self._gateways = Gateways(fleet[0].profile.name, settings, conditions, self.clock, seed, self._decided)
+        model = conditions.model or fleet[0].profile.name
+        self._gateways = Gateways(model, settings, conditions, self.clock, seed, self._decided)
         self.dispatchers = self._gateways.dispatchers
         self._clients = Clients(workload, self.clock, self._arrive)
         self._bypassers: Clients | None = None

@@ -1,6 +1,6 @@
 """What every target is asked to run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,6 +52,16 @@ class Workload:
     def faster(self, speed: float) -> "Workload":
         requests = [msgspec.structs.replace(r, arrival_s=r.arrival_s / speed) for r in self.requests]
         return replace(self, requests=requests, duration_s=self.duration_s / speed)
+
+    def classed(self, tenant_classes: Mapping[str, str]) -> "Workload":
+        """A request that names no class takes its tenant's."""
+        if not tenant_classes:
+            return self
+        requests = [
+            msgspec.structs.replace(r, service_class=r.service_class or tenant_classes.get(r.tenant or ""))
+            for r in self.requests
+        ]
+        return replace(self, requests=requests)
 
     def sessions(self) -> list[list[int]]:
         """The indices of each session's turns. A request that follows none opens a session."""

@@ -6,8 +6,9 @@ import pytest
 from gateway.core.record import Record
 from gateway.core.settings import ServiceClass, Settings
 from gateway.core.slo import Slo
+from loadtest.percentile import percentile
 from loadtest.studies.detail import STEPS, detail
-from loadtest.studies.summary import output_rate, percentile, summarize
+from loadtest.studies.summary import output_rate, summarize
 
 SLO = Slo(ttft=1.0, tpot=0.05)
 
