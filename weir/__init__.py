@@ -4,17 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from gateway.core.policy import Policy
     from gateway.core.record import Record
+    from gateway.core.replica import Replica
+    from gateway.core.request import Request
     from gateway.core.slo import Slo
     from loadtest.api import bench, capacity, compare
+    from loadtest.commands.output import StudyResult
     from loadtest.workload.records import read_records
 
-__all__ = ["Record", "Slo", "bench", "capacity", "compare", "read_records"]
+__all__ = [
+    "Policy", "Record", "Replica", "Request", "Slo", "StudyResult", "bench", "capacity", "compare", "read_records",
+]  # fmt: skip
 _HOMES = {
-    "Record": "gateway.core.record",
-    "Slo": "gateway.core.slo",
+    **{name: f"gateway.core.{name.lower()}" for name in ("Policy", "Record", "Replica", "Request", "Slo")},
+    **dict.fromkeys(("StudyResult", "bench", "capacity", "compare"), "loadtest.api"),
     "read_records": "loadtest.workload.records",
-    **dict.fromkeys(("bench", "capacity", "compare"), "loadtest.api"),
 }
 
 if not TYPE_CHECKING:  # a type checker would take it to offer every name

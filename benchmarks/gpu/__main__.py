@@ -11,7 +11,7 @@ import click
 
 from benchmarks.fronts import bench
 from benchmarks.gpu import admission, fleet, testers
-from benchmarks.gpu.engines import KINDS, EngineLauncher, Engines, write_shape
+from benchmarks.gpu.engines import KINDS, EngineLauncher, GpuEngines, write_shape
 
 PARTS = ("azure-conv", "testers", "mooncake-conv", "fleet")
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
@@ -34,7 +34,7 @@ def warm_up(engines: list[EngineLauncher], out: Path) -> None:
 @click.option("--engine", "kind", type=click.Choice(KINDS), default="gpu")
 def main(traces: Path, out: Path, models: Path, peers: Path, parts: tuple[str, ...], kind: str) -> None:
     out.mkdir(parents=True)
-    engines = Engines(kind, models, out)
+    engines = GpuEngines(kind, models, out)
     if alone := [part for part in parts if part != "fleet"]:
         with engines.launched("8b", 1, kv_gib=56) as (engine,):
             plans = {part: plan for part, plan in admission.PLANS.items() if part in parts}

@@ -58,7 +58,7 @@ class EngineLauncher:
 
 
 @dataclass
-class Engines:
+class GpuEngines:
     kind: str
     models: Path  # where the model shapes are kept
     logs: Path

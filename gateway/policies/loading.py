@@ -32,16 +32,20 @@ _loaded = dict(BUILT_IN)
 
 def new_dispatcher(settings: Settings, seed: int | None = None) -> Dispatcher:
     load_policy(settings.policy)
-    return Dispatcher(settings, Engines(), lambda name, context: _loaded[load_policy(name)](context), seed)
+    return Dispatcher(settings, Engines(), lambda name, context: _find(name)(context), seed)
+
+
+def _find(name: str) -> Callable[[Context], Picker]:
+    return _loaded.get(name) or _loaded[load_policy(name)]
 
 
 def load_policy(name: str) -> str:
     """For a name from the operator, who may have any module imported."""
-    if name in _loaded or ":" not in name:
+    if ":" not in name:
         return known_policy(name)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that a stray file there hides no library
-    return _load(name, partial(resolve_name, name))
+    return _load(name, partial(resolve_name, name))  # each time, since a notebook may have defined it anew
 
 
 def known_policy(name: str) -> str:

@@ -24,6 +24,7 @@ from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.study import MOST_REPLICAS, AutoscaleStudy, Brief
 from loadtest.studies.autoscale.traffic import open_loop, recorded
 from loadtest.studies.autoscale.trials import Twin
+from loadtest.studies.findings import fallback_notes
 from loadtest.studies.live import LiveTarget
 from loadtest.studies.simulated import SimTarget
 from loadtest.twin.fit.calibration import Calibration
@@ -112,6 +113,8 @@ def command(
     context = {"target": SimTarget([replica]).label.removeprefix("1 x "), "workload": described}
     counts = {"dropped": workload.dropped, "drawn": workload.drawn}
     found = report.summary(brief, answer, gpus_per_replica, notes=[*notes, *workload.notes], **context, **counts)
+    found.policy_errors = twin.policy_errors
+    found.notes[:0] = fallback_notes(found)
     folder = output.folder
     folder.write_json(SUMMARY, found)
     folder.write_json(MANIFEST, manifest([subject], [spec], setup.seed))

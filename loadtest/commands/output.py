@@ -19,7 +19,7 @@ from loadtest.report.manifest import manifest
 from loadtest.report.page import render
 from loadtest.report.terminal import say
 from loadtest.report.units import number, percent
-from loadtest.studies.findings import Findings
+from loadtest.studies.findings import Findings, fallback_notes
 from loadtest.studies.measure import Measurement, Subject
 from loadtest.workload.spec import WorkloadSpec
 
@@ -75,6 +75,7 @@ class Output:
     def finish(self, findings: Findings, subjects: Sequence[Subject], specs: Sequence[WorkloadSpec]) -> StudyResult:
         study = findings.study
         study.headline = headline(study)
+        study.notes[:0] = fallback_notes(study)
         if self._writes:
             self._write(StoredRun(study, findings.details, manifest(subjects, specs, self._setup.seed)))
         if findings.error:

@@ -1,5 +1,6 @@
 """A study under way and its end: every run is kept as it finishes, and stopping early loses none of them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -39,6 +40,17 @@ class EarlyEnd:
                 raise
             self.interrupted = True
             self.error = cause if isinstance(cause, InputError) else None
+
+
+def fallback_notes(study: Study) -> list[str]:
+    """A policy that fails loses no request, so nothing else in the figures shows that they are not its own."""
+    errors: Counter[str | None] = Counter()
+    for result in (*study.arms, *(point for sweep in study.sweeps for point in sweep.points)) or (study,):
+        errors[result.policy] += result.policy_errors
+    return [
+        f"The policy {policy} failed on {count:,} of its choices, so those figures are least-inflight's."
+        for policy, count in (+errors).items()
+    ]
 
 
 def context_of(subject: Subject, workload: str, runs: Sequence[Measurement], interrupted: bool) -> dict[str, Any]:

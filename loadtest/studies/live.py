@@ -61,9 +61,10 @@ class LiveTarget:
         with own_gateway(self.endpoint.urls, self.endpoint.api_key, settings) as gateway:
             keys: dict[str, Any] = {"api_key": gateway.api_key, "class_keys": gateway.class_keys}
             run = self.send(workload, replace(self.server.endpoint, urls=(gateway.url,), **keys), label)
+            errors = gateway.policy_errors()
         for record in run.records:
             record.policy = settings.policy
-        return replace(run, notes=(*gateway.notes, *run.notes))
+        return replace(run, notes=(*gateway.notes, *run.notes), policy_errors=errors)
 
     def send(self, workload: Workload, endpoint: Endpoint, label: str | None) -> Run:
         with self._scraper.reading() as readings:

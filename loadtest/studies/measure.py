@@ -97,6 +97,7 @@ def measure(
         goodputs=[summary.goodput_rps],
         engine=engine_use(run.readings, start_s, start_s + window_s),
         tester=run.tester,
+        policy_errors=run.policy_errors,
     )
     if result.cache_hit_rate is None:  # vLLM leaves cached tokens out of `usage` unless it is told otherwise
         result.cache_hit_rate = result.engine.cache_hit_rate
@@ -118,7 +119,8 @@ def pooled(runs: Sequence[Measurement]) -> Result:
     testers = [result.tester for result in results if result.tester]
     tester = max(testers, key=lambda each: (each.bottleneck, each.lag_p99_ms), default=None)
     goodputs = [result.goodput_rps for result in results]
-    return replace(results[0], **asdict(summary), goodputs=goodputs, engine=engine, tester=tester)
+    errors = sum(result.policy_errors for result in results)
+    return replace(results[0], **asdict(summary), goodputs=goodputs, engine=engine, tester=tester, policy_errors=errors)
 
 
 def notes_of(runs: Iterable[Measurement]) -> list[str]:

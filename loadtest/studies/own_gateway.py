@@ -1,17 +1,21 @@
 """A gateway of the study's own: the real `weir serve`, on loopback, with only the dispatcher's settings."""
 
 import json
+import os
 import secrets
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.core.durations import format_duration
 from gateway.core.errors import InputError
 from gateway.core.settings import ServiceClass, Settings
+from gateway.policies.loading import BUILT_IN
 from loadtest.studies.children import started
 
 
@@ -21,11 +25,21 @@ class OwnGateway(NamedTuple):
     class_keys: dict[str, str]  # a class belongs to a tenant, so each class gets one
     notes: list[str]
 
+    def policy_errors(self) -> int:
+        try:
+            page = httpx.get(f"{self.url}/metrics", trust_env=False, verify=False, timeout=10).text
+        except httpx.HTTPError:
+            return 0  # it has died, which its records show
+        samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
+        return round(sum(sample.value for sample in samples if sample.name == "weir_policy_errors_total"))
+
 
 @contextmanager
 def own_gateway(
     backends: Sequence[str], backend_key: str | None, settings: Settings, flags: Sequence[str] = ()
 ) -> Iterator[OwnGateway]:
+    if settings.policy.startswith("__main__:"):
+        raise InputError(f"a gateway cannot import {settings.policy}; move the class into a module of its own")
     class_keys = {name: secrets.token_hex(16) for name in settings.classes}
     # Without a key of its own, it would lend the replicas' key to anyone on this machine.
     api_key = secrets.token_hex(16) if class_keys or backend_key else None
@@ -38,7 +52,11 @@ def own_gateway(
         json.dump(config, file, ensure_ascii=False)
         file.flush()
         env = {"WEIR_BACKEND_API_KEY": backend_key} if backend_key else {}
-        with started(["serve", "--port", "0", "--config", file.name, *flags], env) as child:
+        if settings.policy not in BUILT_IN:  # it must find the policy where this process did
+            env["PYTHONPATH"] = os.pathsep.join(sys.path)
+        with started(
+            ["serve", "--port", "0", "--config", file.name, f"--policy={settings.policy}", *flags], env
+        ) as child:
             url = child.addresses(1)[0]
             with httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60) as http:
                 replicas = child.wait_for(lambda: _probed_replicas(http))

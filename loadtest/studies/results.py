@@ -23,6 +23,7 @@ class Result(Summary, kw_only=True):
     goodputs: list[float] = field(default_factory=list)  # of each repeat
     engine: EngineUse = field(default_factory=EngineUse)
     tester: Tester | None = None
+    policy_errors: int = 0  # times that an outside policy failed, over all repeats
 
 
 class ComparedArm(Result, kw_only=True):

@@ -64,11 +64,17 @@ class SimTarget:
             records = simulation.run()
         except KeyboardInterrupt:
             window_s = min(simulation.clock.now, workload.duration_s)
-            return Run(simulation.records, window_s, interrupted=True, readings=readings)
+            return Run(
+                simulation.records,
+                window_s,
+                interrupted=True,
+                readings=readings,
+                policy_errors=simulation.policy_errors,
+            )
         finally:
             progress.clear()
         read(simulation.clock.now)
-        return Run(records, workload.window(records), readings=readings)
+        return Run(records, workload.window(records), readings=readings, policy_errors=simulation.policy_errors)
 
     def manifest(self) -> dict[str, Any]:
         return {

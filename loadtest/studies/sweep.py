@@ -103,8 +103,10 @@ class LoadSearch:
         ranked = sorted(repeats, key=lambda each: (goal.margin(each.run), each.run.result.goodput_rps))
         run, rate, warmup_s = ranked[(len(ranked) - 1) // 2]
         self.runs[load] = run
+        goodputs = [each.run.result.goodput_rps for each in repeats]
+        errors = sum(each.run.result.policy_errors for each in repeats)
         self._points[load] = Point(
-            **asdict(replace(run.result, name=name, goodputs=[each.run.result.goodput_rps for each in repeats])),
+            **asdict(replace(run.result, name=name, goodputs=goodputs, policy_errors=errors)),
             load=load,
             rate_rps=rate,
             passed=goal.margin(run) >= 0,

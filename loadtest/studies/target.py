@@ -33,6 +33,7 @@ class Run:
     readings: Sequence[TimedScrape] = ()
     tester: Tester | None = None
     notes: Sequence[str] = ()
+    policy_errors: int = 0
 
 
 class Target(Protocol):

@@ -84,6 +84,10 @@ class Simulation:
         """Of the requests that have ended, in order of arrival."""
         return sorted(self._records, key=lambda record: record.arrival_s)
 
+    @property
+    def policy_errors(self) -> int:
+        return sum(dispatcher.policy_errors.total() for dispatcher in self.dispatchers)
+
     def run(self) -> list[Record]:
         self._start()
         while (self._open or self._clients.due) and not self._stopped:

@@ -97,7 +97,7 @@ def test_a_script_needs_no_main_guard_for_several_processes(url, tmp_path):
 
 
 def test_the_gateways_names_load_no_load_tester():
-    code = "import sys, weir.__main__, gateway.serve; from weir import Record, Slo; print(*sys.modules)"
+    code = "import sys, weir.__main__, gateway.serve; from weir import Policy, Replica, Request; print(*sys.modules)"
     assert [name for name in python("-c", code).split() if name.startswith("loadtest")] == []
 
 

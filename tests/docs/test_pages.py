@@ -8,6 +8,8 @@ import gzip
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,6 +48,14 @@ def commands(page):
     return [shlex.split(match[1], comments=True) for match in found if match]
 
 
+def programs(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def save_policy(folder):
+    (folder / "mine.py").write_text(programs(ROOT / "docs/writing-a-policy.md")[0])
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -65,6 +75,14 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if programs(page)], ids=lambda page: page.name)
+def test_python_examples_run(page, tmp_path):
+    save_policy(tmp_path)
+    for program in programs(page):
+        done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.fixture(scope="module")
 def servers():
     with (
@@ -77,6 +95,7 @@ def servers():
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, servers):
     folder = tmp_path_factory.mktemp("manual")
+    save_policy(folder)
     rows = [(second, 200 + second % 7 * 300, 20 + second % 5 * 30) for second in range(0, 3600, 2)]
     azure = [f"2023-11-16 18:{second // 60:02}:{second % 60:02},{prompt},{output}" for second, prompt, output in rows]
     (folder / "azure_2023_conv.csv").write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *azure]))

@@ -48,7 +48,7 @@ def confirm(traffic: Traffic, twin: Twin, cluster: Cluster, scaler: Scaler, part
         sizes.append((len(serving), int(hpa.pods[0]) + draining))
 
     simulation.every(SYNC_S, sync)
-    records = [record for record in simulation.run() if record.arrival_s >= lead_s]
+    records = [record for record in twin.run(simulation) if record.arrival_s >= lead_s]
     while len(sizes) < len(part):  # the last request ended early, and the fleet is still paid for
         simulation.clock.advance()
     for record in records:

@@ -23,11 +23,17 @@ LEAST_REQUESTS = 900
 SIGNAL_MEMORY_S = 15.0  # how far back the load reaches that a signal answers to
 
 
-@dataclass(frozen=True)
+@dataclass
 class Twin:
     replica: ReplicaSpec
     settings: Settings
     seed: int
+    policy_errors: int = 0  # of all its runs so far
+
+    def run(self, simulation: Simulation) -> list[Record]:
+        records = simulation.run()
+        self.policy_errors += simulation.policy_errors
+        return records
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ class Trials:
         # At a very light load a trial lasts hours, so it is watched in longer ticks.
         tick = min(ceil(workload.duration_s / 2000), SYNC_S)
         simulation.every(tick, lambda _: readings.append([signal.read(simulation) for signal in SIGNALS.values()]))
-        records = simulation.run()
+        records = self._twin.run(simulation)
         return self._measure(workload, records, np.array(readings).T / replicas, replicas, tick)
 
     def _pieces(self, requests: int) -> list[list[Arrival]]:
