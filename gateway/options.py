@@ -42,7 +42,9 @@ _DEFAULT = Settings()
 policy_option = click.option(
     "--policy", type=POLICY, help=f"{', '.join(BUILT_IN)}, or your own as module:Class.  [default: {_DEFAULT.policy}]"
 )
-slo_option = click.option("--slo", type=SLO, help="Latency limits, any of ttft=1s,tpot=50ms,e2e=15s.")
+slo_option = click.option(
+    "--slo", type=SLO, help="Latency limits, any of ttft=1s,tpot=50ms,e2e=15s; ttft=1s+60ms/1k grows with the prompt."
+)
 admission_options = together(  # named as in Settings
     click.option(
         "--max-inflight",
@@ -63,7 +65,7 @@ admission_options = together(  # named as in Settings
     ),
     click.option(
         "--shedding",
-        type=click.Choice(["goodput", "size-blind"]),
-        help="Whom slack refuses in overload: whoever costs most, or the latest to arrive.  [default: goodput]",
+        type=click.Choice(["goodput", "size-blind", "none"]),
+        help="Whom slack refuses in overload: whoever costs most, the latest to arrive, or nobody.  [default: goodput]",
     ),
 )

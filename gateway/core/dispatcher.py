@@ -239,7 +239,7 @@ class Dispatcher:
         return request
 
     def _join_queue(self, pool: Pool, request: Request, now: float) -> None:
-        own, slo = self.settings.class_of(request.service_class).queue_timeout, request.slo
+        own, slo = self.settings.class_of(request.service_class).queue_timeout, request.slo.at(request.prompt_tokens)
         timeouts = (own, self.settings.queue_timeout, slo.ttft, slo.e2e, QUEUE_TIMEOUT)
         request.placement.deadline = now + next(timeout for timeout in timeouts if timeout is not None)
         self.waiting[request] = pool

@@ -115,6 +115,7 @@ class Peers:
     def _describe(self, request: Request, now: float) -> Flight:
         placement, known, decoding = request.placement, request in self._ids, self._predictor.decoding(request)
         assert placement.replica
+        slo = request.slo.at(request.prompt_tokens)
         return Flight(
             id=self._ids[request] if known else self._ids.setdefault(request, next(self._next_id)),
             replica=placement.replica,
@@ -125,7 +126,7 @@ class Peers:
             new_tokens=placement.new_tokens,
             blocks=[] if known else list(request.blocks),
             priority=placement.priority,
-            slo=(request.slo.ttft, request.slo.tpot, request.slo.e2e),
+            slo=(slo.ttft, slo.tpot, slo.e2e),
             **{name: getattr(request, name) for name in _AS_ASKED},
         )
 

@@ -34,6 +34,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False, rename={"service_class": "c
     reason: str | None = None  # why it was not ok, from a fixed vocabulary
     status: int | None = None
     attempts: int | None = None
+    client_attempts: int | None = None  # times its caller has sent it, this one included
     request_id: str | None = None
     route: str | None = None
     replica: str | None = None
@@ -43,6 +44,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False, rename={"service_class": "c
     tenant: str | None = None
     service_class: str | None = None
     simulated: bool = False
+    slo: str | None = None  # the one that applied
 
     @property
     def tokens_per_choice(self) -> float:

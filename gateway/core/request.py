@@ -19,8 +19,9 @@ class Usage(NamedTuple):
 class Refusal(NamedTuple):
     reason: str  # from a fixed vocabulary, so it can label a metric
     message: str
-    retry_after: int = 1
+    retry_after: float = 1.0  # seconds after which there should be room
     status: int = 503
+    should_retry: bool = True  # False where trying again cannot help
 
 
 class Hold(NamedTuple):
@@ -76,6 +77,7 @@ class Request(Struct, frozen=True, eq=False, kw_only=True):
     generates: bool = True  # False where the work is all prefill: embeddings, rerank, score
     weightless: bool = False  # no engine work, as for tokenize: placed at once, past caps and policy
     remote: bool = False  # another gateway's
+    retries: int = 0  # how often its caller has sent it before
     tenant: str | None = None
     session: str | None = None
     service_class: str | None = None

@@ -7,7 +7,7 @@ from typing import Literal
 from gateway import DEFAULT_POLICY
 from gateway.core.slo import Slo
 
-Shedding = Literal["goodput", "size-blind"]
+Shedding = Literal["goodput", "size-blind", "none"]
 
 
 @dataclass(frozen=True, slots=True)

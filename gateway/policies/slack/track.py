@@ -15,7 +15,7 @@ class Track:
         self.arrived, self.model, self.prompt_tokens = request.arrived, request.model, request.prompt_tokens
         self.max_tokens, self.choices = request.max_tokens, request.choices
         self.stream, self.generates = request.stream, request.generates
-        self.priority, self.slo = request.placement.priority, request.slo
+        self.priority, self.slo = request.placement.priority, request.slo.at(request.prompt_tokens)
 
         slo = self.slo
         self.first_limit = min(slo.ttft or inf, slo.e2e or inf) if self.stream else slo.e2e or slo.ttft or inf
