@@ -1,10 +1,12 @@
-"""One request in the twin, as its client sees it."""
+"""One attempt at a request in the twin, as its client sees it."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Outcome, Record
 from gateway.core.request import Progress, Request
+from gateway.core.slo import Slo
 from loadtest.twin.sequence import Sequence
 from loadtest.workload.model import Arrival
 
@@ -19,6 +21,8 @@ class SimCall:
     progress: Progress  # the request's, for the meter's inner loop
     sequence: Sequence
     dispatcher: Dispatcher | None  # None if it bypasses the gateway
+    began: float  # when its caller first sent it
+    queued: float = 0.0  # at gateways, in the caller's earlier attempts
     first: float | None = None
     max_gap: float = 0.0
     unsent: int = 0  # tokens waiting for their chunk to fill
@@ -26,33 +30,40 @@ class SimCall:
     def record(self, now: float, outcome: Outcome, reason: str | None = None, status: int | None = 200) -> Record:
         """A row that is not ok keeps the lengths that were asked for."""
         arrival, request = self.arrival, self.request
-        total_ms = _ms(now - request.arrived)
+        total_ms = _ms(now - self.began)
         record = Record(
-            arrival_s=request.arrived,
+            arrival_s=self.began,
             input_tokens=arrival.input_tokens,
             output_tokens=arrival.output_tokens,
             hash_ids=list(arrival.hash_ids) or None,
             block_tokens=arrival.block_tokens,
             stream=arrival.stream,
-            queue_ms=_ms(request.placement.queued),
+            queue_ms=_ms(self.queued + request.placement.queued),
             total_ms=total_ms,
             outcome=outcome,
             reason=reason,
             status=status,
             attempts=request.placement.attempts,
+            client_attempts=request.retries + 1,
             replica=request.placement.replica,
             policy=request.placement.policy,
             model=request.model,
             tenant=arrival.tenant,
             service_class=arrival.service_class,
             simulated=True,
+            slo=_text(request.slo),
         )
         if outcome == "ok":
             record.cached_tokens, record.e2e_ms = self.sequence.cached, total_ms
         if self.first is not None:
-            record.ttft_ms = _ms(self.first - request.arrived)
+            record.ttft_ms = _ms(self.first - self.began)
             record.max_gap_ms = _ms(self.max_gap) if request.progress.events > 1 else None
         return record
+
+
+@lru_cache
+def _text(slo: Slo) -> str | None:
+    return str(slo) or None
 
 
 def _ms(seconds: float) -> float:

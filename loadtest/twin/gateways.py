@@ -17,8 +17,6 @@ from loadtest.twin.replica import SimReplica
 from loadtest.twin.sequence import Sequence, chain_blocks
 from loadtest.workload.model import Arrival
 
-BYTES_PER_TOKEN = 4.0
-
 
 class Gateways:
     """Calls `decided(call)` for each request that a dispatcher has placed or refused."""
@@ -55,11 +53,11 @@ class Gateways:
         for dispatcher in self.dispatchers:
             dispatcher.remove_replica(replica.name)
 
-    def call(self, index: int, arrival: Arrival, *, bypass: bool = False) -> SimCall:
+    def call(self, index: int, arrival: Arrival, *, bypass: bool = False, retries: int = 0) -> SimCall:
         """A request whose gateway sees its size only as bytes, and its length only as a cap."""
         dispatcher = self._random.choice(self.dispatchers)
         spread = self._random.lognormvariate(0.0, self._conditions.size_noise)
-        text_bytes = max(1, round(arrival.input_tokens * BYTES_PER_TOKEN * spread))
+        text_bytes = max(1, round(arrival.input_tokens * arrival.bytes_per_token * spread))
         estimate = dispatcher.sizes.estimate(self._model, text_bytes)
         prompt, output = max(1, arrival.input_tokens), max(1, arrival.output_tokens)
         shareable = chain_blocks(arrival.hash_ids, arrival.block_tokens, prompt)
@@ -77,11 +75,12 @@ class Gateways:
             block_tokens=arrival.block_tokens * estimate / prompt,
             max_tokens=max(self._conditions.max_tokens, output),
             stream=arrival.stream,
+            retries=retries,
             tenant=arrival.tenant,
             service_class=arrival.service_class,
         )
         sequence.owner = call = SimCall(
-            index, arrival, request, request.progress, sequence, None if bypass else dispatcher
+            index, arrival, request, request.progress, sequence, None if bypass else dispatcher, request.arrived
         )
         return call
 

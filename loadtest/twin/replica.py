@@ -27,6 +27,7 @@ class SimReplica:
         self._report = report
         self._chunk = chunk_tokens
         self._streams: dict[SimCall, None] = {}
+        self._hushed: dict[SimCall, None] = {}  # streams that end in silence
         self._last_step = 0.0
         self._alarm = inf
         self._coasting = False
@@ -77,6 +78,7 @@ class SimReplica:
     def _deliver(self, batch: Batch, now: float) -> None:
         for sequence in batch.paused:
             self._streams.pop(sequence.owner, None)
+            self._hushed.pop(sequence.owner, None)
         self._bump(batch)
         if not (batch.started or batch.finished):
             return
@@ -85,11 +87,16 @@ class SimReplica:
         for call in firsts:
             call.first = call.progress.last_event = batch.at
         for call in streams:
-            self._streams[call] = None
-            _output(call, batch.at)
+            if call.arrival.silent_tokens:
+                self._hushed[call] = None
+                _output_until_silent(call, batch.at, 1, 0.0)
+            else:
+                self._streams[call] = None
+                _output(call, batch.at)
         ended: list[SimCall] = [sequence.owner for sequence in batch.finished]
         for call in ended:
             self._streams.pop(call, None)
+            self._hushed.pop(call, None)
             if call.unsent:
                 _output(call, batch.at)
         self.inflight -= len(ended)
@@ -98,6 +105,8 @@ class SimReplica:
     def _bump(self, batch: Batch) -> None:
         at, steps = batch.at, batch.steps
         gap, self._last_step = (at - self._last_step) / steps, at
+        for call in self._hushed:
+            _output_until_silent(call, at, steps, gap)
         if self._chunk > 1:
             self._fill_chunks(at)
             return
@@ -113,6 +122,13 @@ class SimReplica:
             call.unsent += 1
             if call.unsent == self._chunk:
                 _output(call, at)
+
+
+def _output_until_silent(call: SimCall, at: float, steps: int, gap: float) -> None:
+    shown = min(steps, max(call.sequence.output - call.arrival.silent_tokens, 1) - call.progress.events)
+    for step in range(1, shown + 1):
+        _output(call, at - (steps - step) * gap)
+    call.unsent += steps - shown
 
 
 def _output(call: SimCall, at: float) -> None:

@@ -10,17 +10,19 @@ from typing import NamedTuple
 
 from gateway.core.peers import REPORT_INTERVAL
 from gateway.core.record import Outcome, Record
-from gateway.core.request import Request
+from gateway.core.request import Refusal, Request
 from gateway.core.settings import Settings
 from loadtest.twin.call import SimCall
-from loadtest.twin.clients import Clients
+from loadtest.twin.clients import ROUND_TRIP_S, Clients
 from loadtest.twin.clock import Action, Clock
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.gateways import Gateways
+from loadtest.twin.misses import Misses
 from loadtest.twin.replica import SimReplica
 from loadtest.twin.scheduler import Counters
-from loadtest.workload.model import Arrival, Workload
+from loadtest.workload.model import Workload
+from loadtest.workload.retry import retry_delay
 
 PLAIN = Conditions()
 READ_BYTES, READ_S = 256_000, 0.0001  # uvloop, under both weir and vLLM, reads this much of a socket at a time
@@ -72,6 +74,8 @@ class Simulation:
         self.dispatchers = self._gateways.dispatchers
         self._clients = Clients(workload, self.clock, self._arrive)
         self._bypassers: Clients | None = None
+        self._misses: Misses | None = None
+        self._jitter = Random(f"retries {seed}")
         self._turns = count()
         self._open: dict[int, SimCall] = {}
         self._records: list[Record] = []
@@ -141,14 +145,25 @@ class Simulation:
         if conditions.sample_s:
             self.every(conditions.sample_s, self._sample)
         if conditions.give_up is not None or conditions.give_up_tokens is not None:
-            self._watch_misses()
+            self._misses = Misses(self._workload, conditions, self.clock, self._open, self._give_up)
         if conditions.bypass:
             self._bypassers = Clients(conditions.bypass, self.clock, self._bypass)
             self._bypassers.start()
         self._clients.start()
 
     def _arrive(self, index: int, now: float) -> None:
-        self._open[index] = call = self._gateways.call(index, self._workload.requests[index])
+        arrival = self._workload.requests[index]
+        self._attempt(call := self._gateways.call(index, arrival), now)
+        if self._misses and all(_fits(call, replica) for replica in self._gateways.replicas.values()):
+            self._misses.watch(call, self.dispatchers[0].settings.slo_for(call.request.model, arrival.service_class))
+
+    def _retry(self, last: SimCall, now: float) -> None:
+        call = self._gateways.call(last.index, last.arrival, retries=last.request.retries + 1)
+        call.began, call.queued = last.began, last.queued + last.request.placement.queued
+        self._attempt(call, now)
+
+    def _attempt(self, call: SimCall, now: float) -> None:
+        self._open[call.index] = call
         if more_reads := call.request.body_bytes // READ_BYTES:  # so the rest of its burst overtakes it
             self.clock.at(now + more_reads * READ_S, partial(self._received, call))
         else:
@@ -165,20 +180,24 @@ class Simulation:
         self._send(call, serving[next(self._turns) % len(serving)])
 
     def _decided(self, call: SimCall) -> None:
-        request = call.request
-        if request.placement.refusal:
-            outcome: Outcome = "invalid" if request.placement.refusal.status == 400 else "refused"
-            self._close(
-                call,
-                call.record(
-                    self.clock.now, outcome, request.placement.refusal.reason, request.placement.refusal.status
-                ),
-            )
-        elif request.placement.replica:
-            self._send(call, self.replicas[request.placement.replica])
+        placement = call.request.placement
+        if placement.refusal:
+            self._turn_away(call, placement.refusal, "invalid" if placement.refusal.status == 400 else "refused")
+        elif placement.replica:
+            self._send(call, self.replicas[placement.replica])
+
+    def _turn_away(self, call: SimCall, refusal: Refusal, outcome: Outcome) -> None:
+        now, retries, delay = self.clock.now, call.request.retries, None
+        if call.dispatcher and retries < self._workload.retries:
+            advice = None if refusal.should_retry else False
+            delay = retry_delay(refusal.status, retries, self._jitter, refusal.retry_after, advice)
+        if delay is None:
+            self._close(call, call.record(now, outcome, refusal.reason, refusal.status))
+        else:
+            self.clock.at(now + ROUND_TRIP_S + delay, partial(self._retry, call))
 
     def _send(self, call: SimCall, replica: SimReplica) -> None:
-        if call.sequence.prompt + call.sequence.output <= replica.engine.profile.context_limit:
+        if _fits(call, replica):
             replica.send(call)
             return
         self._close(call, call.record(self.clock.now, "invalid", "context_length", 400))
@@ -199,6 +218,8 @@ class Simulation:
             del self._open[call.index]
             self._records.append(record)
             self._clients.ended(call.index, now)
+            if self._misses:
+                self._misses.ended(call, record)
             for watch in self.on_record:
                 watch(record, call.request, now)
         elif self._bypassers:
@@ -217,20 +238,8 @@ class Simulation:
             replicas[name] = ReplicaSample(replica.inflight, *replica.load, *totals)
         self.samples.append(Sample(now, sum(dispatcher.queued for dispatcher in self.dispatchers), replicas))
 
-    def _watch_misses(self) -> None:
-        requests = self._workload.requests
-        requests_left = (self._conditions.give_up or 0.0) * len(requests)
-        tokens_left = (self._conditions.give_up_tokens or 0.0) * sum(map(_tokens, requests))
-
-        def watch(record: Record, request: Request, now: float) -> None:
-            nonlocal requests_left, tokens_left
-            if record.outcome != "invalid" and request.slo.miss(record):
-                requests_left -= 1
-                tokens_left -= (record.input_tokens or 0) + (record.output_tokens or 0)
-                if requests_left < 0 and tokens_left < 0:
-                    self.gave_up = self._stopped = True
-
-        self.on_record.append(watch)
+    def _give_up(self) -> None:
+        self.gave_up = self._stopped = True
 
     def _write_off(self) -> None:
         """Count what was not finished as failed, so that the attainment of a run given up is a lower bound."""
@@ -249,5 +258,5 @@ class Simulation:
         )
 
 
-def _tokens(arrival: Arrival) -> int:
-    return arrival.input_tokens + arrival.output_tokens
+def _fits(call: SimCall, replica: SimReplica) -> bool:
+    return call.sequence.prompt + call.sequence.output <= replica.engine.profile.context_limit

@@ -31,6 +31,9 @@ class Arrival(msgspec.Struct, frozen=True, gc=False):
     follows: int | None = None  # index of the session's previous turn: this one is due `think_s` after that ends
     think_s: float = 0.0
     body: dict[str, Any] | None = None  # a real request body; the token counts are then estimates
+    # Only the twin reads these two.
+    bytes_per_token: float = 4.0  # of the prompt: English 4, Chinese 3, base64 1.4
+    silent_tokens: int = 0  # the answer's last, which a tool parser holds back until it ends; never its first
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Workload:
     dropped: int = 0  # rows beyond the model's context
     drawn: int = 0  # rows whose unknown lengths were drawn from the served ones
     notes: tuple[str, ...] = ()
+    retries: int = 0  # how often a caller may send a request again, by the rule in `retry`
 
     @property
     def rate(self) -> float:

@@ -163,3 +163,28 @@ def test_a_year_of_silence_is_skipped():
     simulation.every(1.0, calls.append, while_idle=False)
     assert len(simulation.run()) == 2
     assert len(calls) < 10
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_run_is_given_up_when_its_misses_are_certain_and_never_sooner(stream):
+    def run(share):
+        simulation = Simulation(workload, ONE, TURNS, conditions=Conditions(give_up=share))
+        simulation.run()
+        return simulation
+
+    workload = Workload([Arrival(0.0, 4096, 32, stream=stream)] * 100, 1.0)
+    missed = sum(SLO.miss(record) is not None for record in simulate(workload, ONE, TURNS))
+    assert (run((missed - 0.5) / 100).gave_up, run((missed + 0.5) / 100).gave_up) == (True, False)
+    assert run(0.1).clock.now == pytest.approx(1.0 if stream else 1.0 + 31 * 0.05, abs=0.001)
+
+
+def test_a_request_has_its_own_bytes_per_token_and_may_end_in_silence():
+    def run(**more):
+        simulation, seen = Simulation(Workload([Arrival(0.0, 1000, 300, **more)], 1.0), ONE, TURNS), []
+        simulation.on_record.append(lambda record, request, now: seen.append(request))
+        return simulation.run()[0], seen[0]
+
+    (plain, _), (record, request) = run(), run(bytes_per_token=1.4, silent_tokens=200)
+    assert request.text_bytes == pytest.approx(1400, rel=0.1)
+    assert (request.progress.events, record.ttft_ms, record.e2e_ms) == (101, plain.ttft_ms, plain.e2e_ms)
+    assert record.max_gap_ms == pytest.approx(200 * plain.tpot_ms, rel=0.02)

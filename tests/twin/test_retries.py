@@ -1,0 +1,50 @@
+from random import Random
+
+import pytest
+
+from gateway.core.dispatcher import Dispatcher
+from gateway.core.settings import Settings
+from gateway.core.slo import Slo
+from loadtest.twin.fleet import parse_fleet
+from loadtest.twin.simulation import simulate
+from loadtest.workload.model import Arrival, Workload
+from loadtest.workload.retry import retry_delay
+
+ONE = parse_fleet(["llama-8b-h100"])
+ONE_AT_A_TIME = Settings(policy="least-inflight", max_inflight=1, max_queue=0, slo=Slo(ttft=1.0))
+
+
+@pytest.mark.parametrize(
+    ("status", "retry_after", "should_retry", "delay"),
+    [
+        (503, 2.5, None, 2.5),
+        (429, 120.0, None, 120.0),
+        (408, 1.0, None, 1.0),
+        (503, 121.0, True, None),
+        (503, 1.0, False, None),
+        (400, 1.0, None, None),
+        (400, 1.0, True, 1.0),
+    ],
+)
+def test_a_caller_obeys_the_server(status, retry_after, should_retry, delay):
+    assert retry_delay(status, 0, Random(0), retry_after, should_retry) == delay
+
+
+@pytest.mark.parametrize(("retries", "longest"), [(0, 0.5), (1, 1.0), (4, 8.0), (5000, 8.0)])
+def test_without_advice_it_backs_off_with_jitter(retries, longest):
+    delays = [retry_delay(None, retries, Random(seed), 0.0) for seed in range(200)]
+    assert (min(delays), max(delays)) == pytest.approx((0.75 * longest, longest), rel=0.01)
+
+
+def test_a_retried_request_has_one_record_timed_from_its_first_attempt(monkeypatch):
+    seen, arrive = [], Dispatcher.arrive
+    monkeypatch.setattr(Dispatcher, "arrive", lambda self, r, now: seen.append(r) or arrive(self, r, now))
+    requests = [Arrival(0.0, 100, 20), Arrival(0.01, 100, 2000), Arrival(1.5, 100, 5), Arrival(1.6, 200_000, 1)]
+    workload = Workload(requests, 2.0, retries=2).faster(1.0).within(100_000)
+    first, second, third = simulate(workload, ONE, ONE_AT_A_TIME)
+    assert [(r.outcome, r.client_attempts) for r in (first, second, third)] == [("ok", 1), ("ok", 2), ("refused", 3)]
+    assert (second.arrival_s, second.slo) == (0.01, "ttft=1s")
+    assert 1000 < second.ttft_ms < 1100
+    assert third.total_ms == pytest.approx(2000, abs=5)
+    assert [r.retries for r in seen] == [0, 0, 1, 0, 1, 2]
+    assert seen[2].arrived == pytest.approx(1.01, abs=0.005)
