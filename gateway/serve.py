@@ -8,6 +8,7 @@ import click
 import uvloop
 
 from gateway.config.reader import ConfigSource
+from gateway.config.tls import server_context
 from gateway.options import DURATION, admission_options, policy_option, slo_option, together
 
 _secret = partial(click.option, metavar="KEY", show_envvar=True)
@@ -26,6 +27,8 @@ serve_options = together(
     ),
     click.option("--host", metavar="ADDRESS", help="Address to listen on.  [default: 127.0.0.1]"),
     click.option("--port", type=int, metavar="PORT", help="Port to listen on; 0 picks a free one.  [default: 8080]"),
+    click.option("--tls-cert", metavar="FILE", help="Serve https with this certificate and its chain, as PEM."),
+    click.option("--tls-key", metavar="FILE", help="The certificate's key, as PEM without a password."),
     policy_option,
     slo_option,
     admission_options,
@@ -73,7 +76,7 @@ def command(check: bool, **options: Any) -> None:
     """
     if check:
         source = config_source(**options)
-        source.parse_for_serving(source.read())
+        server_context(source.parse_for_serving(source.read()))
         click.echo("The settings are valid.")
     else:
         run(**options)

@@ -5,7 +5,6 @@ import gc
 import logging
 import signal
 import sys
-from contextlib import suppress
 from dataclasses import asdict
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -21,7 +20,6 @@ from gateway.background import Background
 from gateway.config.reader import ConfigSource
 from gateway.config.reload import LiveConfig
 from gateway.config.schema import Config
-from gateway.core.errors import InputError
 from gateway.core.prefix import PrefixHasher
 from gateway.experiment.runner import Experiments
 from gateway.experiment.store import Store
@@ -31,7 +29,8 @@ from gateway.live_settings import LiveSettings
 from gateway.logs import start_logging
 from gateway.open_files import raise_file_limit
 from gateway.policies.loading import new_dispatcher
-from gateway.proxy.server import Proxy
+from gateway.proxy.proxy import Proxy
+from gateway.proxy.server import HttpServer
 from gateway.sharing import Sharing
 from gateway.telemetry import exposition
 from gateway.telemetry.recorder import Telemetry
@@ -64,7 +63,7 @@ class Gateway:
             self.dispatcher, self.fleet, self.access, self.telemetry, config.proxy_limits(), hasher=hasher
         )
         self.fleet.on_departure.append(self.telemetry.forget)
-        self.app = admin_app(
+        app = admin_app(
             self.proxy,
             self.fleet,
             exposition.router(self.telemetry),
@@ -72,6 +71,7 @@ class Gateway:
             experiments.router(self.experiments, self.guard),
             dashboard.router(self.telemetry, self.experiments, self.fleet, self.guard),
         )
+        self.server = HttpServer(self.proxy, app, self.live, self._announce)
         self._apply(config)
 
     def _apply(self, config: Config) -> None:
@@ -101,8 +101,8 @@ class Gateway:
             "replicas": msgspec.to_builtins(self.fleet.status()),
         }
 
-    async def run(self, stop: asyncio.Event) -> None:
-        """Serve until `stop` is set, then drain."""
+    async def run(self) -> None:
+        """Serve until the server is told to exit, then drain."""
         self.background.start("fleet", self.fleet.run)
         self.background.start("roster", self.roster.run)
         self.background.start("reload", self.live.watch)
@@ -112,19 +112,9 @@ class Gateway:
         try:
             async with self.experiments.running(), self.telemetry.running():
                 await self._first_look()
-                await self._listen()
-                await stop.wait()
-                await self._drain()
+                await self.server.serve()
         finally:
             await self.background.stop()
-
-    async def _drain(self) -> None:
-        grace = self.live.config.grace_period
-        log.info("draining: requests in flight have %g s to finish; signal again to stop now", grace)
-        try:
-            await self.proxy.drain(grace)
-        except asyncio.CancelledError:
-            await self.proxy.drain(0)
 
     async def _first_look(self) -> None:
         """So that the first requests see every replica that is up, not only the quickest."""
@@ -132,18 +122,10 @@ class Gateway:
         while not (self.roster.resolved and self.fleet.looked_at) and monotonic() < deadline:
             await asyncio.sleep(0.01)
 
-    async def _listen(self) -> None:
+    def _announce(self, url: str) -> None:
         config = self.live.config
-        try:
-            port = await self.proxy.listen(config.host, config.port, self.app)
-        except OSError as error:
-            cause = error.strerror or error
-            raise InputError(
-                f"cannot listen on {config.host}:{config.port} ({cause}); change --host or --port"
-            ) from None
         gc.freeze()  # collections then skip all that was imported
-        host = f"[{config.host}]" if ":" in config.host else config.host
-        print(f"weir is listening on http://{host}:{port}", file=sys.stderr, flush=True)
+        print(f"weir is listening on {url}", file=sys.stderr, flush=True)
         if not (is_loopback(config.host) or config.api_keys or config.tenants):
             log.warning("anyone who can reach this port can send requests; set --api-key to require a key")
 
@@ -153,14 +135,10 @@ async def serve(source: ConfigSource) -> None:
     raise_file_limit()
     start_logging()
     gateway = Gateway(source)
-    stop = asyncio.Event()
-    running = asyncio.create_task(gateway.run(stop))
-    loop = asyncio.get_running_loop()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, lambda: running.cancel() if stop.is_set() else stop.set())
-    loop.add_signal_handler(signal.SIGHUP, gateway.live.asked.set)
-    with suppress(asyncio.CancelledError):
-        await running
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn does the same, but only for as long as it listens
+        signal.signal(number, gateway.server.handle_exit)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.live.asked.set)
+    await gateway.run()
 
 
 def _redis_link(config: Config) -> "RedisLink | None":

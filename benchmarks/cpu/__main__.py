@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -27,6 +28,7 @@ STARTERS: dict[str, Starter] = {
     "smg-bare": lambda launcher, peers: launcher.rust("smg-bare", peers),
     "nginx": lambda launcher, _: launcher.nginx(),
 }
+OTHER = "@other"  # ends the name of a row that runs another checkout
 Figures = dict[str, list[float]]  # by router, one for each round
 
 
@@ -48,9 +50,9 @@ def measure(routers: list[Router], direct: Router, rounds: int, seconds: float) 
 
 
 def cells(figures: Figures, name: str) -> str:
-    """The median and range, and the median ratio to the better Rust router's figure of the same round."""
-    own = figures[name]
-    better = min((figures[peer] for peer in RUST if peer in figures), key=median, default=None)
+    """The median and range, and the median ratio in a round to the other checkout, or to the better Rust router."""
+    own, peers = figures[name], (figures[peer] for peer in RUST if peer in figures)
+    better = figures.get(name + OTHER) or min(peers, key=median, default=None)
     ratio = f"{median(map(truediv, own, better)):.2f}" if better else "-"
     return f"{median(own):.1f} ({min(own):.0f}-{max(own):.0f}) | {ratio}"
 
@@ -58,21 +60,33 @@ def cells(figures: Figures, name: str) -> str:
 @click.command(help=__doc__)
 @click.option("--peers", type=Path, default=Path(".venv-peers/bin"), show_default=True, help="Holds the Rust routers.")
 @click.option("--router", "names", type=click.Choice(list(STARTERS)), multiple=True, help="Only this one; repeatable.")
+@click.option(
+    "--against",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Another checkout of weir. Each weir row is also run from it, and its ratios are to that.",
+)
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--seconds", type=click.FloatRange(0.1), default=2.0, show_default=True, help="Of each measurement.")
 @click.option("--hold", type=click.IntRange(0), default=5000, show_default=True, help="Streams for the memory figure.")
-def main(peers: Path, names: tuple[str, ...], rounds: int, seconds: float, hold: int) -> None:
+def main(peers: Path, names: tuple[str, ...], against: Path | None, rounds: int, seconds: float, hold: int) -> None:
     names = names or tuple(STARTERS)
+    if against and not (against / "weir" / "__main__.py").is_file():
+        raise click.BadParameter(f"{against} is not a checkout of weir", param_hint="--against")
     raise_file_limit()
     with TemporaryDirectory() as folder, ExitStack() as stack:
         launcher = Launcher(Path(folder))
         direct = stack.enter_context(launcher.replica("--stamps"))
         launcher.backends = [direct.url, stack.enter_context(launcher.replica("--stamps")).url]
-        routers = [stack.enter_context(STARTERS[name](launcher, peers)) for name in names]
+        routers = []
+        for name in names:
+            routers.append(stack.enter_context(STARTERS[name](launcher, peers)))
+            if against and name.startswith("weir"):
+                other = stack.enter_context(STARTERS[name](replace(launcher, checkout=against), peers))
+                routers.append(replace(other, name=name + OTHER))
         tokens, requests, added = measure(routers, direct, rounds, seconds)
         click.echo("| Router | µs per token | Ratio | µs per request | Ratio | Added to the median token, ms |")
         click.echo("|---|---|---|---|---|---|")
-        for name in names:
+        for name in tokens:
             click.echo(f"| {name} | {cells(tokens, name)} | {cells(requests, name)} | {median(added[name]):.2f} |")
         launcher.backends = [stack.enter_context(launcher.replica("--stamps", "--step", 1)).url]
         if hold:

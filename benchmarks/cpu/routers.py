@@ -87,6 +87,7 @@ def running(command: Sequence[object], log: Path, env: Mapping[str, str] | None 
 class Launcher:
     folder: Path
     backends: Sequence[str] = ()
+    checkout: Path | None = None  # to run weir from, if not this one
 
     @contextmanager
     def start(self, name: str, command: Sequence[object], port: int, **env: str) -> Iterator[Router]:
@@ -111,6 +112,8 @@ class Launcher:
         port = free_port()
         config, log = self.folder / f"{port}.yaml", self.folder / f"{port}.jsonl"
         config.write_text(json.dumps({"port": port, "backends": self.backends, "request_log": str(log), **settings}))
+        if self.checkout:
+            env |= {"PYTHONPATH": str(self.checkout), "PYTHONSAFEPATH": "1"}  # or the working directory would win
         with self.start(name, [sys.executable, "-m", "weir", "serve", "--config", config], port, **env) as router:
             yield router
 

@@ -4,7 +4,7 @@ from fastapi import APIRouter, FastAPI
 from fastapi.responses import JSONResponse
 
 from gateway.fleet.fleet import Fleet
-from gateway.proxy.server import Proxy
+from gateway.proxy.proxy import Proxy
 
 
 def admin_app(proxy: Proxy, fleet: Fleet, *routers: APIRouter) -> FastAPI:

@@ -102,6 +102,8 @@ class Config(ConfigSection):
     version: Count = CONFIG_VERSION
     host: Name = "127.0.0.1"
     port: int = Field(8080, ge=0, le=65535)
+    tls_cert: Annotated[Path | None, BlankIsUnset] = None
+    tls_key: Annotated[Path | None, BlankIsUnset] = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     request_log: Annotated[Path | None, BlankIsUnset] = None
     grace_period: Duration = 30.0
@@ -146,6 +148,12 @@ class Config(ConfigSection):
     def _certificates_load(cls, path: str) -> str:
         parse_backend("https://host", ca_file=path)
         return path
+
+    @model_validator(mode="after")
+    def _tls_is_a_pair(self) -> Self:
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise InputError("tls_cert, tls_key: give both (as flags, --tls-cert and --tls-key) or neither")
+        return self
 
     @model_validator(mode="after")
     def _classes_exist(self) -> Self:

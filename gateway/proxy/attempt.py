@@ -1,51 +1,87 @@
 """One replica's try at a request: its response is measured, and held for as long as another could take over."""
 
-from __future__ import annotations
-
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from gateway.core.request import Refusal, Usage
+from gateway.fleet.fleet import Failure
 from gateway.proxy import headers
 from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
+from gateway.proxy.ending import end, fail, refuse
+from gateway.proxy.exchange import HEAD_SENT, Call, Exchange, Phase, Trigger
 from gateway.proxy.headers import Header
 from gateway.proxy.meter import Meter
 from gateway.proxy.splice import Splice
-from gateway.proxy.upstream import Upstream
-
-if TYPE_CHECKING:
-    from gateway.proxy.exchange import Exchange
+from gateway.proxy.stored import Holder
+from gateway.proxy.upstream import request_head
 
 MOST_BUFFERED = 8 << 20  # a larger response is relayed as it comes, and then cannot be retried
 BYTES_PER_TOKEN = 4  # for an answer without usage
 LINGER = 1.0  # seconds for a replica to end its response after the last event
+# What each failure says of the replica. Those that are missing, such as an idle socket it closed, say nothing.
+BLAME: dict[str, Failure] = {
+    "connect_failed": "connect",
+    "connection_lost": "reset",
+    "stream_cut": "reset",
+    "bad_response": "error",
+    "replica_error": "error",
+    "replica_overloaded": "overload",
+    "stream_stalled": "stall",
+    "model_gone": "model",
+}
+
+
+def send_or_refuse(exchange: Exchange) -> None:
+    """Carry out the dispatcher's decision."""
+    assert exchange.call
+    placement = exchange.call.request.placement
+    if placement.replica:
+        exchange.advance(Trigger.PLACE)
+        exchange.attempt = Attempt(exchange, exchange.call, placement.replica)
+    else:
+        assert placement.refusal
+        (fail if placement.attempts else refuse)(exchange, placement.refusal)
 
 
 class Attempt:
-    __slots__ = ("_client", "_exchange", "_headers", "_heard", "_meter", "_status", "_whole", "condemned", "upstream")
-
-    def __init__(self, exchange: Exchange, upstream: Upstream) -> None:
-        self.upstream = upstream
-        self.condemned = False  # it has failed, and the fleet has been told
-        self._exchange, self._client = exchange, exchange.client
+    def __init__(self, exchange: Exchange, call: Call, replica: str) -> None:
+        self._exchange, self._client, self._call, self._replica = exchange, exchange.client, call, replica
         self._status = 0
         self._headers = b""
         self._meter: Meter | None = None  # if the response is a stream
         self._whole = bytearray()
         self._heard = 0.0
+        proxy, http, request = exchange.proxy, exchange.http, call.request
+        request.progress.paused = exchange.client.paused
+        lines = headers.to_replica(http.headers, traced=exchange.trace is not None)
+        if exchange.trace:
+            lines += exchange.trace.attempt(request)
+        if not call.names_itself or b"x-request-id" in http.header:
+            lines += headers.own(exchange.id)
+        backend = proxy.fleet.backend(replica)
+        # A retry gets a new connection: if one idle socket had been closed, the next may have been too.
+        self._upstream = proxy.pool.take(backend, fresh=request.placement.attempts > 1)
+        head = request_head(backend, http.method, http.target, lines, len(call.body))
+        self._upstream.send(self, [head, call.body], proxy.limits.connect_timeout)
 
     def on_head(self, status: int, received: list[Header]) -> None:
+        exchange, call = self._exchange, self._call
         self._status, self._headers = status, headers.to_client(received)
         if self._client.paused:
-            self.pause()
-        if status >= 500 and self._exchange.retry(_reason_for(status)):
+            self.set_paused(True)
+        if status >= 500 and self._retry(_reason_for(status)):
             return
-        if status == 404 and self._exchange.look_elsewhere():
-            return
-        if status == 200 and b"content-type: text/event-stream" in self._headers.lower():
-            self._meter = self._exchange.start_meter()
-        elif self._client.started:
-            self._exchange.fail(Refusal("replica_error", f"The replica answered with status {status}.", status=502))
+        if status == 404 and call.other_places:  # another replica may hold the stored response
+            call.pinned = call.other_places.pop()
+            self._requeue("response_not_found")
+        elif status == 200 and b"content-type: text/event-stream" in self._headers.lower():
+            dialect, progress = exchange.route.dialect, call.request.progress
+            if exchange.meter:
+                exchange.meter.restart()
+            else:
+                exchange.meter = Meter(dialect, progress, hide_usage=call.hide_usage, transcript=call.transcript)
+            self._meter = exchange.meter
+        elif exchange.phase in HEAD_SENT:
+            fail(exchange, Refusal("replica_error", f"The replica answered with status {status}.", status=502))
         elif status != 200:
             self._heard = monotonic()
 
@@ -57,11 +93,11 @@ class Attempt:
         was_open = meter.open
         self._relay(meter.feed(data, monotonic()))
         if meter.open and not was_open:
-            self._exchange.first_output()
+            self._on_first_output(meter)
         if meter.fault:
             self._on_fault(meter, meter.fault)
-        elif self._client.chunked and (mould := meter.mould()):
-            self.upstream.splice = Splice(*mould, meter, self._client.transport)
+        elif self._exchange.http.http11 and (template := meter.template()):
+            self._upstream.splice = Splice(*template, meter, self._client.transport)
 
     def on_end(self) -> None:
         meter = self._meter
@@ -69,119 +105,180 @@ class Attempt:
             self._end_whole()
             return
         self._relay(meter.close(monotonic()))
-        meter.complete |= meter.finishes >= self._exchange.call.job.choices
+        meter.complete |= meter.finishes >= self._call.request.choices
         self.on_broken("stream_cut")
 
     def on_broken(self, reason: str) -> None:
         """The response is over or given up."""
-        if self.said_all:
+        if self._had_last_event:
             self._client.finish()
-            self.conclude()
-        elif not self._exchange.retry(reason):
-            self._exchange.fail(Refusal(reason, _explain(reason), status=504 if reason == "stream_stalled" else 502))
+            self._end_stream()
+        elif not self._retry(reason):
+            fail(self._exchange, Refusal(reason, _explain(reason), status=504 if reason == "stream_stalled" else 502))
 
-    @property
-    def said_all(self) -> bool:
-        """Whether a stream has had its last event, or an error event."""
-        return bool(self._meter and (self._meter.complete or self._meter.fault))
-
-    def conclude(self) -> None:
-        """End the exchange by what its stream said."""
-        exchange, meter = self._exchange, self._meter
-        assert meter
-        if meter.fault is None:
-            exchange.succeed(meter.usage or Usage(0, meter.outputs), meter.id)
-        elif _clients_fault(meter.fault.status) and not meter.outputs:
-            exchange.end("invalid", "replica_rejected")
+    def cancel(self, reason: str) -> None:
+        """The client has gone. Many do so on the last event, before the response has formally ended."""
+        if self._had_last_event:
+            self._end_stream()
         else:
-            exchange.end("failed", _reason_for(meter.fault.status))
+            end(self._exchange, "cancelled", reason)
 
     def check(self, now: float) -> None:
         """Before its first output a replica may be silent for any time: a queue or a long prefill looks the same."""
-        meter, limits = self._meter, self._exchange.proxy.limits
+        meter, limits, heard = self._meter, self._exchange.proxy.limits, self._heard
         if meter and not meter.open:
             if now - self._exchange.arrived > limits.hold_timeout:
-                self._start_response()
+                self._send_head(Trigger.SEND_HEAD)
                 self._client.write(meter.release_preamble())
             return
-        heard = self._heard
-        replica = self._exchange.proxy.dispatcher.replicas.get(self._exchange.call.job.placement.replica or "")
         if meter:
             # vLLM goes on sending keep-alive comments when its engine has frozen.
+            replica = self._exchange.proxy.dispatcher.replicas.get(self._replica)
             heard = max(heard, meter.last or meter.heard, meter.heard if replica and replica.usable else 0.0)
-        if heard and now - heard > (LINGER if self.said_all else limits.stall_timeout):
+        if heard and now - heard > (LINGER if self._had_last_event else limits.stall_timeout):
             self.on_broken("stream_stalled")
 
-    def pause(self) -> None:
-        if self.upstream.transport:
-            self.upstream.transport.pause_reading()
-
-    def resume(self) -> None:
-        if self.upstream.transport:
-            self.upstream.transport.resume_reading()
-        if self._heard or self._meter:
+    def set_paused(self, paused: bool) -> None:
+        """While the client is not reading, neither is the gateway, so silence says nothing of the replica."""
+        self._call.request.progress.paused = paused
+        if transport := self._upstream.transport:
+            (transport.pause_reading if paused else transport.resume_reading)()
+        if not paused and (self._heard or self._meter):
             self._heard = monotonic()
+
+    def hang_up(self) -> None:
+        self._upstream.drop(self)
+        self._exchange.attempt = None
+
+    @property
+    def _had_last_event(self) -> bool:
+        return bool(self._meter and (self._meter.complete or self._meter.fault))
 
     def _relay(self, data: bytes) -> None:
         if data:
-            self._start_response()
+            self._send_head(Trigger.SEND_HEAD)
             self._client.write(data)
 
-    def _start_response(self) -> None:
-        if not self._client.started:
+    def _send_head(self, trigger: Trigger) -> None:
+        if self._exchange.phase not in HEAD_SENT:
+            self._exchange.advance(trigger)
             unbuffered = b"" if b"x-accel-buffering" in self._headers else b"x-accel-buffering: no\r\n"  # for nginx
-            self._client.start(self._status, self._headers + unbuffered + self._exchange.own_headers(self._status))
+            self._client.start(self._status, self._headers + unbuffered + self._own_headers())
 
-    def _on_fault(self, meter: Meter, fault: Fault) -> None:
-        if self.condemned:
-            return
-        reason = _reason_for(fault.status)
-        if _clients_fault(fault.status):
-            self.condemned = True
-        elif self._exchange.retry(reason):
-            return
-        elif fault.disguised or not self._client.started:
-            self._exchange.fail(Refusal(reason, fault.message, status=503 if fault.status == 429 else fault.status))
-            return
-        self._relay(meter.release_fault())
+    def _own_headers(self) -> bytes:
+        self._exchange.status = self._status
+        return headers.own(self._exchange.id, self._call.request.placement)
+
+    def _on_first_output(self, meter: Meter) -> None:
+        proxy, request = self._exchange.proxy, self._call.request
+        self._send_head(Trigger.SEND_HEAD)
+        self._exchange.advance(Trigger.OUTPUT)
+        self._release_body()
+        self._remember(meter.id)
+        if request.progress.events:
+            proxy.dispatch(proxy.dispatcher.first_token(request, request.progress.last_event))
 
     def _collect(self, data: bytes) -> None:
         self._heard = monotonic()
-        if self._client.started:
+        if self._exchange.phase in HEAD_SENT:
             self._client.write(data)
             return
         self._whole += data
         if len(self._whole) > MOST_BUFFERED:
-            self._exchange.commit()
-            self._relay(bytes(self._whole))
+            self._send_head(Trigger.SPILL)
+            self._release_body()
+            self._client.write(bytes(self._whole))
             self._whole.clear()
+
+    def _release_body(self) -> None:
+        if not self._call.transcript:
+            self._call.body = b""
+            self._exchange.http.release()
+
+    def _on_fault(self, meter: Meter, fault: Fault) -> None:
+        exchange, reason = self._exchange, _reason_for(fault.status)
+        if not exchange.can(Trigger.FAIL):
+            return
+        if _clients_fault(fault.status):
+            exchange.advance(Trigger.FAIL)
+        elif self._retry(reason):
+            return
+        elif fault.disguised or exchange.phase not in HEAD_SENT:
+            fail(exchange, Refusal(reason, fault.message, status=503 if fault.status == 429 else fault.status))
+            return
+        self._relay(meter.release_fault())
+
+    def _retry(self, reason: str) -> bool:
+        """This attempt has failed. Whether another follows; if not, the caller must tell the client."""
+        exchange, call, meter = self._exchange, self._call, self._exchange.meter
+        if exchange.can(Trigger.RETRY) and call.request.placement.attempts < exchange.proxy.limits.max_attempts:
+            body: bytes | bytearray | None = call.body
+            if exchange.phase is Phase.STREAMING:
+                body = call.transcript.continuation() if call.transcript and meter and not meter.finished else None
+            if body is not None:
+                call.body = body
+                self._requeue(reason)
+                return True
+        if exchange.can(Trigger.FAIL):
+            self._blame(Trigger.FAIL, reason)
+        return False
+
+    def _requeue(self, reason: str) -> None:
+        proxy, request = self._exchange.proxy, self._call.request
+        self._blame(Trigger.RETRY, reason)
+        self.hang_up()
+        proxy.telemetry.retried(request, reason, self._exchange.trace)
+        request.progress.events = 0
+        proxy.dispatch(proxy.dispatcher.retry(request, monotonic(), self._call.pinned))
+
+    def _blame(self, trigger: Trigger, reason: str) -> None:
+        self._exchange.advance(trigger)  # first, since the fleet may answer by abandoning the replica's requests
+        if reason in BLAME:
+            self._exchange.proxy.fleet.failed(self._replica, BLAME[reason])
+
+    def _end_stream(self) -> None:
+        meter = self._meter
+        assert meter
+        if meter.fault is None:
+            self._succeed(meter.usage or Usage(0, meter.outputs), meter.id)
+        elif _clients_fault(meter.fault.status) and not meter.outputs:
+            end(self._exchange, "invalid", "replica_rejected")
+        else:
+            end(self._exchange, "failed", _reason_for(meter.fault.status))
 
     def _end_whole(self) -> None:
         exchange, status, body = self._exchange, self._status, bytes(self._whole)
-        if self._client.started:
+        if exchange.phase in HEAD_SENT:
             self._client.finish()
         else:
             if status in (429, 503) and b"retry-after:" not in self._headers:
                 self._headers += b"retry-after: 1\r\n"
-            self._client.respond(status, self._headers + exchange.own_headers(status), body)
+            self._client.respond(status, self._headers + self._own_headers(), body)
         if status < 300:
-            reading = self._read_whole(body)
+            try:
+                reading = exchange.route.dialect.read_whole(body)
+            except UNREADABLE:  # such as a transcription as plain text
+                reading = Reading()
             guess = len(body) // BYTES_PER_TOKEN if exchange.route.generates else 0
-            exchange.succeed(reading.usage or Usage(0, guess), reading.id)
+            self._succeed(reading.usage or Usage(0, guess), reading.id)
         elif status == 429:
-            exchange.end("refused", "replica_overloaded")
+            end(exchange, "refused", "replica_overloaded")
         elif _clients_fault(status):
             if status == 404 and b"model" in body:
-                exchange.blame("model_gone")
-            exchange.end("invalid", "replica_rejected")
+                self._blame(Trigger.FAIL, "model_gone")
+            end(exchange, "invalid", "replica_rejected")
         else:
-            exchange.end("failed", _reason_for(status))
+            end(exchange, "failed", _reason_for(status))
 
-    def _read_whole(self, body: bytes) -> Reading:
-        try:
-            return self._exchange.route.dialect.read_whole(body)
-        except UNREADABLE:  # such as a transcription as plain text
-            return Reading()
+    def _succeed(self, usage: Usage, response_id: str | None) -> None:
+        if not self._call.request.weightless:
+            self._exchange.proxy.fleet.succeeded(self._replica)
+            self._remember(response_id)
+        end(self._exchange, "ok", usage=usage)
+
+    def _remember(self, response_id: str | None) -> None:
+        if self._call.stores and response_id:
+            self._exchange.proxy.stored.store(response_id, Holder(self._replica, self._exchange.tenant.name))
 
 
 def _clients_fault(status: int) -> bool:

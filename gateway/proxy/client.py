@@ -1,32 +1,30 @@
 """A client's connection: one request is answered at a time, and written straight to the socket."""
 
-from __future__ import annotations
-
 import asyncio
 from http import HTTPStatus
 from time import monotonic
-from typing import TYPE_CHECKING, cast
+from typing import Any, cast
 
+from gateway.proxy.admin_protocol import AdminProtocol
+from gateway.proxy.ending import end
+from gateway.proxy.exchange import Exchange
 from gateway.proxy.limits import Rejected
-from gateway.proxy.request import HttpRequest, RequestReader
-
-if TYPE_CHECKING:
-    from gateway.proxy.exchange import Exchange
-    from gateway.proxy.server import Proxy
+from gateway.proxy.proxy import Proxy
+from gateway.proxy.reader import HttpRequest, RequestReader
 
 SLOWEST_UPLOAD = 64 << 10  # each such part of a body earns its sender another second
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
 class Client(asyncio.Protocol):
-    def __init__(self, proxy: Proxy) -> None:
+    def __init__(self, proxy: Proxy, clients: "set[Client]", **from_uvicorn: Any) -> None:
         self.request: HttpRequest | None = None  # the one being answered
         self.exchange: Exchange | None = None
-        self.started = False  # its response's head has been sent
         self.paused = False  # the client reads more slowly than we write
-        self._proxy = proxy
+        self._proxy, self._clients, self._from_uvicorn = proxy, clients, from_uvicorn
         self._reader = RequestReader(proxy)
-        self.chunked = True
+        self._admin: AdminProtocol | None = None
+        self._chunked = True
         self._since = monotonic()  # when the present wait for the client began
         self._backlog = 0
 
@@ -37,7 +35,7 @@ class Client(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._proxy.clients.add(self)
+        self._clients.add(self)
 
     def data_received(self, data: bytes) -> None:
         reader = self._reader
@@ -47,51 +45,51 @@ class Client(asyncio.Protocol):
         self._serve_next()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._proxy.clients.discard(self)
+        self._clients.discard(self)
         self._reader.close()
-        if self.exchange:
-            self.exchange.cancel("client_left")
+        self._cancel("client_left")
+        if self._admin:
+            self._admin.connection_lost(exc)
         if self.request:
             self.request.release()
-        self.request = self.exchange = None
+        self.request = self.exchange = self._admin = None
 
     def pause_writing(self) -> None:
         self.paused, self._since, self._backlog = True, monotonic(), self.transport.get_write_buffer_size()
-        if self.exchange and self.exchange.job:
-            self.exchange.job.progress.paused = True
         if self.exchange and self.exchange.attempt:
-            self.exchange.attempt.pause()
+            self.exchange.attempt.set_paused(True)
 
     def resume_writing(self) -> None:
         self.paused, self._since = False, monotonic()
-        if self.exchange and self.exchange.job:
-            self.exchange.job.progress.paused = False
         if self.exchange and self.exchange.attempt:
-            self.exchange.attempt.resume()
+            self.exchange.attempt.set_paused(False)
         else:
             asyncio.get_running_loop().call_soon(self._serve_next)
 
     def respond(self, status: int, headers: bytes, body: bytes) -> None:
         """Send a whole response."""
-        if self.request is None:
-            return
+        assert self.request
         head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
         self._send(head if self.request.method == b"HEAD" else head + body)
         self._done()
 
     def start(self, status: int, headers: bytes) -> None:
         assert self.request
-        self.started, self.chunked = True, self.request.http11
-        self._send(self._head(status, headers + b"transfer-encoding: chunked\r\n" * self.chunked))
+        self._chunked = self.request.http11
+        self._send(self._head(status, headers + b"transfer-encoding: chunked\r\n" * self._chunked))
 
     def write(self, data: bytes) -> None:
         if data and not self.transport.is_closing():
-            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data)
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     def finish(self) -> None:
-        if self.chunked:
+        if self._chunked:
             self._send(b"0\r\n\r\n")
         self._done()
+
+    def close(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.close()
 
     def check(self, now: float) -> None:
         """Apply the time limits."""
@@ -102,14 +100,19 @@ class Client(asyncio.Protocol):
         elif self.request is None:
             self._check_sending(now)
 
+    def _cancel(self, reason: str) -> None:
+        if self.exchange and self.exchange.attempt:
+            self.exchange.attempt.cancel(reason)
+        elif self.exchange:
+            end(self.exchange, "cancelled", reason)
+
     def _check_progress(self, now: float) -> None:
         backlog = self.transport.get_write_buffer_size()
         if backlog < self._backlog:
             self._since = now
         self._backlog = backlog
         if now - self._since > self._proxy.limits.send_timeout:
-            if self.exchange:
-                self.exchange.cancel("slow_client")
+            self._cancel("slow_client")
             self.transport.abort()
 
     def _check_sending(self, now: float) -> None:
@@ -127,11 +130,22 @@ class Client(asyncio.Protocol):
         if self.request or self.paused or self.transport.is_closing():
             return
         if reader.ready:
-            self.request = reader.ready.popleft()
-            self._proxy.serve(self, self.request)
+            self.request = request = reader.ready.popleft()
+            if request.route or request.refusal:
+                self._proxy.serve(self, request)
+            else:
+                self._serve_admin(request)
         elif reader.expects_continue:
             reader.expects_continue = False
             self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _serve_admin(self, request: HttpRequest) -> None:
+        if self._admin is None:
+            self._admin = AdminProtocol(**self._from_uvicorn)
+            self._admin.on_answered = self._done
+            self._admin.connection_made(self.transport)
+        request.keep_alive &= not self._proxy.draining
+        self._admin.answer(request)
 
     def _head(self, status: int, headers: bytes) -> bytes:
         assert self.request
@@ -148,12 +162,13 @@ class Client(asyncio.Protocol):
         request, reader = self.request, self._reader
         assert request
         request.release()
-        self.request, self.exchange, self.started, self._since = None, None, False, monotonic()
+        self.request, self.exchange, self._since = None, None, monotonic()
         if request.keep_alive:
             if reader.ready or reader.expects_continue:
                 asyncio.get_running_loop().call_soon(self._serve_next)
-        elif request.refusal and not self.transport.is_closing():
-            # Closing on an unread body would reset the connection, and the client might never see the answer.
+        elif not request.refusal:
+            self.close()
+        # Closing on an unread body would reset the connection, and the client might never see the answer.
+        # TLS has no half-close, so there the client closes first, or `receive_timeout` does.
+        elif not self.transport.is_closing() and self.transport.can_write_eof():
             self.transport.write_eof()
-        else:
-            self.transport.close()

@@ -1,6 +1,7 @@
 """The short text fields of a multipart upload. The upload itself is forwarded as it came."""
 
 import logging
+from typing import Any
 
 from python_multipart import MultipartParser
 from python_multipart.multipart import parse_options_header
@@ -55,18 +56,8 @@ def read_form(content_type: bytes, body: bytes) -> dict[str, str]:
         kind, options = parse_options_header(content_type)
         if kind != b"multipart/form-data" or not options.get(b"boundary"):
             raise ValueError("its Content-Type is another, or has no boundary")
-        parser = MultipartParser(
-            options[b"boundary"],
-            {
-                "on_part_begin": fields.on_part_begin,
-                "on_header_field": fields.on_header_field,
-                "on_header_value": fields.on_header_value,
-                "on_header_end": fields.on_header_end,
-                "on_part_data": fields.on_part_data,
-                "on_end": fields.on_end,
-            },
-        )
-        parser.write(body)
+        callbacks: Any = {name: getattr(fields, name) for name in vars(_Fields) if name.startswith("on_")}
+        MultipartParser(options[b"boundary"], callbacks).write(body)
         if not fields.complete:
             raise ValueError("it has no closing boundary")
     except ValueError as error:

@@ -5,7 +5,7 @@ from binascii import hexlify
 from collections.abc import Iterable
 from random import randbytes
 
-from gateway.core.request import Request
+from gateway.core.request import Placement
 
 Header = tuple[bytes, bytes]
 
@@ -41,8 +41,8 @@ def request_id(offered: bytes | None) -> bytes:
     return offered if offered and _REQUEST_ID.fullmatch(offered) else hexlify(randbytes(16))
 
 
-def own(request_id: bytes, job: Request | None = None) -> bytes:
-    if job is None:
+def own(request_id: bytes, placement: Placement | None = None) -> bytes:
+    if placement is None:
         return b"x-request-id: %b\r\n" % request_id
-    replica = b"x-weir-replica: %b\r\n" % job.placement.replica.encode() if job.placement.replica else b""
-    return b"x-request-id: %b\r\nx-weir-queue-ms: %.1f\r\n%b" % (request_id, job.placement.queued * 1000, replica)
+    replica = b"x-weir-replica: %b\r\n" % placement.replica.encode() if placement.replica else b""
+    return b"x-request-id: %b\r\nx-weir-queue-ms: %.1f\r\n%b" % (request_id, placement.queued * 1000, replica)

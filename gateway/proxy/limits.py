@@ -26,12 +26,10 @@ class Limits:
 class Rejected(Exception):
     """A request that is answered without reaching the dispatcher."""
 
-    def __init__(self, status: int, reason: str, message: str) -> None:
+    def __init__(self, status: int, reason: str, message: str, retry_after: int = 1) -> None:
         super().__init__(message)
-        self.refusal = Refusal(reason, message, status=status)
+        self.refusal = Refusal(reason, message, retry_after, status)
 
     @classmethod
     def of(cls, refusal: Refusal) -> "Rejected":
-        rejected = cls(refusal.status, refusal.reason, refusal.message)
-        rejected.refusal = refusal
-        return rejected
+        return cls(refusal.status, refusal.reason, refusal.message, refusal.retry_after)

@@ -4,57 +4,25 @@ Only whole events leave, so that an error event can follow any of them. However 
 leave and the same outputs are counted.
 """
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from gateway.core.request import Request, Usage
+from gateway.core.request import Progress, Usage
 from gateway.proxy.dialects.base import UNREADABLE, Dialect, Fault, Reading
-
-if TYPE_CHECKING:
-    from gateway.proxy.resume import Transcript
+from gateway.proxy.resume import Transcript
 
 LARGEST_EVENT = 64 << 20  # also the most preamble; one event may list a whole prompt's token ids
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA = re.compile(rb"^data: ?(.*)", re.MULTILINE)
-_NO_MOULD = b"\n\n\n"  # no event starts like this
+_NO_TEMPLATE = b"\n\n\n"  # no event starts like this
 
 
 class Meter:
-    __slots__ = (
-        "_dialect",
-        "_head",
-        "_hide_usage",
-        "_job",
-        "_overdue",
-        "_partial",
-        "_preamble",
-        "_repeats",
-        "_tail",
-        "_transcript",
-        "_withheld",
-        "complete",
-        "fault",
-        "finished",
-        "finishes",
-        "first",
-        "heard",
-        "id",
-        "last",
-        "max_gap",
-        "open",
-        "outputs",
-        "position",
-        "usage",
-    )
-
     def __init__(
-        self, dialect: Dialect, job: Request, *, hide_usage: bool, transcript: Transcript | None = None
+        self, dialect: Dialect, progress: Progress, *, hide_usage: bool, transcript: Transcript | None = None
     ) -> None:
-        self._dialect, self._job, self._hide_usage, self._transcript = dialect, job, hide_usage, transcript
+        self._dialect, self._progress, self._hide_usage, self._transcript = dialect, progress, hide_usage, transcript
         self.first: float | None = None
         self.last = self.max_gap = self.heard = 0.0
         self.outputs = 0
@@ -74,7 +42,7 @@ class Meter:
         self._repeats = self.position
         self._partial, self._preamble = bytearray(), bytearray()
         self._withheld: bytearray | None = None  # the replica's error event and what follows it
-        self._head = self._tail = _NO_MOULD
+        self._head = self._tail = _NO_TEMPLATE
 
     def feed(self, data: bytes, now: float) -> bytes:
         self.heard = now
@@ -111,18 +79,18 @@ class Meter:
         withheld, self._withheld, self.open = self._withheld, None, True
         return self.release_preamble() + (withheld or b"")
 
-    def mould(self) -> tuple[bytes, bytes] | None:
+    def template(self) -> tuple[bytes, bytes] | None:
         """The bytes around an output's text, if the next such event needs nothing but `count_output`."""
-        return None if self._partial or self._transcript or self._head is _NO_MOULD else (self._head, self._tail)
+        return None if self._partial or self._transcript or self._head is _NO_TEMPLATE else (self._head, self._tail)
 
     def count_output(self, now: float) -> None:
         if not self.outputs:
             self.first = now
         elif now - self.last > self.max_gap:
             self.max_gap = now - self.last
-        job = self._job
-        job.progress.last_event = self.last = now
-        job.progress.events += 1
+        progress = self._progress
+        progress.last_event = self.last = now
+        progress.events += 1
         self.outputs += 1
 
     def _take_token(self, event: bytes, now: float) -> bytes | None:
@@ -151,7 +119,7 @@ class Meter:
         if transcript:
             event = transcript.note(event, reading)
         if reading.text and not reading.finishes and (transcript.only_strips if transcript else not reading.usage):
-            self._take_mould(event, reading.text)
+            self._learn_template(event, reading.text)
         self._measure(reading, now)
         return b"" if reading.usage_only and self._hide_usage else self._pass(event, reading)
 
@@ -162,7 +130,7 @@ class Meter:
         except UNREADABLE:
             return Reading(output=True)  # holding it back could hold back the whole answer
 
-    def _take_mould(self, event: bytes, text: str) -> None:
+    def _learn_template(self, event: bytes, text: str) -> None:
         head, found, tail = event.rpartition(msgspec.json.encode(text))
         if found:
             self._head, self._tail = head + b'"', b'"' + tail
@@ -195,4 +163,4 @@ class Meter:
 
     def _stop(self, fault: Fault, event: bytes) -> None:
         self.fault, self._withheld = fault, bytearray(event)
-        self._head = self._tail = _NO_MOULD
+        self._head = self._tail = _NO_TEMPLATE

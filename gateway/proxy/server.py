@@ -1,141 +1,91 @@
-"""The data path's front door: it accepts connections, sorts requests by route, and keeps time for all of them."""
-
-from __future__ import annotations
+"""uvicorn with weir's protocol on every connection, one timer for all time limits, and the drain."""
 
 import asyncio
-from collections import deque
+import logging
+import socket
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import cast
 
+import uvicorn
 from starlette.types import ASGIApp
 
-from gateway.access.access import Access, presented_key
-from gateway.core.dispatcher import TICK, Dispatcher
-from gateway.core.prefix import PrefixHasher
-from gateway.core.request import Refusal, Request
-from gateway.proxy import answers, asgi, headers
+from gateway.config.reload import LiveConfig
+from gateway.config.tls import server_context
+from gateway.core.errors import InputError
 from gateway.proxy.client import Client
-from gateway.proxy.exchange import Exchange
-from gateway.proxy.limits import Limits, Rejected
-from gateway.proxy.request import HttpRequest
-from gateway.proxy.routes import MODELS, OPENAI, find_route
-from gateway.proxy.stored import StoredResponses
-from gateway.proxy.upstream import ConnectionPool
+from gateway.proxy.ending import fail
+from gateway.proxy.proxy import DRAINING, Proxy
 
-if TYPE_CHECKING:
-    from gateway.fleet.fleet import Fleet
-    from gateway.telemetry.recorder import Telemetry
+log = logging.getLogger(__name__)
 
 SWEEP = 0.25  # one timer for all time limits costs less than one for each request
 BACKLOG = 4096
-ADMIN_BODY_BYTES = 1 << 20
 LAST_WRITES = 1.0  # seconds that clients get to read their last bytes at shutdown
-DRAINING = Refusal("draining", "The gateway is shutting down.")
 
 
-class Proxy:
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        fleet: Fleet,
-        access: Access,
-        telemetry: Telemetry,
-        limits: Limits,
-        hasher: PrefixHasher | None = None,
-    ) -> None:
-        self.dispatcher, self.fleet, self.access, self.telemetry = dispatcher, fleet, access, telemetry
-        self.limits = limits
-        self.hasher = hasher or PrefixHasher()
-        self.pool = ConnectionPool()
-        self.stored = StoredResponses()
+class HttpServer(uvicorn.Server):
+    def __init__(self, proxy: Proxy, app: ASGIApp, live: LiveConfig, on_listening: Callable[[str], None]) -> None:
+        """`app` answers every route that is not inference. `on_listening` is given the URL."""
         self.clients: set[Client] = set()
-        self.exchanges: dict[Request, Exchange] = {}
-        fleet.abandon = lambda job, reason: self.exchanges[job].abandon(reason) if job in self.exchanges else None
-        self.held_bytes = 0
-        self.draining = False
-        self._loop = asyncio.get_running_loop()
-        self._decided: deque[Request] = deque()
-        self._dispatching = self._ticking = False
-        self._swept = monotonic()
-        self._admin_tasks: set[asyncio.Task[None]] = set()
+        self._proxy, self._live, self._on_listening, self._swept = proxy, live, on_listening, monotonic()
+        tls = server_context(live.config)
+        config = uvicorn.Config(
+            app,
+            live.config.host,
+            live.config.port,
+            http=cast(type[asyncio.Protocol], partial(Client, proxy, self.clients)),
+            ssl_context_factory=(lambda *_: tls) if tls else None,
+            backlog=BACKLOG,
+            workers=1,
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,
+            server_header=False,
+            access_log=False,
+            log_config=None,
+            log_level="critical",  # until it listens, since `startup` reports a failure in its own words
+        )
+        super().__init__(config)
 
-    async def listen(self, host: str, port: int, app: ASGIApp) -> int:
-        """Serve, with `app` for every route that is not inference. Returns the port."""
-        self._app = app
-        self._server = await self._loop.create_server(lambda: Client(self), host, port, backlog=BACKLOG)
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        host, scheme = self.config.host, "https" if self.config.ssl else "http"
+        try:
+            await super().startup(sockets)
+        except SystemExit as stopped:  # raised while uvicorn handles the OSError
+            cause = getattr(stopped.__context__, "strerror", None) or stopped.__context__
+            raise InputError(f"cannot listen on {host}:{self.config.port} ({cause}); change --host or --port") from None
+        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         self._sweep()
-        return int(self._server.sockets[0].getsockname()[1])
+        host, port = f"[{host}]" if ":" in host else host, self.servers[0].sockets[0].getsockname()[1]
+        self._on_listening(f"{scheme}://{host}:{port}")
 
-    def screen(self, request: HttpRequest) -> None:
-        request.route = route = find_route(request.path)
-        request.max_body_bytes = self.limits.max_body_bytes if route else ADMIN_BODY_BYTES
-        if route is None:
-            return
-        header = request.header
-        caller = self.access.identify(presented_key(header.get(b"authorization"), header.get(b"x-api-key")))
-        if isinstance(caller, Refusal):
-            raise Rejected.of(caller)
-        request.tenant = caller
-        if request.method != route.method:
-            raise Rejected(405, "bad_method", f"This route takes only {route.method.decode()}.")
-        if self.draining:
-            raise Rejected.of(DRAINING)
+    def handle_exit(self, sig: int, frame: object) -> None:
+        """Unlike in uvicorn's own, a second signal of either kind stops it, and none is raised again at the end."""
+        self.force_exit, self.should_exit = self.should_exit, True
 
-    def serve(self, client: Client, request: HttpRequest) -> None:
-        route = request.route
-        if route and route is not MODELS and request.method == route.method:
-            client.exchange = Exchange(self, client, request, route)
-            client.exchange.begin()
-        elif route or request.refusal:
-            own = headers.own(headers.request_id(request.header.get(b"x-request-id")))
-            if request.refusal:
-                answers.refuse(client, route.dialect if route else OPENAI, request.refusal, own)
-            else:
-                answers.list_models(client, request, self.fleet.models(), own)
-        else:
-            task = self._loop.create_task(asgi.answer(self._app, client, request))
-            self._admin_tasks.add(task)
-            task.add_done_callback(self._admin_tasks.discard)
-
-    def dispatch(self, decided: list[Request]) -> None:
-        """Act on the dispatcher's decisions. Acting may bring more, which join the line instead of recursing."""
-        self._decided += decided
-        if not self._dispatching:
-            self._dispatching = True
-            try:
-                while self._decided:
-                    if exchange := self.exchanges.get(self._decided.popleft()):
-                        exchange.decided()
-            finally:
-                self._dispatching = False
-        if not self._ticking and self.dispatcher.queued:
-            self._ticking = True
-            self._loop.call_later(TICK, self._tick)
-
-    async def drain(self, grace: float) -> None:
-        """Refuse new work, give the rest `grace` seconds, end what is left with an error, and close."""
-        self.draining = True
-        await _until(lambda: not any(client.busy for client in self.clients), grace)
-        self._server.close()
-        for client in list(self.clients):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Refuse new work with the port still open, give the rest its grace period, and fail what is left."""
+        grace, clients, self._proxy.draining = self._live.config.grace_period, self.clients, True
+        log.info("draining: requests in flight have %g s to finish; signal again to stop now", grace)
+        await _until(lambda: self.force_exit or not any(client.busy for client in clients), grace)
+        for server in self.servers:
+            server.close()
+        for client in list(clients):
             if client.exchange:
-                client.exchange.fail(DRAINING)
-            client.transport.close()
-        await _until(lambda: not self.clients, LAST_WRITES)
-        for client in list(self.clients):
+                fail(client.exchange, DRAINING)
+            client.close()
+        await _until(lambda: not clients, LAST_WRITES)
+        for client in list(clients):
             client.transport.abort()
         self._sweeper.cancel()
-        self.pool.expire(float("inf"))
-
-    def _tick(self) -> None:
-        self._ticking = False
-        self.dispatch(self.dispatcher.tick(monotonic()))
+        self._proxy.pool.expire(float("inf"))
 
     def _sweep(self) -> None:
-        self._sweeper = self._loop.call_later(SWEEP, self._sweep)
+        self._sweeper = asyncio.get_running_loop().call_later(SWEEP, self._sweep)
         now = monotonic()
-        self.pool.expire(now)
+        self._proxy.pool.expire(now)
         # If this process was held up, what looks like silence may be waiting unread. So judge by an earlier time.
         read_up_to, self._swept = min(now, self._swept + SWEEP), now
         for client in list(self.clients):

@@ -1,7 +1,7 @@
 """Which replica holds a stored Response. vLLM keeps each in the memory of the one process that made it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gateway.access.tenant import Tenant
@@ -36,13 +36,14 @@ class StoredResponses:
             if len(self._holders) > CAPACITY:
                 self._holders.popitem(last=False)
 
-    def places(self, response_id: str, tenant: Tenant, replicas: Iterable[Replica]) -> list[Replica]:
+    def places(self, response_id: str, tenant: Tenant, replicas: Mapping[str, Replica], model: str = "") -> list[str]:
         """Where to look for it. One that another gateway made, or this one before a restart, may be anywhere."""
         holder = self._holders.get(response_id)
+        serving = [replica for replica in replicas.values() if not model or model in replica.models]
         if holder is None:
-            found = [replica for replica in replicas if replica.usable and any(map(tenant.allows, replica.models))]
+            found = [replica for replica in serving if replica.usable and any(map(tenant.allows, replica.models))]
         else:
-            found = [replica for replica in replicas if (replica.name, tenant.name) == holder and replica.models]
+            found = [replica for replica in serving if (replica.name, tenant.name) == holder and replica.models]
         if not found:
             raise Rejected(404, "response_not_found", "No replica holds a response with this id.")
-        return found
+        return [replica.name for replica in found]

@@ -11,6 +11,7 @@ import click
 import uvloop
 
 from gateway.config.reader import ConfigSource
+from gateway.config.tls import server_context
 from gateway.core.errors import InputError
 from gateway.logs import start_logging
 from gateway.serve import config_source, serve_options
@@ -57,7 +58,8 @@ def command(
         flag_value(vllm_flags, "--api-key") or options["backend_api_key"] or os.environ.get("VLLM_API_KEY") or None
     )
     source = config_source(**options)
-    key = source.parse(source.read()).backend_api_key
+    config = source.parse(source.read())
+    server_context(config)  # a bad certificate is reported before any vLLM starts
 
     # The gateway's probes would fill vLLM's access log.
     start = [_find_vllm(vllm), "serve", model, "--tensor-parallel-size", str(tp), "--disable-uvicorn-access-log"]
@@ -66,7 +68,7 @@ def command(
             name=f"replica {index} (GPU {device})",
             url=url,
             command=[*start, "--host", HOST, "--port", str(port), *vllm_flags],
-            environment=_environment(device, key),
+            environment=_environment(device, config.backend_api_key),
         )
         for index, (device, port, url) in enumerate(zip(devices, ports, urls, strict=True))
     ]

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from gateway.core.request import Request, Usage
+from gateway.core.request import Progress, Usage
 from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
 from gateway.proxy.dialects.completions import Completions
 from gateway.proxy.meter import LARGEST_EVENT, Meter
@@ -15,7 +15,7 @@ _DIALECT = Completions()
 class Answer:
     def __init__(self, *, streamed: bool) -> None:
         self.streamed = streamed
-        self.meter = Meter(_DIALECT, Request(arrived=0.0, model="", prompt_tokens=1), hide_usage=False)
+        self.meter = Meter(_DIALECT, Progress(), hide_usage=False)
         self.body = bytearray()  # of a response that is not a stream
         self.feed = self.meter.feed if streamed else self._keep
         self._whole = Reading()

@@ -69,8 +69,8 @@ class LiveCall:
         if meter.fault:
             self._upstream.drop(self)
             self.on_end()
-        elif mould := meter.mould():
-            self._upstream.splice = Splice(*mould, meter, pacer)
+        elif template := meter.template():
+            self._upstream.splice = Splice(*template, meter, pacer)
 
     def on_end(self) -> None:
         answer, status = self.answer, self.record.status

@@ -23,7 +23,7 @@ class Rig:
         self.replicas, self.port = replicas, free_port()
         self.records, self.errors = [], []
         self._settings = {"backends": [r.url for r in replicas], "port": self.port, "policy": "round-robin"} | settings
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if 'tls_cert' in settings else 'http'}://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False)
         self._listening = threading.Event()
         self._thread = threading.Thread(target=lambda: uvloop.run(self._run()), daemon=True)
@@ -31,14 +31,14 @@ class Rig:
         assert self._listening.wait(PATIENCE) and not self.errors, self.errors
 
     async def _run(self):
-        self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
         self._loop.set_exception_handler(lambda _, context: self.errors.append(context))
         try:
             self.gateway = gateway = Gateway(ConfigSource(None, self._settings))
-            self.proxy, finish = gateway.proxy, gateway.telemetry.finish
+            self.proxy, self.server, finish = gateway.proxy, gateway.server, gateway.telemetry.finish
             gateway.telemetry.finish = lambda record, *more: (finish(record, *more), self.records.append(record))
-            running = asyncio.create_task(gateway.run(self._stop))
-            while not (running.done() or (hasattr(self.proxy, "_sweeper") and gateway.fleet.looked_at)):
+            running = asyncio.create_task(gateway.run())
+            while not (running.done() or (self.server.started and gateway.fleet.looked_at)):
                 await asyncio.sleep(0.002)
             self._listening.set()
             await running
@@ -75,20 +75,20 @@ class Rig:
         self._loop.call_soon_threadsafe(function)
 
     def begin_drain(self):
-        self.call(self._stop.set)
+        self.server.should_exit = True
         wait_for(lambda: self.proxy.draining)
 
     def close(self):
         """Stop, and check that nothing was left behind."""
         self.http.close()
         if self._thread.is_alive() and not self.proxy.draining:
-            wait_for(lambda: not any(client.busy for client in list(self.proxy.clients)), what="requests to end")
-            self._loop.call_soon_threadsafe(self._stop.set)
+            wait_for(lambda: not any(client.busy for client in list(self.server.clients)), what="requests to end")
+            self.server.should_exit = True
         self._thread.join(PATIENCE)
         dispatcher = self.gateway.dispatcher
         assert not self.errors
         assert not dispatcher.queued and not any(replica.requests for replica in dispatcher.replicas.values())
-        assert self.proxy.held_bytes == 0
+        assert self.proxy.held_bytes == 0 and not self.proxy.exchanges
 
 
 def raw(body=HELLO, path=CHAT, headers=b""):

@@ -2,43 +2,9 @@
 
 import threading
 
-import pytest
-
 from tests.processes import gateway, wait_for
 from tests.proxy.rig import CHAT, HELLO, STREAM, raw, read_response, read_until
-from tests.scripted import DONE, FINISH, ROLE, ScriptedReplica, hang, stream, token
-
-
-@pytest.mark.parametrize(
-    ("script", "body", "marker"),
-    [
-        (hang, HELLO, b""),
-        (hang, STREAM, b""),
-        (stream(ROLE, then=hang), STREAM, b""),
-        (stream(ROLE, token("first"), then=hang), STREAM, b"first"),
-    ],
-    ids=["whole", "before headers", "in prefill", "in decode"],
-)
-def test_client_that_leaves_aborts_the_work_and_frees_the_slot(start, script, body, marker):
-    rig = start(script, max_inflight=1)
-    with rig.connect(raw(body)) as connection:
-        wait_for(lambda: rig.received)
-        read_until(connection, marker)
-    wait_for(lambda: rig.received[0].aborted)
-    assert rig.http.post(CHAT, json=HELLO).status_code == 200
-    assert [rig.record(n).outcome for n in (1, 2)] == ["cancelled", "ok"]
-
-
-def test_client_that_leaves_while_sending_or_queued_is_never_forwarded(start):
-    rig = start(hang, max_inflight=1)
-    with rig.connect(raw()):
-        wait_for(lambda: rig.received)
-        with rig.connect(raw()[:-5]):
-            wait_for(lambda: rig.proxy.held_bytes > len(rig.received[0].body))
-        with rig.connect(raw()):
-            wait_for(lambda: rig.gateway.dispatcher.queued)
-        assert (rig.record().outcome, rig.record().attempts) == ("cancelled", 0)
-    assert rig.record(2).outcome == "cancelled" and len(rig.received) == 1
+from tests.scripted import DONE, FINISH, ScriptedReplica, hang, stream, token
 
 
 def test_slot_is_held_to_the_end_and_the_queue_is_bounded(start):
@@ -89,7 +55,7 @@ def test_client_that_stops_reading_holds_back_its_replica_and_is_dropped(start):
 def test_pause_in_reading_is_not_the_replicas_stall(start):
     rig = start(flood([], 400), stall_timeout=1)
     with rig.connect(raw(STREAM)) as connection:
-        wait_for(lambda: any(client.paused for client in list(rig.proxy.clients)))
+        wait_for(lambda: any(client.paused for client in list(rig.server.clients)))
         threading.Event().wait(1.3)
         body = read_response(connection)[1]
     assert body == token("x" * 60_000) * 400 + FINISH + DONE

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.core.request import Request
+from gateway.core.request import Progress
 from gateway.proxy.body import Body
 from gateway.proxy.limits import Limits
 from gateway.proxy.meter import Meter
@@ -33,7 +33,7 @@ RECORDINGS = {  # dialect, outputs, usage
 
 def new_meter(dialect=OPENAI, hide_usage=False, resumable=False, kind=Meter):
     transcript = Transcript(CHAT, Body(b'{"messages":[]}', Limits()), hide_running_usage=True) if resumable else None
-    return kind(dialect, Request(arrived=0, model="m", prompt_tokens=1), hide_usage=hide_usage, transcript=transcript)
+    return kind(dialect, Progress(), hide_usage=hide_usage, transcript=transcript)
 
 
 def measure(meter, timed_pieces):
@@ -127,7 +127,7 @@ def test_any_split_gives_the_same_bytes_and_measurements(reads, hide_usage, resu
 @given(st.lists(chat_events, max_size=12), st.booleans())
 def test_skipping_the_decoding_changes_nothing(events, resumable):
     class AlwaysDecodes(Meter):
-        def _take_mould(self, event, text):
+        def _learn_template(self, event, text):
             pass
 
     meters = [new_meter(resumable=resumable, kind=kind) for kind in (Meter, AlwaysDecodes)]

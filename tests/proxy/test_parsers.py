@@ -13,12 +13,12 @@ from gateway.access.tenant import Tenant
 from gateway.core.prefix import PrefixHasher
 from gateway.core.settings import Settings
 from gateway.policies.loading import new_dispatcher
+from gateway.proxy.admission import prepare
 from gateway.proxy.body import Body
-from gateway.proxy.call import prepare
 from gateway.proxy.dialects.base import Reading
 from gateway.proxy.form import read_form
 from gateway.proxy.limits import Limits, Rejected
-from gateway.proxy.request import HttpRequest, RequestReader
+from gateway.proxy.reader import HttpRequest, RequestReader
 from gateway.proxy.routes import find_route
 from gateway.proxy.stored import StoredResponses
 from tests.proxy.rig import CHAT, HELLO, STREAM, raw
@@ -97,7 +97,7 @@ def test_any_fields_make_a_sane_job_and_reach_the_replica(path, fields):
     with suppress(Rejected):
         call = call_for(body, path)
         sent = json.loads(call.body)
-        assert "priority" not in sent and call.job.prompt_tokens >= 1 and call.job.choices >= 1
+        assert "priority" not in sent and call.request.prompt_tokens >= 1 and call.request.choices >= 1
         assert all(sent[name] == body[name] for name in body.keys() - {"priority", "stream_options"})
         if call.transcript:
             call.transcript.note(b"", Reading(output=True, text="a"))
@@ -110,7 +110,7 @@ def test_damaged_body_is_rejected_or_read_as_the_engine_would(data):
     with suppress(Rejected):
         call = call_for(data)
         sent = json.loads(call.body.decode(errors="replace"))
-        assert "priority" not in sent and sent["model"] == call.job.model
+        assert "priority" not in sent and sent["model"] == call.request.model
 
 
 @PROPERTY
@@ -123,23 +123,23 @@ def test_damaged_form_is_rejected_or_read(content_type, body):
 def test_prefix_follows_the_decoded_prompt():
     system = {"role": "system", "content": "Sé bref. " * 200}
     first = HELLO | {"messages": [system, {"role": "user", "content": "a" * 600}]}
-    blocks = call_for(first).job.blocks
+    blocks = call_for(first).request.blocks
     as_parts = {"content": [{"type": "text", "text": system["content"], "cache_control": {}}], "role": "system"}
     respelled = {"seed": 1, "messages": [as_parts, first["messages"][1]], "model": "m"}
-    assert call_for(json.dumps(respelled, ensure_ascii=False, indent=2).encode()).job.blocks == blocks
+    assert call_for(json.dumps(respelled, ensure_ascii=False, indent=2).encode()).request.blocks == blocks
     next_turn = first | {"messages": [*first["messages"], {"role": "assistant", "content": "b" * 600}]}
-    assert call_for(next_turn).job.blocks[: len(blocks) - 1] == blocks[:-1]
+    assert call_for(next_turn).request.blocks[: len(blocks) - 1] == blocks[:-1]
     for change in ({"model": "other"}, {"cache_salt": "s"}, {"tools": [{"name": "f"}]}):
-        assert not set(call_for(first | change).job.blocks) & set(blocks)
+        assert not set(call_for(first | change).request.blocks) & set(blocks)
 
 
 def test_token_ids_are_counted_exactly_and_media_apart():
-    job = call_for({"model": "m", "prompt": [list(range(300))] * 2, "n": 3}, "/v1/completions").job
+    job = call_for({"model": "m", "prompt": [list(range(300))] * 2, "n": 3}, "/v1/completions").request
     assert (job.prompt_tokens, job.choices, len(job.blocks), job.block_tokens) == (600, 6, 5, 128)
 
     def with_image(data):
         image = {"type": "image_url", "image_url": {"url": data}}
-        return call_for(HELLO | {"messages": [{"role": "user", "content": [image]}]}).job
+        return call_for(HELLO | {"messages": [{"role": "user", "content": [image]}]}).request
 
     one, other = with_image("A" * 100_000), with_image("A" * 99_999 + "B")
     assert one.prompt_tokens < 1000 and one.text_bytes == 0 and one.blocks != other.blocks

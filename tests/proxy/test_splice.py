@@ -2,19 +2,22 @@
 
 from itertools import pairwise
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import httptools
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.core.request import Request
 from gateway.fleet.backend import parse_backend
-from gateway.proxy.attempt import Attempt
+from gateway.proxy.attempt import send_or_refuse
 from gateway.proxy.client import Client
-from gateway.proxy.request import HttpRequest
+from gateway.proxy.exchange import Call, Exchange, Trigger
+from gateway.proxy.reader import HttpRequest
+from gateway.proxy.routes import CHAT
 from gateway.proxy.upstream import ConnectionPool
 from tests.proxy.strategies import PROPERTY, cuts_of
-from tests.proxy.test_meter import new_meter, texts
+from tests.proxy.test_meter import texts
 from tests.scripted import DONE, FINISH, ROLE, token
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -26,20 +29,25 @@ def framed(data):
 
 def relay(reads):
     """What the client's socket was given, the body that makes, and the outputs counted."""
-    meter, written, body = new_meter(), [], []
-    client = Client(Mock(draining=False))
-    client.transport = Mock(write=written.append, is_closing=lambda: False)
-    client.request = HttpRequest(Mock(held_bytes=0), keep_alive=True)
-    exchange = Mock(client=client, start_meter=lambda: meter, own_headers=lambda status: b"")
-    exchange.call.job.choices = 1
-    upstream = ConnectionPool().take(parse_backend("127.0.0.1:1"), fresh=True)
+    written, body, backend = [], [], parse_backend("127.0.0.1:1")
+    upstream = ConnectionPool().take(backend, fresh=True)
     upstream.transport = Mock()
-    upstream.send(Attempt(exchange, upstream), [], 1)
+    proxy = MagicMock(draining=False, held_bytes=0, **{"telemetry.tracer": None, "telemetry.started": 0.0})
+    proxy.fleet.backend.return_value, proxy.pool.take.return_value = backend, upstream
+    client = Client(proxy, set())
+    client.transport = Mock(write=written.append, is_closing=lambda: False)
+    client.request = HttpRequest(proxy, keep_alive=True)
+    exchange = Exchange(proxy, client, client.request, CHAT)
+    exchange.request = Request(arrived=0.0, model="m", prompt_tokens=1)
+    exchange.request.placement.replica, exchange.call = "a", Call(exchange.request, b"")
+    exchange.advance(Trigger.ADMIT)
+    send_or_refuse(exchange)
     for read in (HEAD, *reads, framed(b"")):
         upstream.data_received(read)
     httptools.HttpResponseParser(SimpleNamespace(on_body=body.append)).feed_data(b"".join(written))
-    exchange.succeed.assert_called_once()
-    return written, b"".join(body), meter.outputs
+    [record] = [call.args[0] for call in proxy.telemetry.finish.call_args_list]
+    assert record.outcome == "ok"
+    return written, b"".join(body), record.output_tokens
 
 
 def test_a_token_is_passed_as_the_chunk_it_came_in():

@@ -1,20 +1,16 @@
 """Bytes from a client into requests, within the limits. No I/O."""
 
-from __future__ import annotations
-
 from collections import deque
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import httptools
 from msgspec import Struct, field
 
+from gateway.access.tenant import Tenant
 from gateway.core.request import Refusal
 from gateway.proxy.headers import Header, lines
 from gateway.proxy.limits import Limits, Rejected
 from gateway.proxy.routes import Route
-
-if TYPE_CHECKING:
-    from gateway.access.tenant import Tenant
 
 MOST_PIPELINED = 128
 
@@ -25,8 +21,7 @@ class Gate(Protocol):
     limits: Limits
     held_bytes: int
 
-    def screen(self, request: HttpRequest) -> None:
-        """Judge a request by its head, and raise Rejected to spare its body."""
+    def screen(self, http: "HttpRequest") -> None: ...
 
 
 class HttpRequest(Struct, eq=False):

@@ -1,0 +1,148 @@
+"""From a client's request to the dispatcher: the body is read once, and the tenant's limits are applied."""
+
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from gateway.access.tenant import Tenant
+from gateway.core.prefix import BLOCK_BYTES
+from gateway.core.request import Refusal, Request
+from gateway.proxy.body import Body, is_true
+from gateway.proxy.ending import refuse
+from gateway.proxy.exchange import Call, Exchange, ProxyParts, Trigger
+from gateway.proxy.form import read_form
+from gateway.proxy.limits import Rejected
+from gateway.proxy.prompt import MEDIA_TOKENS, Prompt
+from gateway.proxy.reader import HttpRequest
+from gateway.proxy.resume import Transcript, can_resume
+from gateway.proxy.routes import CANCEL_RESPONSE, CREATE_RESPONSE, GET_RESPONSE, Route
+
+ENGINE_CONTROLS = frozenset(("priority", "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"))
+LENGTH_CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+MOST_HASHED = 8 << 20  # bytes of a prompt; twice a million tokens
+MOST_CHOICES = 4096
+AUDIO_BYTES_PER_TOKEN = 640  # 16 kHz PCM at Whisper's 50 frames a second
+NOT_READY = Refusal("no_replica", "No replica that has been reached serves this model.")
+
+
+def admit(exchange: Exchange) -> None:
+    proxy, http = exchange.proxy, exchange.http
+    if not exchange.can(Trigger.ADMIT):  # its client left during the look-up
+        return
+    try:
+        exchange.call = call = prepare(proxy, http, exchange.route, exchange.tenant, exchange.arrived)
+    except Rejected as rejected:
+        unknown_model = rejected.refusal.reason == "model_not_found"
+        if unknown_model and exchange.can(Trigger.LOOK_UP):  # an adapter may have been loaded a moment ago
+            exchange.advance(Trigger.LOOK_UP)
+            proxy.fleet.missed().add_done_callback(lambda _: admit(exchange))
+        else:
+            refuse(exchange, NOT_READY if unknown_model and not proxy.fleet.complete else rejected.refusal)
+        return
+    request, now = call.request, monotonic()
+    if refusal := proxy.access.admit(exchange.tenant, request.model, request.prompt_tokens, now):
+        refuse(exchange, refusal)
+        return
+    exchange.advance(Trigger.ADMIT)
+    exchange.request, proxy.exchanges[request] = request, exchange
+    http.body = bytearray()  # the call has it now
+    proxy.dispatch(proxy.dispatcher.arrive(request, now, call.pinned))
+
+
+def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, now: float) -> Call:
+    """Raises Rejected."""
+    if http.refusal:
+        raise Rejected.of(http.refusal)
+    if http.header.get(b"content-encoding", b"identity").lower() != b"identity":
+        raise Rejected(415, "bad_encoding", "A request body with a Content-Encoding is not supported; send it plain.")
+    new_request = partial(
+        Request,
+        arrived=now,
+        body_bytes=http.size,
+        generates=route.generates,
+        weightless=route.weightless,
+        tenant=tenant.name,
+        service_class=tenant.service_class,
+    )
+    if route is GET_RESPONSE or route is CANCEL_RESPONSE:
+        first, *others = proxy.stored.places(http.path.split(b"/")[3].decode(), tenant, proxy.dispatcher.replicas)
+        model = max(proxy.dispatcher.replicas[first].models, key=tenant.allows)
+        request = new_request(model=model, prompt_tokens=0, stream=False)
+        return Call(request, http.body, pinned=first, other_places=others)
+    if route.form:
+        fields = read_form(http.header.get(b"content-type", b""), bytes(http.body))
+        if controls := fields.keys() & ENGINE_CONTROLS:
+            raise Rejected(400, "engine_control", f"Clients may not set `{min(controls)}`.")
+        model, tokens = _find_model(proxy, tenant, fields.get("model")), http.size // AUDIO_BYTES_PER_TOKEN + 1
+        return Call(new_request(model=model, prompt_tokens=tokens, stream=is_true(fields.get("stream"))), http.body)
+    return _read_json(proxy, tenant, route, Body(http.body, proxy.limits), new_request)
+
+
+def _read_json(proxy: ProxyParts, tenant: Tenant, route: Route, body: Body, new_request: partial[Request]) -> Call:
+    model = _find_model(proxy, tenant, body.get("model"))
+    for name in ENGINE_CONTROLS.intersection(body.fields):
+        body.remove(name)
+    if route.weightless:
+        request = new_request(model=model, prompt_tokens=0, stream=False)
+        return Call(request, body.encode(), names_itself="request_id" in body.fields)
+    prompt, salt = Prompt(body, route.prompt), _salt(tenant, body)
+    estimate = proxy.dispatcher.sizes.estimate(model, prompt.text_bytes)
+    tokens, size = max(estimate + len(prompt.token_ids) + prompt.media * MEDIA_TOKENS, 1), len(prompt.data)
+    previous = body.get("previous_response_id") if route is CREATE_RESPONSE else None
+    follows = previous and isinstance(previous, str)  # its usage will count the earlier turns too
+    request = new_request(
+        model=model,
+        prompt_tokens=tokens,
+        text_bytes=0 if prompt.media or prompt.token_ids or follows else prompt.text_bytes,
+        blocks=proxy.hasher.chain(f"{model}\0{salt}".encode(), prompt.data[:MOST_HASHED]) if size else (),
+        block_tokens=tokens * BLOCK_BYTES / max(size, BLOCK_BYTES),
+        max_tokens=next(filter(None, map(body.number, LENGTH_CAPS)), None) if route.generates else None,
+        choices=min(prompt.sequences * (body.number("n") or 1), MOST_CHOICES) if route.generates else prompt.sequences,
+        stream=route.generates and is_true(body.get("stream")),
+    )
+    call = Call(request, b"", size, names_itself="request_id" in body.fields)
+    if follows:
+        call.pinned, *call.other_places = proxy.stored.places(str(previous), tenant, proxy.dispatcher.replicas, model)
+    call.stores = route is CREATE_RESPONSE and body.get("store") is not False
+    if request.stream and route.optional_usage:
+        _ask_for_usage(call, route, body, resumable=proxy.limits.resume_streams and can_resume(route, body))
+    call.body = body.encode()
+    return call
+
+
+def _find_model(proxy: ProxyParts, tenant: Tenant, name: Any) -> str:
+    if name is None or name == "":  # vLLM then takes its only model
+        models = {model for replica in proxy.dispatcher.replicas.values() for model in replica.models}
+        if len(models) == 1:
+            return models.pop()
+    if not name or not isinstance(name, str):
+        raise Rejected(400, "bad_model", "The request needs a `model`, as a string; /v1/models lists them.")
+    # A model that the tenant may not use is refused later, and alike whether it exists or not.
+    if tenant.allows(name) and not proxy.fleet.knows(name):
+        raise Rejected(404, "model_not_found", f"The model `{name[:200]}` does not exist.")
+    return name[:1024]
+
+
+def _salt(tenant: Tenant, body: Body) -> str:
+    offered = body.get("cache_salt")
+    salt = offered if isinstance(offered, str) else None
+    if tenant.cache_salt:
+        salt = tenant.salt(salt)
+        body.set("cache_salt", salt)
+    return salt or ""
+
+
+def _ask_for_usage(call: Call, route: Route, body: Body, *, resumable: bool) -> None:
+    options = body.get("stream_options") or {}
+    if not isinstance(options, dict):
+        return  # the engine will refuse it
+    call.hide_usage = not is_true(options.get("include_usage"))
+    # Running usage does nothing without `include_usage`, so asking for that must not switch it on.
+    running = not call.hide_usage and is_true(options.get("continuous_usage_stats"))
+    asked = options | {"include_usage": True}
+    if resumable or "continuous_usage_stats" in options:
+        asked["continuous_usage_stats"] = resumable or running
+    if asked != options:
+        body.set("stream_options", asked)
+    if resumable:
+        call.transcript = Transcript(route, body, hide_running_usage=not running)
