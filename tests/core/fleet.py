@@ -1,5 +1,7 @@
 """A dispatcher with replicas, and requests for it."""
 
+from string import ascii_lowercase
+
 from gateway.core.request import Request
 from gateway.core.settings import Settings
 from gateway.policies.loading import new_dispatcher
@@ -7,7 +9,7 @@ from gateway.policies.loading import new_dispatcher
 
 def fleet(replicas=2, kv_tokens=100_000, seed=0, **settings):
     dispatcher = new_dispatcher(Settings(**settings), seed=seed)
-    for name in "abcdefgh"[:replicas]:
+    for name in ascii_lowercase[:replicas]:
         dispatcher.add_replica(name, ["m"], kv_tokens)
     return dispatcher
 

@@ -100,3 +100,36 @@ def test_a_shared_prefix_takes_kv_room_once():
     for n in range(50):
         occupy(dispatcher, "a", tokens=10_100, blocks=[*range(100), 1000 + n])
     assert dispatcher.predictor.kv_used(dispatcher.replicas["a"], 0.0) < 30_000
+
+
+@pytest.mark.parametrize(("warm", "cold", "expected"), [(210, 140, "a"), (211, 140, "b"), (74, 10, "a"), (75, 10, "b")])
+def test_cache_aware_needs_both_a_gap_and_a_ratio_to_leave_a_prefix(warm, cold, expected):
+    dispatcher = fleet(policy="cache-aware")
+    occupy(dispatcher, "a", warm, blocks=[1])
+    occupy(dispatcher, "b", cold)
+    assert goes_to(dispatcher, blocks=[1]) == expected
+
+
+@pytest.mark.parametrize(
+    ("policy", "blocks", "expected"),
+    [("cache-aware", 29, "b"), ("cache-aware", 31, "a"), ("affinity-load", 79, "b"), ("affinity-load", 81, "a")],
+)
+def test_the_share_of_a_prompt_that_makes_a_replica_warm(policy, blocks, expected):
+    dispatcher = fleet(policy=policy)
+    occupy(dispatcher, "a", started=False, tokens=20_000, blocks=range(blocks))
+    assert goes_to(dispatcher, tokens=10_000, blocks=range(100)) == expected
+
+
+@pytest.mark.parametrize(
+    ("policy", "pending", "expected"),
+    [
+        *[("affinity-load", 400, "a"), ("affinity-load", 600, "b")],  # 500 + pending against 1,000
+        *[("kv-cost", 240, "a"), ("kv-cost", 260, "b")],  # where what is pending is in the KV cache too
+        *[("lmetric", 1, "b")],  # (1 + 500) x 2 against 1,000
+    ],
+)
+def test_pending_prefill_is_set_against_what_the_cache_saves(policy, pending, expected):
+    dispatcher = fleet(policy=policy)
+    dispatcher.replicas["a"].prefixes.add(range(5), 100)
+    occupy(dispatcher, "a", started=False, tokens=pending)
+    assert goes_to(dispatcher, tokens=1000, blocks=range(10)) == expected
