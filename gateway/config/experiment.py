@@ -1,5 +1,6 @@
 """An experiment as the config file, the flags and the admin API describe it."""
 
+import re
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -15,10 +16,10 @@ WASHOUT_SHARE = 0.2
 
 
 def _arm_from_text(value: object) -> object:
-    """Read `POLICY` or `POLICY:max_inflight=64:shedding=size-blind`."""
+    """Read `POLICY` or `POLICY:max_inflight=64:shedding=size-blind`, where POLICY may be `module:Class`."""
     if not isinstance(value, str):
         return value
-    policy, *settings = value.strip().split(":")
+    policy, *settings = re.split(r":(?=[\w-]+=)", value.strip())
     pairs = (setting.partition("=") for setting in settings)
     return {**{key.replace("-", "_"): given for key, _, given in pairs}, "policy": policy}
 

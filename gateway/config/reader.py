@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from gateway.config.document import Document, Place, dotted
 from gateway.config.schema import Config
-from gateway.config.values import UnknownKey
+from gateway.config.values import FROM_OPERATOR, UnknownKey
 from gateway.core.errors import InputError
 
 MAX_FILE_BYTES = 1 << 20
@@ -57,7 +57,7 @@ class ConfigSource:
         document = self._document(content) if self.path else None
         values = document.values if document else {}
         try:
-            return Config.model_validate(_overlay(values, self.flags))
+            return Config.model_validate(_overlay(values, self.flags), context=FROM_OPERATOR)
         except ValidationError as invalid:
             lines = document.lines if document else {}
             raise InputError("\n".join(self._locate(*problem, lines) for problem in problems(invalid))) from None

@@ -117,6 +117,7 @@ class Config(ConfigSection):
     limits: LimitsConfig = LimitsConfig()
 
     policy: PolicyName = _SETTINGS.policy
+    policies: Annotated[tuple[PolicyName, ...], OneOrMore] = ()  # loaded, so that the admin API may name them
     slo: SloLimits = _SETTINGS.slo
     shedding: Shedding = _SETTINGS.shedding
     max_inflight: Count = _SETTINGS.max_inflight

@@ -11,15 +11,17 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    ValidationInfo,
     model_validator,
 )
 
 from gateway.core.durations import parse_duration
 from gateway.core.errors import InputError, suggestion
 from gateway.core.slo import Slo
-from gateway.policies.loading import known_policy
+from gateway.policies.loading import known_policy, load_policy
 
 MAX_RANKS = 1024
+FROM_OPERATOR = object()  # the context of a validation that may import the modules that policies name
 
 
 class UnknownKey(InputError):
@@ -57,6 +59,10 @@ def _slo(value: object) -> Slo:
     if not isinstance(value, str):
         raise InputError("write it as ttft=1s,tpot=50ms or as a mapping of ttft, tpot and e2e")
     return Slo() if value.strip().lower() == "none" else Slo.parse(value)
+
+
+def _policy(name: str, info: ValidationInfo) -> str:
+    return load_policy(name) if info.context is FROM_OPERATOR else known_policy(name)
 
 
 def _key(text: str) -> str:
@@ -104,6 +110,6 @@ Key = Annotated[str, AfterValidator(_key)]
 OptionalKey = Annotated[Key | None, BlankIsUnset, Field(repr=False)]
 Keys = Annotated[tuple[Key, ...], OneOrMore, Field(repr=False)]
 SloLimits = Annotated[Slo, PlainValidator(_slo)]
-PolicyName = Annotated[str, AfterValidator(known_policy)]
+PolicyName = Annotated[str, AfterValidator(_policy)]
 Ranks = Annotated[int | Literal["auto"], PlainValidator(_ranks)]
 RedisUrl = Annotated[str, AfterValidator(_redis_url)]
