@@ -11,7 +11,16 @@ from gateway.core.dispatcher import Dispatcher
 from gateway.core.errors import InputError, suggestion
 from gateway.core.policy import Context, Picker, Policy
 from gateway.core.settings import Settings
-from gateway.policies import affinity_load, cache_aware, kv_cost, least_inflight, lmetric, queue_depth, round_robin
+from gateway.policies import (
+    affinity_load,
+    cache_aware,
+    kv_cost,
+    least_inflight,
+    lmetric,
+    queue_depth,
+    round_robin,
+    smetric,
+)
 from gateway.policies.outside import Outside
 from gateway.policies.slack.engines import Engines
 from gateway.policies.slack.policy import Slack
@@ -23,6 +32,7 @@ PUBLISHED: dict[str, Callable[[Context], Picker]] = {
     "queue-depth": queue_depth.QueueDepth,
     "cache-aware": cache_aware.CacheAware,
     "lmetric": lmetric.Lmetric,
+    "smetric": smetric.Smetric,
     "affinity-load": affinity_load.AffinityLoad,
     "kv-cost": kv_cost.KvCost,
 }

@@ -4,6 +4,7 @@ import pytest
 
 from gateway.core.errors import InputError
 from gateway.core.gauges import Load
+from gateway.core.slo import Slo
 from gateway.policies.loading import BUILT_IN
 from tests.core.fleet import arrive, fleet, stream
 
@@ -133,3 +134,19 @@ def test_pending_prefill_is_set_against_what_the_cache_saves(policy, pending, ex
     dispatcher.replicas["a"].prefixes.add(range(5), 100)
     occupy(dispatcher, "a", started=False, tokens=pending)
     assert goes_to(dispatcher, tokens=1000, blocks=range(10)) == expected
+
+
+def test_smetric_stays_with_most_of_a_prompt_and_else_balances():
+    dispatcher = fleet(policy="smetric")
+    occupy(dispatcher, "a", 50, tokens=200, blocks=[1, 2])
+    assert goes_to(dispatcher, tokens=300, blocks=[1, 2, 3]) == "a"
+    assert goes_to(dispatcher, tokens=400, blocks=[1, 2, 4, 5]) == "b"
+
+
+@pytest.mark.parametrize(("samples", "limit", "replica"), [(8, 1.0, "b"), (7, 1.0, "a"), (8, 3.0, "a")])
+def test_smetric_leaves_a_history_once_its_learned_rate_says_late(samples, limit, replica):
+    dispatcher = fleet(policy="smetric", slo=Slo(ttft=limit))
+    for _ in range(samples):  # about 2,000 tokens a second
+        stream(dispatcher, arrive(dispatcher, pinned="a", tokens=200), 0.1)
+    occupy(dispatcher, "a", started=False, tokens=4000, blocks=[1, 2])
+    assert goes_to(dispatcher, tokens=300, blocks=[1, 2, 3]) == replica
