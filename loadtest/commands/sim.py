@@ -11,10 +11,12 @@ import uvloop
 from gateway.core.errors import InputError
 from gateway.open_files import raise_file_limit
 from loadtest.twin.fleet import MOST_REPLICAS, ReplicaSpec, parse_fleet
+from loadtest.twin.profile import MOST_WINDOW
 from loadtest.twin.server.connection import Connection
 from loadtest.twin.server.routes import Routes
 
 LAST_PORT = 65535
+AS_IN_VLLM = "As in vLLM.  [default: the profile's]"
 
 
 @click.command()
@@ -29,12 +31,17 @@ LAST_PORT = 65535
     help="The first replica's; the others follow it. 0 takes free ones.",
 )
 @click.option("--model", help="The model's name.  [default: the first profile's]")
-def command(profiles: tuple[str, ...], replicas: int, host: str, port: int, model: str | None) -> None:
+@click.option("--max-num-batched-tokens", type=click.IntRange(min=1), help=AS_IN_VLLM)
+@click.option("--max-num-queued-tokens", type=click.IntRange(min=1), help=AS_IN_VLLM)
+@click.option("--cache-aware-admission-window", type=click.IntRange(0, MOST_WINDOW), help=AS_IN_VLLM)
+def command(
+    profiles: tuple[str, ...], replicas: int, host: str, port: int, model: str | None, **flags: int | None
+) -> None:
     """Serve simulated vLLM replicas over HTTP, and print their URLs.
 
     PROFILE is llama-8b-h100, qwen-27b-h100 or a file from `weir fit`.
     """
-    fleet = parse_fleet(profiles) * replicas
+    fleet = [spec.with_flags(**flags) for spec in parse_fleet(profiles)] * replicas
     if port + len(fleet) - 1 > LAST_PORT:
         raise InputError(f"{len(fleet)} replicas from port {port} would pass port {LAST_PORT}")
     raise_file_limit()

@@ -41,6 +41,10 @@ class KvCache:
         self.used += needed
         return True
 
+    def cached_tokens(self, sequence: Sequence) -> int:
+        self._evict()
+        return self._found(sequence)
+
     def release(self, sequence: Sequence, *, returning: bool = False) -> None:
         """Free a sequence, its tail before its head. Only what was computed can be found again."""
         self._evict()

@@ -16,6 +16,8 @@ class Conditions:
     size_noise: float = 0.03  # spread of a prompt's bytes per token
     speed_noise: float = 0.0  # spread of a replica's speed from run to run
     bypass: Workload | None = None  # sent straight to the replicas in turn, and left out of the records
+    # False saves half the work for one gateway whose policy reads no prediction. Records then lack `max_gap_ms`.
+    predicted: bool = True
     sample_s: float | None = None
     # The run stops once more than this share of all requests, and of all their tokens, has missed.
     give_up: float | None = None

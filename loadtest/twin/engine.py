@@ -25,6 +25,14 @@ class Engine:
         self._on_gpu: Batch | None = None
         self._turn = inf  # when the loop next schedules
         self._gpu_free = -inf
+        self._queued: set[Sequence] = set()  # without a first output yet
+        self._queued_tokens = 0
+
+    @property
+    def full(self) -> bool:
+        """Whether it answers 503. Whole prompts count, cached or half done, and the newcomer's does not."""
+        most = self.profile.max_num_queued_tokens
+        return most is not None and self._queued_tokens >= most
 
     @property
     def due(self) -> float:
@@ -38,6 +46,8 @@ class Engine:
         self._speed = self._api.speed = speed
 
     def add(self, sequence: Sequence, now: float) -> None:
+        self._queued.add(sequence)
+        self._queued_tokens += sequence.prompt
         self._api.receive(sequence, now)
         if self._turn == inf:
             self._turn = self._api.wake_engine()
@@ -45,6 +55,7 @@ class Engine:
     def abort(self, sequence: Sequence) -> None:
         """Batches already scheduled may still name it."""
         sequence.aborted = True
+        self._unqueue(sequence)
         self.scheduler.abort(sequence)
 
     def emit(self, now: float) -> Batch | None:
@@ -54,7 +65,10 @@ class Engine:
             if self._turn > now:
                 return None
             self._take_turn()
-        return outbox.popleft()
+        batch = outbox.popleft()
+        for sequence in batch.started:
+            self._unqueue(sequence)
+        return batch
 
     def quiet_until(self) -> float:
         """A time before which every step only decodes, unless a request comes or goes. `coast` may take those."""
@@ -83,6 +97,11 @@ class Engine:
         scheduler.decode(steps)
         self._api.coasted(scheduler.streams, turn, before)
         return Batch(len(scheduler.decoding), scheduler.context, scheduler.streams, steps=steps, at=turn)
+
+    def _unqueue(self, sequence: Sequence) -> None:
+        if sequence in self._queued:
+            self._queued.remove(sequence)
+            self._queued_tokens -= sequence.prompt
 
     def _decode_s(self) -> float:
         return self._costs.step_s(0, len(self.scheduler.decoding), self.scheduler.context, 0.0) / self._speed

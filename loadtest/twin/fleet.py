@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gateway.core.errors import InputError
 from loadtest.twin.profile import Profile, load_profile
 
@@ -16,6 +18,11 @@ _SPELLING = re.compile(r"(.*?)(?::([^:@/]*))?(?:@([^:@/]*))?", re.DOTALL)
 class ReplicaSpec:
     profile: Profile
     speed: float = 1.0
+
+    def with_flags(self, **flags: float | None) -> "ReplicaSpec":
+        """The same replica, started with these fields of its profile changed. None changes nothing."""
+        given = {name: value for name, value in flags.items() if value is not None}
+        return ReplicaSpec(replace(self.profile, **given), self.speed)
 
 
 def parse_fleet(texts: Iterable[str]) -> list[ReplicaSpec]:

@@ -5,8 +5,10 @@ from functools import partial
 from itertools import count, islice
 from math import ceil
 from random import Random
+from typing import cast
 
 from gateway.core.dispatcher import TICK, Dispatcher
+from gateway.core.policy import Predictor
 from gateway.core.request import Request, Usage
 from gateway.core.settings import Settings
 from gateway.policies.loading import new_dispatcher
@@ -16,6 +18,15 @@ from loadtest.twin.conditions import Conditions
 from loadtest.twin.replica import SimReplica
 from loadtest.twin.sequence import Sequence, chain_blocks
 from loadtest.workload.model import Arrival
+
+
+class NoPredictor:
+    """Hears of every event and keeps nothing. To ask it anything is an error."""
+
+    def _ignore(self, *event: object) -> float:
+        return 0.0
+
+    arrived = sent = first_token = ended = scraped = removed = _ignore
 
 
 class Gateways:
@@ -32,6 +43,8 @@ class Gateways:
     ) -> None:
         self._random = Random(f"gateways {seed}")
         self.dispatchers = [new_dispatcher(settings, self._random.getrandbits(32)) for _ in range(conditions.gateways)]
+        if not conditions.predicted:
+            self.dispatchers[0].predictor = cast(Predictor, NoPredictor())
         self.replicas: dict[str, SimReplica] = {}
         self._model = model
         self._conditions = conditions
@@ -88,6 +101,11 @@ class Gateways:
         if call.dispatcher:
             self._undecided[call.request] = call
             self._act(call.dispatcher, call.dispatcher.arrive(call.request, now))
+
+    def retry(self, call: SimCall, now: float) -> None:
+        if call.dispatcher:
+            self._undecided[call.request] = call
+            self._act(call.dispatcher, call.dispatcher.retry(call.request, now))
 
     def first_token(self, call: SimCall, now: float) -> None:
         if call.dispatcher:

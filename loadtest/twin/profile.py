@@ -9,6 +9,7 @@ import msgspec
 from gateway.core.errors import InputError
 
 PROFILE_VERSION = 1
+MOST_WINDOW = 4096
 BUILT_IN = ("llama-8b-h100", "qwen-27b-h100")
 
 Cost = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -56,6 +57,9 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     graph_tokens: Count = 512  # the largest step that has a CUDA graph
     prefix_caching: bool = True
     cold_start_s: Cost | None = None
+    max_num_queued_tokens: Count | None = None
+    cache_aware_admission_window: Annotated[int, msgspec.Meta(ge=0, le=MOST_WINDOW)] = 0
+    cache_aware_admission_threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.5
 
     def __post_init__(self) -> None:
         if self.context_limit < 2:
@@ -71,7 +75,12 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return min(self.max_model_len, self.kv_tokens - self.sequence_overhead)
 
     def to_json(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+        """Admission settings are left out unless used, since an older weir refuses a field that it does not know."""
+        fields = msgspec.to_builtins(self)
+        for field in msgspec.structs.fields(self):
+            if field.name.startswith(("max_num_queued", "cache_aware")) and fields[field.name] == field.default:
+                del fields[field.name]
+        return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
 
 
 class _Versioned(msgspec.Struct):

@@ -6,6 +6,7 @@ from math import inf
 from gateway.core.gauges import Load
 from loadtest.twin.call import SimCall
 from loadtest.twin.clock import Clock
+from loadtest.twin.conditions import Conditions
 from loadtest.twin.engine import Engine
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.sequence import Batch
@@ -16,7 +17,7 @@ Report = Callable[["SimReplica", list[SimCall], list[SimCall], float], None]  # 
 class SimReplica:
     """While it only decodes it sleeps, and `catch_up` must be called before anyone reads its cells or its load."""
 
-    def __init__(self, name: str, spec: ReplicaSpec, clock: Clock, report: Report, chunk_tokens: int = 1) -> None:
+    def __init__(self, name: str, spec: ReplicaSpec, clock: Clock, report: Report, conditions: Conditions) -> None:
         self.name = name
         self.engine = Engine(spec.profile, spec.speed)
         self.inflight = 0
@@ -25,7 +26,8 @@ class SimReplica:
         self.draining = False
         self._clock = clock
         self._report = report
-        self._chunk = chunk_tokens
+        self._chunk = conditions.chunk_tokens
+        self._metered = conditions.predicted
         self._streams: dict[SimCall, None] = {}
         self._hushed: dict[SimCall, None] = {}  # streams that end in silence
         self._last_step = 0.0
@@ -86,7 +88,7 @@ class SimReplica:
         firsts = [call for call in streams if call.first is None]
         for call in firsts:
             call.first = call.progress.last_event = batch.at
-        for call in streams:
+        for call in streams if self._metered else []:
             if call.arrival.silent_tokens:
                 self._hushed[call] = None
                 _output_until_silent(call, batch.at, 1, 0.0)

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, islice
 
 from loadtest.twin.cache import KvCache
 from loadtest.twin.profile import Profile
@@ -32,6 +32,8 @@ class Scheduler:
         self._prefilling: Sequence | None = None
         self._budget = profile.max_num_batched_tokens
         self._seats = min(profile.max_num_seqs, self._budget)
+        self._window = profile.cache_aware_admission_window if profile.prefix_caching else 0
+        self._crowded = profile.cache_aware_admission_threshold * profile.kv_tokens
         self._step = 0
         self._endings: list[tuple[int, int, Sequence]] = []
         self._order = count()
@@ -54,6 +56,8 @@ class Scheduler:
             paused.append(self._preempt())
         batch = Batch(len(self.decoding), self.context, self.streams, paused=paused)
         self.decode(1)
+        if self._window and not paused and len(self.waiting) > 1 and self.cache.used >= self._crowded:
+            self._put_cached_first()
         while batch.decodes + batch.prefill < self._budget:
             sequence = self._prefilling or (None if paused else self._admit())
             if sequence is None:
@@ -81,6 +85,14 @@ class Scheduler:
             self._stop(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+
+    def _put_cached_first(self) -> None:
+        """Within the window, the deepest cached prefix leads. A preempted sequence keeps its place."""
+        waiting = self.waiting
+        fresh = [(at, sequence) for at, sequence in enumerate(islice(waiting, self._window)) if sequence.cached is None]
+        ranked = sorted([(-self.cache.cached_tokens(sequence), at, sequence) for at, sequence in fresh])
+        for place, best in zip(fresh, ranked, strict=True):
+            waiting[place[0]] = best[2]
 
     def _admit(self) -> Sequence | None:
         if not self.waiting or len(self.decoding) >= self._seats or not self.cache.admit(self.waiting[0]):

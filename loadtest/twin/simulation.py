@@ -25,6 +25,8 @@ from loadtest.workload.model import Workload
 from loadtest.workload.retry import retry_delay
 
 PLAIN = Conditions()
+MAX_ATTEMPTS = 3  # the gateway's default
+OVERLOADED = Refusal("replica_overloaded", "The engine has too many prompt tokens queued.", retry_after=1.0)
 READ_BYTES, READ_S = 256_000, 0.0001  # uvloop, under both weir and vLLM, reads this much of a socket at a time
 
 
@@ -121,7 +123,7 @@ class Simulation:
         """Add a replica with an empty cache, of which the gateways know nothing."""
         name = f"sim-{len(self.replicas)}"
         spec = replace(spec, speed=spec.speed * self._random.lognormvariate(0.0, self._conditions.speed_noise))
-        self.replicas[name] = replica = SimReplica(name, spec, self.clock, self._stepped, self._conditions.chunk_tokens)
+        self.replicas[name] = replica = SimReplica(name, spec, self.clock, self._stepped, self._conditions)
         self._gateways.add(replica)
         return replica
 
@@ -182,7 +184,8 @@ class Simulation:
     def _decided(self, call: SimCall) -> None:
         placement = call.request.placement
         if placement.refusal:
-            self._turn_away(call, placement.refusal, "invalid" if placement.refusal.status == 400 else "refused")
+            outcome: Outcome = "invalid" if placement.refusal.status == 400 else "refused"
+            self._turn_away(call, placement.refusal, "failed" if placement.attempts else outcome)
         elif placement.replica:
             self._send(call, self.replicas[placement.replica])
 
@@ -197,11 +200,22 @@ class Simulation:
             self.clock.at(now + ROUND_TRIP_S + delay, partial(self._retry, call))
 
     def _send(self, call: SimCall, replica: SimReplica) -> None:
-        if _fits(call, replica):
+        now = self.clock.now
+        if not _fits(call, replica):
+            self._close(call, call.record(now, "invalid", "context_length", 400))
+            self._gateways.end(call, now, whole=False)
+        elif replica.engine.full:
+            self.clock.at(now + ROUND_TRIP_S, partial(self._bounced, call))
+        else:
             replica.send(call)
-            return
-        self._close(call, call.record(self.clock.now, "invalid", "context_length", 400))
-        self._gateways.end(call, self.clock.now, whole=False)
+
+    def _bounced(self, call: SimCall, now: float) -> None:
+        self._gateways.catch_up(now)
+        if call.dispatcher and call.request.placement.attempts < MAX_ATTEMPTS:
+            self._gateways.retry(call, now)
+        else:
+            self._turn_away(call, OVERLOADED, "failed")
+            self._gateways.end(call, now, whole=False)
 
     def _stepped(self, replica: SimReplica, firsts: list[SimCall], ended: list[SimCall], now: float) -> None:
         self._gateways.catch_up(now)

@@ -127,3 +127,27 @@ def test_every_sequence_gets_its_tokens_and_frees_its_room(shapes):
     run(END)
     assert all(count == each.output for each, count in tokens.items() if not each.aborted)
     assert (engine.kv_usage, engine.scheduler.running, engine.scheduler.context) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("window", "threshold", "order"), [(0, 0.0, "abc"), (3, 0.0, "cba"), (2, 0.0, "bca"), (3, 0.5, "abc")]
+)
+def test_the_deepest_cached_prefix_in_the_window_is_admitted_first(window, threshold, order):
+    flags = {"cache_aware_admission_window": window, "cache_aware_admission_threshold": threshold}
+    scheduler = Scheduler(profile(max_num_seqs=1, **flags))
+    steps(scheduler, sequence(200, 1, [1, 2]))
+    named = {sequence(300, 2, ids): name for name, ids in zip("abc", ([7], [1, 8], [1, 2, 9]), strict=True)}
+    assert "".join(named[each] for batch in steps(scheduler, *named) for each in batch.started) == order
+
+
+def test_whole_prompts_count_as_queued_until_their_first_token():
+    engine, first, second = Engine(profile(max_num_queued_tokens=300)), sequence(299, 50), sequence(5000, 1)
+    engine.add(first, 0.0)
+    assert not engine.full
+    engine.add(second, 0.0)
+    assert engine.full
+    engine.abort(second)
+    engine.add(sequence(1, 50), 0.0)
+    assert engine.full
+    assert first in engine.emit(END).started
+    assert not engine.full

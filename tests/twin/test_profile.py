@@ -62,3 +62,10 @@ def test_a_mixed_fleet():
 def test_a_bad_fleet_is_refused(text):
     with pytest.raises(InputError):
         parse_fleet([text])
+
+
+def test_admission_settings_are_written_only_when_used(tmp_path):
+    plain = json.loads(load_profile(str(VERSION_1)).to_json())
+    assert not [name for name in plain if "queued" in name or "admission" in name]
+    flags = {"max_num_queued_tokens": 9000, "cache_aware_admission_window": 8}
+    assert json.loads(load_profile(edited(tmp_path, **flags)).to_json()) == plain | flags

@@ -5,8 +5,9 @@ import pytest
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
+from gateway.proxy.limits import Limits
 from loadtest.twin.fleet import parse_fleet
-from loadtest.twin.simulation import simulate
+from loadtest.twin.simulation import MAX_ATTEMPTS, simulate
 from loadtest.workload.model import Arrival, Workload
 from loadtest.workload.retry import retry_delay
 
@@ -48,3 +49,16 @@ def test_a_retried_request_has_one_record_timed_from_its_first_attempt(monkeypat
     assert third.total_ms == pytest.approx(2000, abs=5)
     assert [r.retries for r in seen] == [0, 0, 1, 0, 1, 2]
     assert seen[2].arrived == pytest.approx(1.01, abs=0.005)
+
+
+@pytest.mark.parametrize(("retries", "last"), [(0, ("failed", 503, 3, 1)), (1, ("ok", 200, 1, 2))])
+def test_a_full_engine_passes_a_request_to_another_and_then_to_its_caller(retries, last):
+    fleet = [spec.with_flags(max_num_queued_tokens=1000) for spec in ONE * 2]
+    burst = Workload([Arrival(at / 1000, 2048, 5, (1, 2, 3, 4)) for at in range(3)], 1.0, retries=retries)
+    records = simulate(burst, fleet, Settings(policy="cache-aware"))
+    outcomes = [(r.outcome, r.status, r.attempts, r.client_attempts) for r in records]
+    assert outcomes == [("ok", 200, 1, 1), ("ok", 200, 2, 1), last]
+
+
+def test_the_twin_tries_as_many_replicas_as_the_gateway():
+    assert Limits().max_attempts == MAX_ATTEMPTS

@@ -115,3 +115,11 @@ def test_a_port_in_use_is_a_plain_error(server):
     assert result.returncode == 2
     assert "in use" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_replica_with_too_many_tokens_queued_answers_503():
+    with sim(f"{MODEL}@0.01", "--max-num-queued-tokens", "100") as slow:
+        with slow.http.stream("POST", "/v1/completions", json={"prompt": [1] * 5000, "stream": True}) as first:
+            refused = complete(slow, prompt="Hello")
+        assert (first.status_code, refused.status_code) == (200, 503)
+        assert refused.json()["error"]["type"] == "Service Unavailable"

@@ -188,3 +188,9 @@ def test_a_request_has_its_own_bytes_per_token_and_may_end_in_silence():
     assert request.text_bytes == pytest.approx(1400, rel=0.1)
     assert (request.progress.events, record.ttft_ms, record.e2e_ms) == (101, plain.ttft_ms, plain.e2e_ms)
     assert record.max_gap_ms == pytest.approx(200 * plain.tpot_ms, rel=0.02)
+
+
+def test_a_policy_that_reads_no_prediction_fares_the_same_without_them():
+    settings = Settings(policy="smetric", slo=SLO)
+    lean = simulate(load(40, 3), TWO, settings, conditions=Conditions(predicted=False))
+    assert lean == [replace(record, max_gap_ms=None) for record in simulate(load(40, 3), TWO, settings)]

@@ -9,6 +9,7 @@ from loadtest.twin.engine import Engine
 from loadtest.twin.sequence import Batch, Sequence
 from loadtest.twin.server.metrics import EngineMetrics
 from loadtest.twin.server.replies import Reply
+from loadtest.twin.server.requests import ApiError
 
 
 class Pacer:
@@ -21,6 +22,8 @@ class Pacer:
         self._timer: asyncio.TimerHandle | None = None
 
     def submit(self, reply: Reply) -> None:
+        if self._engine.full:
+            raise ApiError("Too many prompt tokens are queued. Try later, or on another replica.", status=503)
         reply.open()
         reply.connection.on_lost = lambda: self._abort(reply)
         for sequence in reply.choices:

@@ -18,7 +18,7 @@ Text = str | list[TokenId | str | list[TokenId]]
 
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
-        kind = "NotFoundError" if status == 404 else "BadRequestError"
+        kind = {404: "NotFoundError", 503: "Service Unavailable"}.get(status, "BadRequestError")
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
