@@ -1,148 +1,178 @@
 """Simulated capacity of `slack` and the published policies: python -m benchmarks.capacity --traces DIR
 
-Static caps are chosen on the first half of each trace's rows; every figure comes from the second half.
+Each side's settings are chosen on the first half of each trace's rows; every figure comes from the second half.
 """
 
-from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import mean
+from statistics import geometric_mean, mean
 from typing import NamedTuple
 
 import click
 
-from benchmarks.cases import CASES, Case, Half
-from gateway.core.settings import Settings
+from benchmarks.cases import CASES
+from benchmarks.tuning import STEP, Aim, Kept, Knob, Setup, Trial, choice, knob, rung_of
 from gateway.policies.loading import PUBLISHED
-from loadtest.studies.search import find_limit
-from loadtest.studies.summary import summarize
 from loadtest.twin.conditions import Conditions
-from loadtest.twin.fleet import parse_fleet
-from loadtest.twin.simulation import simulate
 
-TARGET = 0.9
-STEP = 0.015  # capacities are found to within this share
+BUDGETS = (512, 768, 1024, 1536, 2048, 4096, 8192, 16384)
+QUEUED = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # times 1,024 tokens, for each second of the TTFT limit
+WINDOWS = ((0, 0.5), (64, 0.0), (64, 0.5))  # with the KV usage from which each applies
 CAPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192)
-TIMEOUTS = (0.25, 0.5, 0.75)  # of the TTFT limit
+TIMEOUTS = (0.25, 0.5, 0.75)
+OVERLOADS = (1, 1.25, 1.5, 2, 3)  # times capacity
 
 
-@dataclass(frozen=True)
-class Trial:
-    case: Case
-    traces: Path
-    half: Half
-    seed: int
-    by_tokens: bool = False
-
-    def margin(self, settings: Settings, load: float) -> float:
-        workload = self.case.workload(self.traces, self.half, load, self.seed)
-        allowed = 1 - TARGET
-        conditions = Conditions(give_up_tokens=allowed) if self.by_tokens else Conditions(give_up=allowed)
-        records = simulate(workload, parse_fleet(self.case.fleet), settings, self.seed, conditions)
-        summary = summarize(records, settings, workload.duration_s)
-        return (summary.token_attainment if self.by_tokens else summary.attainment) - TARGET
-
-    def capacity(self, settings: Settings, start: float) -> float:
-        return find_limit(partial(self.margin, settings), start, max_points=14, tolerance=STEP).load
-
-    def best(self, rivals: Iterable[Settings], leader: tuple[float, Settings]) -> tuple[float, Settings]:
-        """The highest capacity. A rival that fails just above the leader's needs no search of its own."""
-        for rival in rivals:
-            above = leader[0] * (1 + STEP) or self.case.start / 4
-            if self.margin(rival, above) >= 0:
-                leader = self.capacity(rival, above), rival
-        return leader
+class Search(NamedTuple):
+    aim: Aim
+    after: str | None = None  # the rivals' search whose winner it begins with
+    capped: bool = False  # by the gateway
 
 
-class Capacities(NamedTuple):
-    """Capacities for one case and seed."""
+SEARCHES = {
+    "rivals": {
+        "none": Search(Aim(shedding="none")),
+        "retries": Search(Aim(retries=2), "none"),
+        "99": Search(Aim(0.99), "none"),
+        "90": Search(Aim(), "retries"),
+        "tokens": Search(Aim(by_tokens=True), "90"),
+        "cap": Search(Aim(), "none", capped=True),
+    },
+    "slack": {
+        "retries": Search(Aim(retries=2)),
+        "99": Search(Aim(0.99)),
+        "none": Search(Aim(shedding="none")),
+        "90": Search(Aim()),
+        "tokens": Search(Aim(by_tokens=True)),
+        "size-blind": Search(Aim(shedding="size-blind")),
+    },
+}
+ROWS = {  # slack's search, and the rivals' searches of which the best counts
+    "90%, `--retries 2`": ("retries", ["retries"]),
+    "99%": ("99", ["99"]),
+    "90%, `shedding: none`": ("none", ["none"]),
+    "90%": ("90", ["90"]),
+    "90%, rival with a static cap": ("90", ["cap", "90"]),
+    "90% of tokens": ("tokens", ["tokens"]),
+    "90%, size-blind": ("size-blind", ["90"]),
+}
 
-    round_robin: float
-    published: float
-    capped: float
-    slack: float
-    size_blind: float
-    published_tokens: float
-    capped_tokens: float
-    slack_tokens: float
+
+class Found(NamedTuple):
+    setup: Setup
+    tuned: float  # its capacity on the first half
+    reported: list[float]  # on the second, for each seed
 
 
-def best_static_cap(traces: Path, key: str) -> Settings:
-    """By turns: the cap and the queue's timeout, then the policy, then the first two again."""
+def knobs(key: str, search: Search) -> list[Knob]:
+    """A rival's."""
     case = CASES[key]
-    trial, first = Trial(case, traces, "tune", 0), Settings(policy="lmetric", slo=case.slo)
-    leader = trial.capacity(first, case.start), first
-    limits = [(cap, share * (case.slo.ttft or 1.0)) for cap in CAPS for share in TIMEOUTS]
-    leader = trial.best([replace(first, max_inflight=cap, queue_timeout=wait) for cap, wait in limits], leader)
-    leader = trial.best([replace(leader[1], policy=policy) for policy in PUBLISHED], leader)
-    if leader[1].policy != first.policy:
-        leader = trial.best([replace(leader[1], max_inflight=cap, queue_timeout=wait) for cap, wait in limits], leader)
-    return leader[1]
+    turns = [knob("budget", BUDGETS), choice(*({"policy": name} for name in PUBLISHED))]
+    if case.shares_prefixes:
+        turns.append(choice(*({"window": size, "threshold": usage} for size, usage in WINDOWS)))
+    if search.aim.shedding != "none":
+        turns.insert(0, knob("queued", [*(round(size * 1024 * (case.slo.ttft or 1)) for size in QUEUED), 0]))
+    if search.capped:
+        turns[:0] = knob("inflight", CAPS), lambda s, near: knob("wait", TIMEOUTS)(s, near) if s.inflight else []
+    return turns
 
 
-def measure(traces: Path, key: str, capped: Settings, seed: int) -> Capacities:
-    case = CASES[key]
-    by_requests, by_tokens = Trial(case, traces, "report", seed), Trial(case, traces, "report", seed, by_tokens=True)
-    slack = Settings(policy="slack", slo=case.slo)
-    round_robin, *others = (replace(slack, policy=policy) for policy in PUBLISHED)
-    baseline = by_requests.capacity(round_robin, case.start)
-    published = by_requests.best(others, (baseline, round_robin))[0]
-    return Capacities(
-        round_robin=baseline,
-        published=published,
-        capped=by_requests.capacity(capped, published),
-        slack=by_requests.capacity(slack, 1.5 * published),
-        size_blind=by_requests.capacity(replace(slack, shedding="size-blind"), published),
-        published_tokens=by_tokens.best(others, (by_tokens.capacity(round_robin, baseline), round_robin))[0],
-        capped_tokens=by_tokens.capacity(capped, published),
-        slack_tokens=by_tokens.capacity(slack, published),
-    )
+def find(traces: Path, kept: Kept, key: str, side: str, name: str, seeds: int) -> Found:
+    search, start = SEARCHES[side][name], CASES[key].start
+    trial = Trial(key, traces, kept, search.aim)
+    if side == "slack":
+        setup, rung = trial.best(Setup("slack"), rung_of(2 * start), [knob("budget", BUDGETS)])
+    else:
+        first = find(traces, kept, key, side, search.after, seeds) if search.after else Found(Setup("lmetric"), 0, [])
+        setup, rung = trial.best(first.setup, rung_of(first.tuned or start), knobs(key, search))
+    reports = (replace(trial, half="report", seed=seed + 1) for seed in range(seeds))
+    found = Found(setup, trial.load(rung), [trial.load(report.highest(setup, rung, 4)) for report in reports])
+    kept.put(f"{side}|{key}|{name}", found)
+    return found
 
 
-def column(capped: Settings, runs: list[Capacities]) -> dict[str, str]:
-    """Means over seeds. A cap that loses on the reported half is not used there."""
-    means = Capacities(*map(mean, zip(*runs, strict=True)))
-    ratios = [run.slack / run.published for run in runs if run.published]
-    return {
-        "Round robin": f"{means.round_robin:.3g}",
-        "Best published": f"{means.published:.3g}",
-        "Published with the best static cap": f"{means.capped:.3g}",
-        "(policy, cap, queue timeout)": f"{capped.policy}, {capped.max_inflight}, {capped.queue_timeout or 0:g} s",
-        "`slack`": f"{means.slack:.3g}",
-        "**`slack` / best published**": f"**{_times(means.slack, means.published)}**",
-        "(range over seeds)": f"{min(ratios, default=0):.2f} to {max(ratios, default=0):.2f}",
-        "**`slack` / with the best cap**": f"**{_times(means.slack, max(means.capped, means.published))}**",
-        "Size-blind `slack`": f"{means.size_blind:.3g}",
-        "Size-blind / best published": _times(means.size_blind, means.published),
-        "Size-blind / with the best cap": _times(means.size_blind, max(means.capped, means.published)),
-        "By tokens: best published": f"{means.published_tokens:.3g}",
-        "By tokens: `slack`": f"{means.slack_tokens:.3g}",
-        "By tokens: `slack` / best published": _times(means.slack_tokens, means.published_tokens),
-        "By tokens: `slack` / with the best cap": _times(
-            means.slack_tokens, max(means.capped_tokens, means.published_tokens)
-        ),
-    }
+def overload(traces: Path, kept: Kept, key: str, found: Found) -> None:
+    """Goodput at the highest overload, as a share of the most at any."""
+    trial = Trial(key, traces, kept, SEARCHES["slack"]["retries"].aim, "report", 1)
+
+    def goodput(load: float) -> float:
+        summary = trial.run(found.setup, load, Conditions())
+        return summary.goodput_rps if summary else 0.0
+
+    if loads := [times * found.reported[0] for times in OVERLOADS if found.reported[0]]:
+        rates = [kept.get(trial.name(found.setup, f"goodput at {load:.4g}"), partial(goodput, load)) for load in loads]
+        kept.put(f"slack|{key}|overload", rates[-1] / max(rates))
 
 
-def _times(load: float, baseline: float) -> str:
-    return f"{load / baseline:.2f}" if baseline else "none met it"
+def table(kept: Kept, keys: tuple[str, ...]) -> Iterator[str]:
+    """What has not been measured is left blank."""
+
+    def results(side: str, name: str) -> list[Found | None]:
+        stored = (kept.results.get(f"{side}|{key}|{name}") for key in keys)
+        return [Found(Setup(*each[0]), *each[1:]) if each else None for each in stored]
+
+    def line(title: str, cells: list[str], last: str = "") -> str:
+        return f"| {' | '.join([title, *cells, last])} |"
+
+    def shown(side: list[Found | None], text: Callable[[Found], str]) -> list[str]:
+        return [text(found) if found else "" for found in side]
+
+    yield line("Simulated", [CASES[key].name for key in keys], "Geometric mean")
+    yield "|" + "---|" * (len(keys) + 2)
+    for row, (name, rival_names) in ROWS.items():
+        options = zip(*(results("rivals", each) for each in rival_names), strict=True)
+        rivals = [max(filter(None, each), key=_capacity) if all(each) else None for each in options]
+        ours = results("slack", name)
+        for title, side in (("best published", rivals), ("`slack`", ours)):
+            yield line(f"{row}: {title}", shown(side, lambda found: f"{_capacity(found):.3g}"))
+            yield line("(settings; first half)", shown(side, lambda found: f"{found.setup}; {found.tuned:.3g}"))
+        ratios = [_ratio(*pair) for pair in zip(ours, rivals, strict=True)]
+        overall = f"**{geometric_mean(filter(None, ratios)):.2f}**" if all(ratios) else ""
+        yield line(f"**{row}: ratio**", ["" if ratio is None else f"**{ratio:.2f}**" for ratio in ratios], overall)
+    shares = (kept.results.get(f"slack|{key}|overload") for key in keys)
+    title = f"`slack`'s goodput at {OVERLOADS[-1]} times capacity, `--retries 2`, of its peak"
+    yield line(title, ["" if share is None else f"{share:.0%}" for share in shares])
+    seeds = {len(each.reported) for side in SEARCHES for name in SEARCHES[side] for each in results(side, name) if each}
+    counts = " or ".join(map(str, sorted(seeds))) or "0"
+    yield f"\nSeeds for each figure: {counts}. Capacities are found to within {STEP - 1:.0%}."
+
+
+def _capacity(found: Found) -> float:
+    return mean(found.reported)
+
+
+def _ratio(ours: Found | None, rival: Found | None) -> float | None:
+    return _capacity(ours) / _capacity(rival) if ours and rival and _capacity(rival) else None
+
+
+NAMES = list({**SEARCHES["rivals"], **SEARCHES["slack"], "overload": None})
 
 
 @click.command(help=__doc__)
 @click.option("--traces", type=click.Path(exists=True, file_okay=False, path_type=Path), required=True)
 @click.option("--case", "keys", type=click.Choice(list(CASES)), multiple=True, default=list(CASES))
-@click.option("--seeds", type=click.IntRange(min=1), default=3)
-@click.option("--processes", type=click.IntRange(min=1), default=2)
-def main(traces: Path, keys: tuple[str, ...], seeds: int, processes: int) -> None:
-    with ProcessPoolExecutor(processes) as pool:
-        caps = dict(zip(keys, pool.map(partial(best_static_cap, traces), keys), strict=True))
-        runs = {key: [pool.submit(measure, traces, key, caps[key], seed + 1) for seed in range(seeds)] for key in keys}
-        columns = [column(caps[key], [run.result() for run in runs[key]]) for key in keys]
-    click.echo("| Simulated | " + " | ".join(CASES[key].name for key in keys) + " |\n|" + "---|" * (len(keys) + 1))
-    for row in columns[0]:
-        click.echo(f"| {row} | " + " | ".join(figures[row] for figures in columns) + " |")
+@click.option("--row", "names", type=click.Choice(NAMES), multiple=True, default=NAMES)
+@click.option("--side", type=click.Choice(["both", *SEARCHES, "neither"]), default="both", help="Whom to run.")
+@click.option("--keep", type=click.Path(dir_okay=False, path_type=Path), help="A JSON file of runs, not to repeat.")
+@click.option("--afresh", is_flag=True, help="First forget this side's runs of these cases, as after a change of code.")
+@click.option("--seeds", type=click.IntRange(min=1), default=1)
+def main(
+    traces: Path, keys: tuple[str, ...], names: tuple[str, ...], side: str, keep: Path | None, afresh: bool, seeds: int
+) -> None:
+    gc.set_threshold(100_000)
+    kept, sides = Kept(keep), [each for each in SEARCHES if side in (each, "both")]
+    if afresh:
+        kept.forget(lambda name: name.startswith(tuple(f"{each}|{key}|" for each in sides for key in keys)))
+    for name, each, key in ((name, each, key) for name in names for each in sides for key in keys):
+        if name in SEARCHES[each]:
+            found = find(traces, kept, key, each, name, seeds)
+            click.echo(f"{name}, {key}: {found.setup}: {found.tuned:.3g}, then {_capacity(found):.3g}", err=True)
+        elif (each, name) == ("slack", "overload"):
+            overload(traces, kept, key, find(traces, kept, key, each, "retries", seeds))
+    click.echo("\n".join(table(kept, keys)))
 
 
 if __name__ == "__main__":

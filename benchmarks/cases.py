@@ -22,6 +22,11 @@ class Case:
     fleet: tuple[str, ...]
     slo: Slo
     start: float  # a load to begin a search at: a trace's speed-up, or requests a second
+    shares_prefixes: bool = False
+
+    def slo_at(self, target: float) -> Slo:
+        """No replica meets a fixed 5 s on Mooncake's longest prompts, which are more than 1% of them."""
+        return _GROWING if self.slo == _LONG and target >= 0.99 else self.slo
 
     def workload(self, traces: Path, half: Half, load: float, seed: int) -> Workload:
         if self.trace:
@@ -40,12 +45,13 @@ def _half(trace: Path, half: Half) -> Workload:
 
 _FOUR = ("llama-8b-h100:4",)
 _CHAT, _LONG = Slo(ttft=1.0, tpot=0.05), Slo(ttft=5.0, tpot=0.05)
+_GROWING = Slo.parse("ttft=5s+60ms/1k,tpot=50ms")
 
 CASES = {
     "azure-conv": Case("Azure conv", "azure_2023_conv.csv", _FOUR, _CHAT, 10.0),
     "azure-code": Case("Azure code", "azure_2023_code.csv", _FOUR, _CHAT, 3.0),
-    "mooncake-conv": Case("Mooncake conv", "mooncake_conversation.jsonl.gz", _FOUR, _LONG, 1.0),
-    "mooncake-synthetic": Case("Mooncake synthetic", "mooncake_synthetic.jsonl.gz", _FOUR, _LONG, 1.0),
+    "mooncake-conv": Case("Mooncake conv", "mooncake_conversation.jsonl.gz", _FOUR, _LONG, 1.0, True),
+    "mooncake-synthetic": Case("Mooncake synthetic", "mooncake_synthetic.jsonl.gz", _FOUR, _LONG, 1.0, True),
     "mixed": Case("Mixed", "azure_2023_conv.csv", ("llama-8b-h100:2", "llama-8b-h100:2@1.7"), _CHAT, 14.0),
     "poisson": Case("Poisson", None, ("qwen-27b-h100:2",), Slo(ttft=1.0, tpot=0.05, e2e=15.0), 6.0),
 }

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import click
 
-from benchmarks.capacity import CAPS, TARGET, TIMEOUTS
+from benchmarks.capacity import CAPS, TIMEOUTS
 from benchmarks.cases import CASES, Case
 from benchmarks.fronts import Front, bench, cell, in_front
+from benchmarks.tuning import TARGET
 from gateway.core.settings import Settings
 from loadtest.studies.summary import Summary, summarize
 from loadtest.twin.fleet import parse_fleet
