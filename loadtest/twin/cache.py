@@ -57,11 +57,11 @@ class KvCache:
             self._keep(sequence if returning else object(), sequence.computed - edge)
         for key, size in reversed(blocks):
             edge -= size
-            self._users[key] -= 1
-            if not self._users[key]:
-                del self._users[key]
+            if others := self._users.pop(key) - 1:
+                self._users[key] = others
+            else:
                 self.used -= size
-                self._keep(key, min(size, sequence.computed - edge))
+                self._keep(key, size if edge + size <= sequence.computed else sequence.computed - edge)
 
     def _found(self, sequence: Sequence) -> int:
         found = 0
@@ -79,10 +79,13 @@ class KvCache:
 
     def _evict(self) -> None:
         """Drop what growth has overwritten. Use only falls in `release`, so this need not run at each step."""
-        while (excess := self._idle_tokens - self.free) > 0:
-            key = next(iter(self._idle))
-            dropped = min(excess, self._idle[key])
-            self._idle_tokens -= dropped
-            self._idle[key] -= dropped
-            if not self._idle[key]:
-                del self._idle[key]
+        idle, excess = self._idle, self._idle_tokens - self.free
+        if excess <= 0:
+            return
+        self._idle_tokens -= excess
+        while excess > 0:
+            key, tokens = idle.popitem(last=False)
+            excess -= tokens
+        if excess:  # the last is only partly overwritten
+            idle[key] = -excess
+            idle.move_to_end(key, last=False)

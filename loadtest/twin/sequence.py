@@ -11,7 +11,7 @@ def chain_blocks(contents: Iterable[Hashable], block_tokens: int, prompt_tokens:
     """Key each block by all that comes before it too, so that equal keys mean an equal prefix."""
     blocks, key = [], 0
     for start, content in zip(range(0, prompt_tokens, block_tokens), contents, strict=False):
-        size = min(block_tokens, prompt_tokens - start)
+        size = block_tokens if start + block_tokens <= prompt_tokens else prompt_tokens - start
         key = hash((key, content, size))
         blocks.append((key, size))
     return blocks
