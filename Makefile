@@ -15,6 +15,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/structure.py weir gateway loadtest benchmarks
 
 # Needs redis-server, prometheus, promtool, helm, docker-compose and chromium on PATH; .ci/run installs them.
 test-services: .venv/.dev
