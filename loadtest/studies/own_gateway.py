@@ -54,9 +54,7 @@ def own_gateway(
         env = {"WEIR_BACKEND_API_KEY": backend_key} if backend_key else {}
         if settings.policy not in BUILT_IN:  # it must find the policy where this process did
             env["PYTHONPATH"] = os.pathsep.join(sys.path)
-        with started(
-            ["serve", "--port", "0", "--config", file.name, f"--policy={settings.policy}", *flags], env
-        ) as child:
+        with started(["serve", "--port", "0", "--config", file.name, *flags], env) as child:
             url = child.addresses(1)[0]
             with httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60) as http:
                 replicas = child.wait_for(lambda: _probed_replicas(http))
