@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint test-services test-vllm test-install chaos
+.PHONY: demo test lint test-services test-vllm test-install chaos mutants
 
 demo: .venv/.weir
 	$(BIN)/weir demo
@@ -30,6 +30,9 @@ test-install: .venv/.dev
 
 chaos: .venv/.test
 	$(BIN)/python -m benchmarks.chaos
+
+mutants: .venv/.dev
+	$(BIN)/python -m benchmarks.mutants $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -12,7 +12,7 @@ from gateway.core.settings import ServiceClass, Settings
 from gateway.core.slo import Slo
 from gateway.policies.slack.engines import Engines
 from tests.core.fleet import arrive, fleet, job, stream
-from tests.core.test_admission import one_slot
+from tests.core.test_admission import one_slot, served_in_turn
 
 WHY = Refusal("why", "It was held.")
 
@@ -202,3 +202,20 @@ def test_a_seed_repeats_a_run():
         return [arrive(dispatcher).placement.replica for _ in range(16)]
 
     assert placements(1) == placements(1) != placements(2)
+
+
+def test_a_request_that_is_cancelled_or_refused_costs_its_tenant_no_turn():
+    dispatcher, running = one_slot(max_queue=3)
+    cancelled, first, other, shed = (arrive(dispatcher, now, tenant=tenant) for now, tenant in enumerate("aaba"))
+    dispatcher.end(cancelled, 4.0)
+    assert shed.placement.refusal and served_in_turn(dispatcher, running) == [first, other]
+
+
+def test_a_pass_skips_the_names_whose_replicas_are_all_at_their_cap():
+    dispatcher = fleet(2, policy="least-inflight", max_inflight=1)
+    dispatcher.replicas["a"].update(["m", "lora"], None, None)
+    _, running, _, waiting = (arrive(dispatcher, model=model) for model in ("lora", "m", "lora", "m"))
+    pool = dispatcher.waiting[waiting]
+    assert list(pool.head(8)) == []
+    dispatcher.add_replica("c", ["m"])
+    assert running.placement.replica == "b" and list(pool.head(8)) == [waiting]

@@ -80,3 +80,16 @@ def test_a_class_overrides_a_model_which_overrides_the_gateway():
     assert settings.slo_for("small", None) == CHAT
     assert settings.slo_for("big", "gold") == Slo(ttft=5.0)
     assert not settings.slo_for("big", "batch")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"), [(0, "0s"), (0.0005, "0.5ms"), (0.05, "50ms"), (1, "1s"), (90.5, "90.5s")]
+)
+def test_durations_are_written_in_the_unit_that_suits_them(seconds, text):
+    assert format_duration(seconds) == text
+
+
+@pytest.mark.parametrize(("e2e_ms", "counts"), [(600, False), (610, True)])
+def test_a_cancelled_stream_counts_once_it_is_behind_its_tpot_limit(e2e_ms, counts):
+    record = Record(arrival_s=0.0, outcome="cancelled", ttft_ms=100, e2e_ms=e2e_ms, output_tokens=11)
+    assert Slo(ttft=1.0, tpot=0.05).counts(record) is counts

@@ -241,3 +241,19 @@ def test_only_the_rise_in_a_starting_requests_risk_is_damage():
         starting(dispatcher, now=NOW - 0.01, tokens=1000)
     first = in_debt(0.1 + 0.52 - PACE, step=0.02) - in_debt(0.1 + 0.01 - PACE, step=0.02)
     assert look(dispatcher).damage(track(), 0.5, 0.02, inf) == approx(first + in_debt(0.52 - PACE, step=0.02))
+
+
+def test_a_stream_banks_time_for_each_token_of_a_chunk():
+    dispatcher = priced()
+    look(dispatcher, 0.0).timeline.tokens_per_chunk = 2.0
+    decoding(dispatcher, now=NOW - 0.1).progress.events = 6
+    assert look(dispatcher).damage(track(), 0.5, 0.01, inf) == approx(in_debt(0.61 - 11 * PACE, 11))
+
+
+def test_a_scrape_refreshes_the_outlook():
+    dispatcher = priced()
+    decoding(dispatcher, now=NOW)
+    assert look(dispatcher).kv_used == 101
+    for _ in range(2):
+        dispatcher.scraped(dispatcher.replicas["a"], Load(5, 0, 0.5), NOW)
+    assert look(dispatcher).kv_used == 50_000

@@ -233,3 +233,13 @@ def test_bypassing_load_stretches_predictions_and_teaches_no_costs(seen, steps, 
     assert starting(dispatcher, now=seconds, tokens=1000).placement.predicted_ttft == approx(0.12 * stretch)
     dispatcher.scraped(replica, Load(1, 0), seconds + 0.1)
     assert timeline.step == 0.01
+
+
+def test_intake_is_the_steps_past_two_that_ended_since_a_request_was_sent():
+    dispatcher, timeline = engine()
+    running = decoding(dispatcher)
+    running.progress.events = 50
+    unread = starting(dispatcher, now=0.5)
+    running.progress.events = 57
+    stream(dispatcher, unread, 0.6)
+    assert timeline.delays.intake == approx(0.05)
