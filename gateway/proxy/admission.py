@@ -1,6 +1,5 @@
 """From a client's request to the dispatcher: the body is read once, and the tenant's limits are applied."""
 
-from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -55,58 +54,60 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
         raise Rejected.of(http.refusal)
     if http.header.get(b"content-encoding", b"identity").lower() != b"identity":
         raise Rejected(415, "bad_encoding", "A request body with a Content-Encoding is not supported; send it plain.")
-    new_request = partial(
-        Request,
+    body, places, data, salt = None, [], b"", ""
+    tokens, text_bytes, choices, max_tokens, stream = 0, 0, 1, None, False
+    if route is GET_RESPONSE or route is CANCEL_RESPONSE:
+        places = proxy.stored.places(http.path.split(b"/")[3].decode(), tenant, proxy.dispatcher.replicas)
+        model = max(proxy.dispatcher.replicas[places[0]].models, key=tenant.allows)
+    elif route.form:
+        fields = read_form(http.header.get(b"content-type", b""), bytes(http.body))
+        if controls := fields.keys() & ENGINE_CONTROLS:
+            raise Rejected(400, "engine_control", f"Clients may not set `{min(controls)}`.")
+        model = _find_model(proxy, tenant, fields.get("model"))
+        tokens, stream = http.size // AUDIO_BYTES_PER_TOKEN + 1, is_true(fields.get("stream"))
+    else:
+        body = Body(http.body, proxy.limits)
+        model = _find_model(proxy, tenant, body.get("model"))
+        for name in ENGINE_CONTROLS.intersection(body.fields):
+            body.remove(name)
+        if not route.weightless:
+            prompt, salt = Prompt(body, route.prompt), _salt(tenant, body)
+            estimate = proxy.dispatcher.sizes.estimate(model, prompt.text_bytes)
+            tokens = max(estimate + len(prompt.token_ids) + prompt.media * MEDIA_TOKENS, 1)
+            data, choices = prompt.data, prompt.sequences
+            text_bytes = 0 if prompt.media or prompt.token_ids else prompt.text_bytes
+        if route.generates:
+            stream, choices = is_true(body.get("stream")), min(choices * (body.number("n") or 1), MOST_CHOICES)
+            for name in LENGTH_CAPS:
+                if name in body.fields:
+                    max_tokens = max_tokens or body.number(name) or None
+        if route is CREATE_RESPONSE and isinstance(previous := body.get("previous_response_id"), str) and previous:
+            places = proxy.stored.places(previous, tenant, proxy.dispatcher.replicas, model)
+            text_bytes = 0  # its usage will count the earlier turns too
+    request = Request(
         arrived=now,
+        model=model,
+        prompt_tokens=tokens,
+        text_bytes=text_bytes,
         body_bytes=http.size,
+        blocks=proxy.hasher.chain(f"{model}\0{salt}".encode(), data[:MOST_HASHED]) if data else (),
+        block_tokens=tokens * BLOCK_BYTES / max(len(data), BLOCK_BYTES),
+        max_tokens=max_tokens,
+        choices=choices,
+        stream=stream,
         generates=route.generates,
         weightless=route.weightless,
         tenant=tenant.name,
         service_class=tenant.service_class,
     )
-    if route is GET_RESPONSE or route is CANCEL_RESPONSE:
-        first, *others = proxy.stored.places(http.path.split(b"/")[3].decode(), tenant, proxy.dispatcher.replicas)
-        model = max(proxy.dispatcher.replicas[first].models, key=tenant.allows)
-        request = new_request(model=model, prompt_tokens=0, stream=False)
-        return Call(request, http.body, pinned=first, other_places=others)
-    if route.form:
-        fields = read_form(http.header.get(b"content-type", b""), bytes(http.body))
-        if controls := fields.keys() & ENGINE_CONTROLS:
-            raise Rejected(400, "engine_control", f"Clients may not set `{min(controls)}`.")
-        model, tokens = _find_model(proxy, tenant, fields.get("model")), http.size // AUDIO_BYTES_PER_TOKEN + 1
-        return Call(new_request(model=model, prompt_tokens=tokens, stream=is_true(fields.get("stream"))), http.body)
-    return _read_json(proxy, tenant, route, Body(http.body, proxy.limits), new_request)
-
-
-def _read_json(proxy: ProxyParts, tenant: Tenant, route: Route, body: Body, new_request: partial[Request]) -> Call:
-    model = _find_model(proxy, tenant, body.get("model"))
-    for name in ENGINE_CONTROLS.intersection(body.fields):
-        body.remove(name)
-    if route.weightless:
-        request = new_request(model=model, prompt_tokens=0, stream=False)
-        return Call(request, body.encode(), names_itself="request_id" in body.fields)
-    prompt, salt = Prompt(body, route.prompt), _salt(tenant, body)
-    estimate = proxy.dispatcher.sizes.estimate(model, prompt.text_bytes)
-    tokens, size = max(estimate + len(prompt.token_ids) + prompt.media * MEDIA_TOKENS, 1), len(prompt.data)
-    previous = body.get("previous_response_id") if route is CREATE_RESPONSE else None
-    follows = previous and isinstance(previous, str)  # its usage will count the earlier turns too
-    request = new_request(
-        model=model,
-        prompt_tokens=tokens,
-        text_bytes=0 if prompt.media or prompt.token_ids or follows else prompt.text_bytes,
-        blocks=proxy.hasher.chain(f"{model}\0{salt}".encode(), prompt.data[:MOST_HASHED]) if size else (),
-        block_tokens=tokens * BLOCK_BYTES / max(size, BLOCK_BYTES),
-        max_tokens=next(filter(None, map(body.number, LENGTH_CAPS)), None) if route.generates else None,
-        choices=min(prompt.sequences * (body.number("n") or 1), MOST_CHOICES) if route.generates else prompt.sequences,
-        stream=route.generates and is_true(body.get("stream")),
-    )
-    call = Call(request, b"", size, names_itself="request_id" in body.fields)
-    if follows:
-        call.pinned, *call.other_places = proxy.stored.places(str(previous), tenant, proxy.dispatcher.replicas, model)
-    call.stores = route is CREATE_RESPONSE and body.get("store") is not False
-    if request.stream and route.optional_usage:
-        _ask_for_usage(call, route, body, resumable=proxy.limits.resume_streams and can_resume(route, body))
-    call.body = body.encode()
+    call = Call(request, http.body, len(data))
+    if places:
+        call.pinned, *call.other_places = places
+    if body:
+        if stream and route.optional_usage:
+            _ask_for_usage(call, route, body, resumable=proxy.limits.resume_streams and can_resume(route, body))
+        call.stores = route is CREATE_RESPONSE and body.get("store") is not False
+        call.body, call.names_itself = body.encode(), "request_id" in body.fields
     return call
 
 
