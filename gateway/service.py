@@ -62,7 +62,7 @@ class Gateway:
         self.proxy = Proxy(
             self.dispatcher, self.fleet, self.access, self.telemetry, config.proxy_limits(), hasher=hasher
         )
-        self.fleet.on_departure.append(self.telemetry.forget)
+        self.fleet.on_departure.append(self.telemetry.metrics.forget)
         app = admin_app(
             self.proxy,
             self.fleet,

@@ -11,8 +11,8 @@ from gateway.core.errors import InputError
 COMMANDS = {
     "demo": ("loadtest.demo", "Compare policies on a simulated fleet; needs no GPU."),
     "serve": ("gateway.serve", "Run the gateway in front of replicas."),
-    "up": ("gateway.up", "Start vLLM on this machine's GPUs and serve in front of it."),
-    "doctor": ("gateway.doctor", "Check live replicas before they take traffic."),
+    "up": ("gateway.up.cli", "Start vLLM on this machine's GPUs and serve in front of it."),
+    "doctor": ("gateway.doctor.cli", "Check live replicas before they take traffic."),
     "experiment": ("gateway.experiment.command", "A/B-test policies on a running gateway."),
     "bench": ("loadtest.commands.bench", "Send a workload to a target and measure goodput."),
     "compare": ("loadtest.commands.compare", "Run one workload under several policies or deployments."),

@@ -36,20 +36,15 @@ def router(status: Callable[[], object], live: LiveConfig, fleet: Fleet, roster:
         roster.add(live.config.source(await read_body(request, BackendConfig)))
         return await replicas()
 
-    @routes.post("/replicas/drain", dependencies=change)
-    async def drain(request: Request) -> Any:
-        roster.drain((await read_body(request, ReplicaUrl)).url)
-        return await replicas()
+    def alter(action: Callable[[str], None]) -> Callable[[Request], Any]:
+        async def route(request: Request) -> Any:
+            action((await read_body(request, ReplicaUrl)).url)
+            return await replicas()
 
-    @routes.post("/replicas/resume", dependencies=change)
-    async def resume(request: Request) -> Any:
-        roster.resume((await read_body(request, ReplicaUrl)).url)
-        return await replicas()
+        return route
 
-    @routes.post("/replicas/remove", dependencies=change)
-    async def remove(request: Request) -> Any:
-        roster.remove((await read_body(request, ReplicaUrl)).url)
-        return await replicas()
+    for name, action in ("drain", roster.drain), ("resume", roster.resume), ("remove", roster.remove):
+        routes.post(f"/replicas/{name}", dependencies=change)(alter(action))
 
     @routes.post("/reload", dependencies=change)
     async def reload() -> Any:

@@ -4,58 +4,16 @@ import time
 
 import msgspec
 
-from gateway.background import TaskFailure
-from gateway.experiment.history import Experiment, State, Status
+from gateway.experiment.history import Experiment, Status
 from gateway.experiment.runner import Experiments
 from gateway.experiment.switchback.interval import CONFIDENCE, MIN_PAIRS, Estimate
-from gateway.experiment.switchback.plan import Metric
-from gateway.experiment.switchback.results import ArmResult, Contrast
+from gateway.experiment.switchback.plan import Plan
+from gateway.experiment.switchback.results import ArmResult, Contrast, SliceResult
 
 RECENT_SLICES = 60
 
 
-class ArmDifference(msgspec.Struct):
-    """The second arm minus the first. The first fields repeat those of the metric that decides."""
-
-    metric: Metric
-    estimate: float | None
-    low: float | None
-    high: float | None
-    confidence: float
-    pairs: int
-    attainment: Estimate
-    goodput_rps: Estimate
-
-
-class SliceSummary(msgspec.Struct):
-    start: float
-    arm: str
-    requests: int
-    good: int
-    unfinished: int
-
-
-class ExperimentSummary(msgspec.Struct):
-    id: str
-    name: str
-    state: State
-    started: float
-    ended: float | None
-    slice_s: float
-    washout_s: float
-    cooldown_s: float
-    guardrail: float | None
-    arms: list[ArmResult]
-    difference: ArmDifference
-    winner: str | None
-    current_arm: str | None  # in force now: the slice's while it runs, then the one promoted or left by the guardrail
-    stopped_arm: str | None
-    finding: str
-    slices: list[SliceSummary]
-    errors: list[TaskFailure]  # of the tasks that run it on this gateway
-
-
-def summarize(experiment: Experiment, experiments: Experiments) -> ExperimentSummary:
+def summarize(experiment: Experiment, experiments: Experiments) -> dict[str, object]:
     now, failures = time.time(), experiments.background.failures.values()
     status, plan, results = experiment.status, experiment.status.plan, experiment.results(now)
     arms, comparison = [results.arm(0), results.arm(1)], results.compare()
@@ -65,35 +23,39 @@ def summarize(experiment: Experiment, experiments: Experiments) -> ExperimentSum
     def name(arm: int | None) -> str | None:
         return None if arm is None else plan.arms[arm].name
 
-    return ExperimentSummary(
-        id=status.id,
-        name=plan.name,
-        state=status.state,
-        started=status.started,
-        ended=status.ended,
-        slice_s=plan.slice_s,
-        washout_s=plan.washout_s,
-        cooldown_s=plan.cooldown_s,
-        guardrail=plan.guardrail,
-        arms=arms,
-        difference=ArmDifference(
-            metric=plan.metric,
+    return {
+        "id": status.id,
+        "name": plan.name,
+        "state": status.state,
+        "started": status.started,
+        "ended": status.ended,
+        "slice_s": plan.slice_s,
+        "washout_s": plan.washout_s,
+        "cooldown_s": plan.cooldown_s,
+        "guardrail": plan.guardrail,
+        "arms": arms,
+        "difference": {  # the second arm minus the first
+            "metric": plan.metric,
             **msgspec.structs.asdict(deciding),
-            confidence=CONFIDENCE,
-            pairs=comparison.pairs,
-            attainment=comparison.attainment,
-            goodput_rps=comparison.goodput_rps,
-        ),
-        winner=name(comparison.winner),
-        current_arm=current.name if current else None,
-        stopped_arm=name(status.breached),
-        finding=_finding(status, arms, comparison, deciding),
-        slices=[
-            SliceSummary(s.number * plan.slice_s, arms[plan.arm_of(s.number)].name, s.offered, s.good, s.unfinished)
-            for s in results.latest(RECENT_SLICES)
-        ],
-        errors=[f for f in failures if f.task.startswith("experiment") and f.time >= status.started],
-    )
+            "confidence": CONFIDENCE,
+            "pairs": comparison.pairs,
+            "attainment": comparison.attainment,
+            "goodput_rps": comparison.goodput_rps,
+        },
+        "winner": name(comparison.winner),
+        # In force now: the slice's while it runs, then the one promoted or left by the guardrail.
+        "current_arm": current.name if current else None,
+        "stopped_arm": name(status.breached),
+        "finding": _finding(status, arms, comparison, deciding),
+        "slices": [_slice(plan, result) for result in results.latest(RECENT_SLICES)],
+        "errors": [f for f in failures if f.task.startswith("experiment") and f.time >= status.started],
+    }
+
+
+def _slice(plan: Plan, result: SliceResult) -> dict[str, object]:
+    number, offered, good, unfinished = result
+    start, arm = number * plan.slice_s, plan.arms[plan.arm_of(number)].name
+    return {"start": start, "arm": arm, "requests": offered, "good": good, "unfinished": unfinished}
 
 
 def _finding(status: Status, arms: list[ArmResult], comparison: Contrast, deciding: Estimate) -> str:

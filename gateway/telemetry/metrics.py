@@ -72,11 +72,8 @@ class Histograms:
             return
         input_tokens, cached = record.input_tokens or 0, record.cached_tokens
         if cached is None:  # vLLM reports it only with --enable-prompt-tokens-details
-            cached = (
-                round(input_tokens * (1 - request.placement.new_tokens / request.prompt_tokens))
-                if request.prompt_tokens
-                else 0
-            )
+            new_share = request.placement.new_tokens / request.prompt_tokens if request.prompt_tokens else 1
+            cached = round(input_tokens * (1 - new_share))
         self.input_tokens += input_tokens
         self.output_tokens += record.output_tokens or 0
         self.cached_tokens += max(cached, 0)

@@ -61,9 +61,6 @@ class Telemetry:
         if trace:
             trace.end_attempt(request, reason)
 
-    def forget(self, replica: str) -> None:
-        self.metrics.forget(replica)
-
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.background.start("trend", self._sample)

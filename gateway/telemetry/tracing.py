@@ -97,11 +97,9 @@ class SampledTrace(RequestTrace):
         span, self._attempt, now = self._attempt, None, time.monotonic()
         if not span:
             return
-        if request.placement.first is not None and request.stream:
-            self._phase("prefill", span, request.placement.sent, request.placement.first)
-            self._phase(
-                "decode", span, request.placement.first, max(request.placement.first, request.progress.last_event)
-            )
+        if (first := request.placement.first) is not None and request.stream:
+            self._phase("prefill", span, request.placement.sent, first)
+            self._phase("decode", span, first, max(first, request.progress.last_event))
         if error:
             span.set_attribute("error.type", error)
             span.set_status(StatusCode.ERROR, error)

@@ -74,7 +74,7 @@ def test_a_departed_replica_leaves_no_series_even_if_a_request_ends_later(bench)
     bench.telemetry.retried(straggler, "reset")
     assert bench.metric("retries_total", replica="r", reason="reset") == 1
     bench.dispatcher.remove_replica("r")
-    bench.telemetry.forget("r")
+    bench.telemetry.metrics.forget("r")
     bench.telemetry.retried(straggler, "reset")
     bench.finish(straggler)
     assert 'replica="r"' not in bench.page()
