@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint test-services test-vllm test-install chaos
+.PHONY: demo test lint test-services test-vllm test-install chaos mutants
 
 demo: .venv/.weir
 	$(BIN)/weir demo
@@ -15,6 +15,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/structure.py weir gateway loadtest benchmarks
 
 # Needs redis-server, prometheus, promtool, helm, docker-compose and chromium on PATH; .ci/run installs them.
 test-services: .venv/.dev
@@ -29,6 +30,9 @@ test-install: .venv/.dev
 
 chaos: .venv/.test
 	$(BIN)/python -m benchmarks.chaos
+
+mutants: .venv/.dev
+	$(BIN)/python -m benchmarks.mutants $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
