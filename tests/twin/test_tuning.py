@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.capacity import find, table
-from benchmarks.tuning import STEP, Kept, Trial
+from benchmarks.capacity import Found, find, overload, table
+from benchmarks.tuning import STEP, Kept, Setup, Trial
 from loadtest.studies.summary import Summary
 
 
@@ -40,3 +40,13 @@ def test_sides_run_apart_and_no_run_is_repeated(runs, tmp_path):
     assert not runs
     (line,) = (line for line in table(kept, ("poisson",)) if "none`: ratio" in line)
     assert float(line.split("**")[-2]) == pytest.approx(20 / 11, rel=STEP - 1)
+
+
+def test_goodput_under_overload_is_set_against_its_peak(monkeypatch):
+    def run(trial, setup, load, conditions):
+        assert (trial.half, trial.aim.retries) == ("report", 2)
+        return Summary(goodput_rps={20: 100.0, 30: 80.0}.get(load, 50.0))
+
+    monkeypatch.setattr(Trial, "run", run)
+    overload(Path(), kept := Kept(None), "poisson", Found(Setup("slack"), 9.0, [10.0]))
+    assert any(line.endswith("of its peak | 80% |  |") for line in table(kept, ("poisson",)))
