@@ -26,10 +26,12 @@ class Limits:
 class Rejected(Exception):
     """A request that is answered without reaching the dispatcher."""
 
-    def __init__(self, status: int, reason: str, message: str, retry_after: int = 1) -> None:
+    def __init__(self, status: int, reason: str, message: str) -> None:
         super().__init__(message)
-        self.refusal = Refusal(reason, message, retry_after, status)
+        self.refusal = Refusal(reason, message, status=status)
 
     @classmethod
     def of(cls, refusal: Refusal) -> "Rejected":
-        return cls(refusal.status, refusal.reason, refusal.message, refusal.retry_after)
+        rejected = cls(refusal.status, refusal.reason, refusal.message)
+        rejected.refusal = refusal
+        return rejected
