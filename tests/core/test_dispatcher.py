@@ -219,3 +219,14 @@ def test_a_pass_skips_the_names_whose_replicas_are_all_at_their_cap():
     assert list(pool.head(8)) == []
     dispatcher.add_replica("c", ["m"])
     assert running.placement.replica == "b" and list(pool.head(8)) == [waiting]
+
+
+def test_a_request_is_held_to_its_models_slo():
+    assert arrive(fleet(slo=Slo(ttft=1.0), model_slos={"m": Slo(ttft=3.0)})).slo == Slo(ttft=3.0)
+
+
+def test_only_text_with_a_count_of_its_tokens_teaches_sizes():
+    dispatcher = fleet()
+    for usage in (None, Usage(0, 5)):
+        dispatcher.end(arrive(dispatcher, text_bytes=9000), 0.0, usage)
+    assert dispatcher.sizes.estimate("m", 4000) == 1000

@@ -93,3 +93,15 @@ def test_durations_are_written_in_the_unit_that_suits_them(seconds, text):
 def test_a_cancelled_stream_counts_once_it_is_behind_its_tpot_limit(e2e_ms, counts):
     record = Record(arrival_s=0.0, outcome="cancelled", ttft_ms=100, e2e_ms=e2e_ms, output_tokens=11)
     assert Slo(ttft=1.0, tpot=0.05).counts(record) is counts
+
+
+def test_a_whole_response_has_its_ttft_and_a_tpot_for_each_later_token():
+    assert [CHAT.whole_limit(tokens) for tokens in (0, 1, 2, 11)] == [1.0, 1.0, 1.05, 1.5]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(("ms", "miss"), [(5000, None), (5001, "e2e")])
+def test_an_e2e_limit_may_be_reached_but_not_passed(stream, ms, miss):
+    slo = Slo(e2e=5.0)
+    assert slo.miss(record(stream=stream, e2e_ms=ms)) == miss
+    assert slo.counts(record(stream=stream, outcome="cancelled", total_ms=ms)) is bool(miss)

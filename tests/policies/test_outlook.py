@@ -257,3 +257,11 @@ def test_a_scrape_refreshes_the_outlook():
     for _ in range(2):
         dispatcher.scraped(dispatcher.replicas["a"], Load(5, 0, 0.5), NOW)
     assert look(dispatcher).kv_used == 50_000
+
+
+def test_bypassing_prompts_wait_besides_ours():
+    dispatcher = priced()
+    starting(dispatcher, now=NOW, tokens=1000)
+    for _ in range(2):
+        dispatcher.scraped(dispatcher.replicas["a"], Load(0, 3), NOW)
+    assert look(dispatcher).backlog == approx(0.1 + 2 * 0.0256)

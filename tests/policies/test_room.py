@@ -96,3 +96,12 @@ def test_a_limit_on_sequences_is_doubted_with_time_and_raised_when_it_is_passed(
     assert [free(now) for now in (10.0, 25.0, 40.0, 70.0)] == [0, 0, 3, 15]
     scrape((9, 0), (2, 0), now=10.0)
     assert free(10.0) == 7
+
+
+def test_a_shared_prefix_is_counted_once_against_the_gauge_too():
+    dispatcher = priced()
+    for _ in range(2):
+        decoding(dispatcher, tokens=1000, blocks=range(10))
+        decoding(dispatcher, tokens=1000, blocks=range(10))
+        dispatcher.scraped(dispatcher.replicas["a"], Load(9, 0, 0.5), 0.0)
+    assert dispatcher.predictor.kv_used(dispatcher.replicas["a"], 0.0) == 50_000

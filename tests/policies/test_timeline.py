@@ -243,3 +243,11 @@ def test_intake_is_the_steps_past_two_that_ended_since_a_request_was_sent():
     running.progress.events = 57
     stream(dispatcher, unread, 0.6)
     assert timeline.delays.intake == approx(0.05)
+
+
+def test_a_stream_that_has_ended_is_no_witness():
+    dispatcher, timeline = engine()
+    whole = starting(dispatcher, stream=False)
+    dispatcher.end(decoding(dispatcher), 0.0)
+    timeline.advance(0.5)
+    assert made(dispatcher, whole) == approx(51)
