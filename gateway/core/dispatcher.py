@@ -100,8 +100,8 @@ class Dispatcher:
             self.predictor.ended(request, now, None)
         if not self._release(request, now, usage.output_tokens if usage else None):
             return []
-        if usage and usage.input_tokens and request.text_bytes:
-            self.sizes.learn(request.model, request.text_bytes, usage.input_tokens)
+        if usage and usage.input_tokens and request.parts:
+            self.sizes.learn(request.model, request.parts, usage.input_tokens)
         return self._dispatch(self._home(request), now)
 
     def retry(self, request: Request, now: float, pinned: str | None = None) -> list[Request]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from gateway.core.sizes import Part
 from gateway.core.slo import NO_LIMITS, Slo
 
 
@@ -67,7 +68,7 @@ class Request(Struct, frozen=True, eq=False, kw_only=True):
     arrived: float
     model: str
     prompt_tokens: int  # an estimate unless the prompt is token ids
-    text_bytes: int = 0  # if the prompt is all text; teaches the size estimate
+    parts: Sequence[Part] = ()  # what the estimate was made from, if `usage` will count just that
     body_bytes: int = 0
     blocks: Sequence[int] = ()  # the prompt's chain of prefix hashes
     block_tokens: float = 128.0

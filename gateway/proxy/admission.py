@@ -1,26 +1,29 @@
 """From a client's request to the dispatcher: the body is read once, and the tenant's limits are applied."""
 
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
 from gateway.access.tenant import Tenant
 from gateway.core.prefix import BLOCK_BYTES
 from gateway.core.request import Refusal, Request
+from gateway.core.sizes import AUDIO_BYTES_PER_TOKEN, Part
 from gateway.proxy.body import Body, is_true
 from gateway.proxy.ending import refuse
 from gateway.proxy.exchange import Call, Exchange, ProxyParts, Trigger
 from gateway.proxy.form import read_form
 from gateway.proxy.limits import Rejected
-from gateway.proxy.prompt import MEDIA_TOKENS, Prompt
+from gateway.proxy.prompt import Prompt
 from gateway.proxy.reader import HttpRequest
 from gateway.proxy.resume import Transcript, can_resume
-from gateway.proxy.routes import CANCEL_RESPONSE, CREATE_RESPONSE, GET_RESPONSE, Route
+from gateway.proxy.routes import CANCEL_RESPONSE, COMPLETIONS, CREATE_RESPONSE, GET_RESPONSE, Route
 
 ENGINE_CONTROLS = frozenset(("priority", "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"))
 LENGTH_CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 MOST_HASHED = 8 << 20  # bytes of a prompt; twice a million tokens
 MOST_CHOICES = 4096
-AUDIO_BYTES_PER_TOKEN = 640  # 16 kHz PCM at Whisper's 50 frames a second
+# With any of these, `usage` counts more or less than the prompt in the body.
+RESIZING = frozenset(("truncate_prompt_tokens", "previous_response_id", "chat_template", "prompt_embeds"))
 NOT_READY = Refusal("no_replica", "No replica that has been reached serves this model.")
 
 
@@ -55,7 +58,8 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
     if http.header.get(b"content-encoding", b"identity").lower() != b"identity":
         raise Rejected(415, "bad_encoding", "A request body with a Content-Encoding is not supported; send it plain.")
     body, places, data, salt = None, [], b"", ""
-    tokens, text_bytes, choices, max_tokens, stream = 0, 0, 1, None, False
+    tokens, choices, max_tokens, stream = 0, 1, None, False
+    parts: Sequence[Part] = ()
     if route is GET_RESPONSE or route is CANCEL_RESPONSE:
         places = proxy.stored.places(http.path.split(b"/")[3].decode(), tenant, proxy.dispatcher.replicas)
         model = max(proxy.dispatcher.replicas[places[0]].models, key=tenant.allows)
@@ -72,10 +76,13 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
             body.remove(name)
         if not route.weightless:
             prompt, salt = Prompt(body, route.prompt), _salt(tenant, body)
-            estimate = proxy.dispatcher.sizes.estimate(model, prompt.text_bytes)
-            tokens = max(estimate + len(prompt.token_ids) + prompt.media * MEDIA_TOKENS, 1)
-            data, choices = prompt.data, prompt.sequences
-            text_bytes = 0 if prompt.media or prompt.token_ids else prompt.text_bytes
+            tokens = proxy.dispatcher.sizes.estimate(model, prompt.parts) + len(prompt.token_ids) or 1
+            data, choices = prompt.data, prompt.sequences if route is COMPLETIONS else 1
+            if not RESIZING.isdisjoint(body.fields) and any(map(body.get, RESIZING)):
+                if (kept := _truncation(proxy, body, model) * prompt.sequences) and kept < tokens:
+                    tokens, data = kept, b""  # the engine keeps its end, so its head is cached nowhere
+            elif not prompt.token_ids and (prompt.sequences == 1 or not route.generates):
+                parts = prompt.parts
         if route.generates:
             stream, choices = is_true(body.get("stream")), min(choices * (body.number("n") or 1), MOST_CHOICES)
             for name in LENGTH_CAPS:
@@ -83,12 +90,11 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
                     max_tokens = max_tokens or body.number(name) or None
         if route is CREATE_RESPONSE and isinstance(previous := body.get("previous_response_id"), str) and previous:
             places = proxy.stored.places(previous, tenant, proxy.dispatcher.replicas, model)
-            text_bytes = 0  # its usage will count the earlier turns too
     request = Request(
         arrived=now,
         model=model,
         prompt_tokens=tokens,
-        text_bytes=text_bytes,
+        parts=parts,
         body_bytes=http.size,
         blocks=proxy.hasher.chain(f"{model}\0{salt}".encode(), data[:MOST_HASHED]) if data else (),
         block_tokens=tokens * BLOCK_BYTES / max(len(data), BLOCK_BYTES),
@@ -122,6 +128,14 @@ def _find_model(proxy: ProxyParts, tenant: Tenant, name: Any) -> str:
     if tenant.allows(name) and not proxy.fleet.knows(name):
         raise Rejected(404, "model_not_found", f"The model `{name[:200]}` does not exist.")
     return name[:1024]
+
+
+def _truncation(proxy: ProxyParts, body: Body, model: str) -> int:
+    """The most tokens that the engine will keep of each prompt, or 0 for all. -1 asks for the model's length."""
+    if body.get("truncate_prompt_tokens") != -1:
+        return body.number("truncate_prompt_tokens") or 0
+    replicas = proxy.dispatcher.replicas.values()
+    return max((replica.max_model_len or 0 for replica in replicas if model in replica.models), default=0)
 
 
 def _salt(tenant: Tenant, body: Body) -> str:

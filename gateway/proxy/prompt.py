@@ -3,44 +3,56 @@
 It is made from decoded values: spacing, escapes, key order and sampling options do not change it.
 """
 
+import re
 from array import array
 from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
+from itertools import filterfalse
 from typing import Any
 
 import msgspec
 
+from gateway.core.sizes import TEMPLATE, Part, media_part, text_parts
 from gateway.proxy.body import Body
 
-MEDIA_TOKENS = 768  # about one image
 _MEDIA_KEYS = frozenset(
     ("image_url", "audio_url", "video_url", "input_audio", "image_embeds", "audio_embeds", "file_data")
 )
 _NOT_PROMPT = frozenset(("role", "type", "id", "status", "cache_control", "annotations", "logprobs"))
+_LINK = re.compile(rb'"(?:https?|file)://|"file_id"')
+LONGEST_LINK = 8192
 
 
 class Prompt:
-    __slots__ = ("_text", "data", "media", "sequences", "text_bytes", "token_ids")
+    __slots__ = ("_digests", "_media", "_templated", "_text", "data", "parts", "sequences", "token_ids")
 
     def __init__(self, body: Body, fields: Iterable[str]) -> None:
-        self.media = 0
-        self.sequences = 1  # a list of prompts gets an answer for each
+        self.sequences = 1  # the engine takes each of a list of texts on its own
         self.token_ids = array("I")
         self._text: list[str] = []
+        self._media: dict[str, float] = {}  # guessed tokens, by kind
+        self._digests: set[str] = set()  # they stand for media in the text
+        self._templated = False
         for name in fields:
             if name in body.fields:
                 self._add_field(name, body.get(name))
-        text = "".join(self._text).encode()
-        self.text_bytes = len(text)
+        text = words = "".join(self._text).encode()
         self.data = text + self.token_ids.tobytes() if self.token_ids else text
+        if self._digests:
+            words = "".join(filterfalse(self._digests.__contains__, self._text)).encode()
+        self.parts: list[Part] = text_parts(words)
+        if self._templated:
+            self.parts.insert(0, TEMPLATE)
+        if self._media:
+            self.parts[:0] = self._media.items()
 
     def _add_field(self, name: str, value: Any) -> None:
         if name == "tools" and value:  # a schema's keys are prompt text too
             self._text.append(msgspec.json.encode(value).decode())
             return
-        if name == "prompt" and isinstance(value, list) and value and isinstance(value[0], str | list):
-            self.sequences = len(value)
+        if isinstance(value, list) and value and isinstance(value[0], str | list):
+            self.sequences = max(self.sequences, len(value))
         self._add(value)
 
     def _add(self, value: Any) -> None:
@@ -58,11 +70,21 @@ class Prompt:
     def _add_object(self, value: dict[str, Any]) -> None:
         if "role" in value:
             self._text.append(f"\n{value['role']}\n")
+            self._templated = True
         if len(value) == 2 and "role" in value and "content" in value:  # by far the commonest
             self._add(value["content"])
         elif value.get("type") in ("image", "base64") or not _MEDIA_KEYS.isdisjoint(value):
-            self.media += 1
-            self._text.append(sha256(msgspec.json.encode(value)).hexdigest())
+            self._add_media(value)
         else:
             for name in sorted(value.keys() - _NOT_PROMPT):
                 self._add(value[name])
+
+    def _add_media(self, value: dict[str, Any]) -> None:
+        encoded, keys = msgspec.json.encode(value), "".join(value)
+        digest = sha256(encoded).hexdigest()
+        self._text.append(digest)
+        self._digests.add(digest)
+        medium = "audio" if "audio" in keys else "video" if "video" in keys else "image"
+        linked = len(encoded) < LONGEST_LINK and _LINK.search(encoded)
+        kind, guess = media_part(medium, None if linked else len(encoded))
+        self._media[kind] = self._media.get(kind, 0.0) + guess

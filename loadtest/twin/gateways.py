@@ -1,9 +1,9 @@
 """The gateways of a simulated fleet: real dispatchers, told only what a real gateway could know."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count, islice
-from math import ceil
+from math import ceil, log
 from random import Random
 from typing import cast
 
@@ -18,6 +18,14 @@ from loadtest.twin.conditions import Conditions
 from loadtest.twin.replica import SimReplica
 from loadtest.twin.sequence import Sequence, chain_blocks
 from loadtest.workload.model import Arrival
+
+BYTES_PER_TOKEN = {"prose": 4.0, "cjk": 3.0, "code": 2.2, "dense": 1.4}  # of the kinds that a gateway tells apart
+
+
+@lru_cache
+def _kind_of_text(bytes_per_token: float) -> tuple[str, float]:
+    """The nearest kind, and what is typical of it. The gateway never knows a prompt's own ratio."""
+    return min(BYTES_PER_TOKEN.items(), key=lambda kind: abs(log(kind[1] / bytes_per_token)))
 
 
 class NoPredictor:
@@ -71,7 +79,9 @@ class Gateways:
         dispatcher = self._random.choice(self.dispatchers)
         spread = self._random.lognormvariate(0.0, self._conditions.size_noise)
         text_bytes = max(1, round(arrival.input_tokens * arrival.bytes_per_token * spread))
-        estimate = dispatcher.sizes.estimate(self._model, text_bytes)
+        kind, typical = _kind_of_text(arrival.bytes_per_token)
+        parts = [(kind, text_bytes / typical)]
+        estimate = dispatcher.sizes.estimate(self._model, parts)
         prompt, output = max(1, arrival.input_tokens), max(1, arrival.output_tokens)
         shareable = chain_blocks(arrival.hash_ids, arrival.block_tokens, prompt)
         sequence = Sequence(prompt, output, shareable, arrival.stream)
@@ -82,7 +92,7 @@ class Gateways:
             arrived=self._clock.now,
             model=self._model,
             prompt_tokens=estimate,
-            text_bytes=text_bytes,
+            parts=parts,
             body_bytes=text_bytes,
             blocks=blocks,
             block_tokens=arrival.block_tokens * estimate / prompt,

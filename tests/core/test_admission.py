@@ -131,9 +131,9 @@ def test_tokenizing_passes_the_cap():
 def test_sizes_are_learned_from_usage():
     dispatcher = fleet()
     for _ in range(20):
-        dispatcher.end(arrive(dispatcher, text_bytes=3000), 0.0, Usage(1500, 10))
-    assert 980 <= dispatcher.sizes.estimate("m", 2000) <= 1000
-    assert dispatcher.sizes.estimate("other", 2000) == 500
+        dispatcher.end(arrive(dispatcher, parts=[("prose", 750)]), 0.0, Usage(1500, 10))
+    assert dispatcher.sizes.estimate("m", [("prose", 500)]) == 1000
+    assert dispatcher.sizes.estimate("other", [("prose", 500)]) == 500
 
 
 def test_load_that_no_gateway_sent_counts_until_scrapes_stop():

@@ -227,6 +227,6 @@ def test_a_request_is_held_to_its_models_slo():
 
 def test_only_text_with_a_count_of_its_tokens_teaches_sizes():
     dispatcher = fleet()
-    for usage in (None, Usage(0, 5)):
-        dispatcher.end(arrive(dispatcher, text_bytes=9000), 0.0, usage)
-    assert dispatcher.sizes.estimate("m", 4000) == 1000
+    for usage in (None, Usage(0, 5)) * 3:
+        dispatcher.end(arrive(dispatcher, parts=[("prose", 2250)]), 0.0, usage)
+    assert dispatcher.sizes.estimate("m", [("prose", 1000)]) == 1000

@@ -2,7 +2,6 @@ import pytest
 
 from gateway.core.gauges import Load
 from gateway.core.request import Usage
-from gateway.core.sizes import Sizes
 from tests.core.fleet import arrive, fleet, job, stream
 
 
@@ -85,11 +84,3 @@ def test_a_cancelled_prompt_keeps_the_longest_part_that_another_shares(dispatche
     cancelled, *_ = [arrive(dispatcher, tokens=500, blocks=blocks) for blocks in prompts]
     dispatcher.end(cancelled, 0.0)
     assert [replica.prefixes.match(blocks) for blocks in prompts] == [3, 4, 2, 5, 0]
-
-
-def test_bytes_a_token_start_as_a_short_prompts_worth_of_guess_and_fade():
-    sizes = Sizes()
-    sizes.learn("m", 199, 199)
-    assert sizes.estimate("m", 4000) == 1000
-    sizes.learn("m", 200, 296)
-    assert sizes.estimate("m", 98_400) == 49_200  # 0.98 x 800 + 200 bytes for 0.98 x 200 + 296 tokens

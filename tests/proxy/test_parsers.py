@@ -32,10 +32,10 @@ CHUNKED = b"POST /x HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n2;a=b\r\nab\r\
 FORM = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--\r\n'
 
 
-def call_for(body, path=CHAT):
+def call_for(body, path=CHAT, dispatcher=None):
     proxy = SimpleNamespace(
         limits=Limits(resume_streams=True),
-        dispatcher=new_dispatcher(Settings()),
+        dispatcher=dispatcher or new_dispatcher(Settings()),
         fleet=SimpleNamespace(knows=lambda model: True),
         hasher=PrefixHasher(),
         stored=StoredResponses(),
@@ -142,4 +142,4 @@ def test_token_ids_are_counted_exactly_and_media_apart():
         return call_for(HELLO | {"messages": [{"role": "user", "content": [image]}]}).request
 
     one, other = with_image("A" * 100_000), with_image("A" * 99_999 + "B")
-    assert one.prompt_tokens < 1000 and one.text_bytes == 0 and one.blocks != other.blocks
+    assert one.prompt_tokens < 1000 and one.blocks != other.blocks

@@ -185,7 +185,7 @@ def test_a_request_has_its_own_bytes_per_token_and_may_end_in_silence():
         return simulation.run()[0], seen[0]
 
     (plain, _), (record, request) = run(), run(bytes_per_token=1.4, silent_tokens=200)
-    assert request.text_bytes == pytest.approx(1400, rel=0.1)
+    assert (request.body_bytes, request.prompt_tokens) == pytest.approx((1400, 1000), rel=0.1)
     assert (request.progress.events, record.ttft_ms, record.e2e_ms) == (101, plain.ttft_ms, plain.e2e_ms)
     assert record.max_gap_ms == pytest.approx(200 * plain.tpot_ms, rel=0.02)
 
