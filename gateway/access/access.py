@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 from hashlib import blake2b
-from math import ceil
 
 import msgspec
 
@@ -61,9 +60,8 @@ class Access:
             return None
         if tenant.tokens_per_minute and prompt_tokens > tenant.tokens_per_minute:
             limit = f"the limit of {tenant.tokens_per_minute:.0f} tokens a minute"
-            return Refusal(
-                "token_rate_limit", f"the prompt alone, about {prompt_tokens} tokens, is over {limit}", 60, 429
-            )
+            message = f"the prompt alone, about {prompt_tokens} tokens, is over {limit}, so do not retry it"
+            return Refusal("token_rate_limit", message, status=429, should_retry=False)
         request_wait = self._requests.wait(tenant.name, 1, now)
         token_wait = self._tokens.wait(tenant.name, prompt_tokens, now)
         if token_wait > request_wait:
@@ -121,4 +119,4 @@ class _Limit:
 
 
 def _too_fast(unit: str, per_minute: float | None, wait: float) -> Refusal:
-    return Refusal(f"{unit}_rate_limit", f"over the limit of {per_minute:.0f} {unit}s a minute", ceil(wait), 429)
+    return Refusal(f"{unit}_rate_limit", f"over the limit of {per_minute:.0f} {unit}s a minute", wait, 429)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf
 
 from gateway.core.durations import format_duration, parse_duration
@@ -101,3 +102,9 @@ class Slo:
 
 
 NO_LIMITS = Slo()
+
+
+@lru_cache(maxsize=1024)
+def recorded(slo: Slo) -> str | None:
+    """As a record has it."""
+    return str(slo) or None

@@ -103,6 +103,7 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
         stream=stream,
         generates=route.generates,
         weightless=route.weightless,
+        retries=http.retries,
         tenant=tenant.name,
         service_class=tenant.service_class,
     )

@@ -1,6 +1,8 @@
 """The responses that the gateway writes itself: refusals, and the list of models."""
 
 from email.utils import formatdate
+from math import ceil
+from random import uniform
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,11 +14,29 @@ from gateway.proxy.reader import HttpRequest
 from gateway.proxy.routes import MODELS, OPENAI, Route
 
 Response = tuple[int, bytes, bytes]  # status, header lines, body
+NO_RETRY = b"x-should-retry: false\r\n"
+SDK_PATIENCE = 60.0  # older SDKs ignore a longer wait, and OpenAI's gives up on one over twice this
 
 
-def error(route: Route | None, refusal: Refusal, headers: bytes) -> Response:
-    if refusal.status in (429, 503):
-        headers += b"retry-after: %d\r\n" % max(refusal.retry_after, 1)
+def jittered(wait: float) -> float:
+    """The SDKs obey a wait to the letter, so callers who were refused together would come back together.
+
+    It is never made shorter, nor longer than the SDKs would have put up with.
+    """
+    return uniform(wait, min(wait + max(wait / 2, 1.0), ceil(wait / SDK_PATIENCE or 1) * SDK_PATIENCE))
+
+
+def retry_after(wait: float) -> bytes:
+    """The SDKs prefer the second header, and take zero for no advice."""
+    millis = max(ceil(wait * 1000), 1)
+    return b"retry-after: %d\r\nretry-after-ms: %d\r\n" % (ceil(millis / 1000), millis)
+
+
+def error(route: Route | None, refusal: Refusal, headers: bytes, *, jitter: bool = True) -> Response:
+    if not refusal.should_retry:
+        headers += NO_RETRY
+    elif refusal.status in (429, 503):
+        headers += retry_after(jittered(refusal.retry_after) if jitter else refusal.retry_after)
     elif refusal.status == 401:
         headers += b"www-authenticate: Bearer\r\n"
     elif refusal.status == 405 and route:

@@ -4,7 +4,7 @@ from time import monotonic
 
 from gateway.core.request import Refusal, Usage
 from gateway.fleet.fleet import Failure
-from gateway.proxy import headers
+from gateway.proxy import answers, headers
 from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
 from gateway.proxy.ending import end, fail, refuse
 from gateway.proxy.exchange import HEAD_SENT, Call, Exchange, Phase, Trigger
@@ -204,7 +204,8 @@ class Attempt:
         elif self._retry(reason):
             return
         elif fault.disguised or exchange.phase not in HEAD_SENT:
-            fail(exchange, Refusal(reason, fault.message, status=503 if fault.status == 429 else fault.status))
+            status = 503 if fault.status == 429 else fault.status
+            fail(exchange, Refusal(reason, fault.message, status=status, should_retry=status != 501))
             return
         self._relay(meter.release_fault())
 
@@ -252,7 +253,9 @@ class Attempt:
             self._client.finish()
         else:
             if status in (429, 503) and b"retry-after:" not in self._headers:
-                self._headers += b"retry-after: 1\r\n"
+                self._headers += answers.retry_after(answers.jittered(1.0))
+            elif status == 501 and b"x-should-retry:" not in self._headers:
+                self._headers += answers.NO_RETRY
             self._client.respond(status, self._headers + self._own_headers(), body)
         if status < 300:
             try:

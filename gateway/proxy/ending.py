@@ -26,7 +26,9 @@ def _tell(exchange: Exchange, refusal: Refusal) -> None:
     client, route, request = exchange.client, exchange.route, exchange.request
     if exchange.phase not in HEAD_SENT:
         exchange.status = refusal.status
-        client.respond(*answers.error(route, refusal, headers.own(exchange.id, request.placement if request else None)))
+        placement = request.placement if request else None
+        timed = placement is not None and refusal is placement.refusal  # the dispatcher spreads its own
+        client.respond(*answers.error(route, refusal, headers.own(exchange.id, placement), jitter=not timed))
     elif meter := exchange.meter:
         position = meter.position + meter.outputs
         client.write(route.dialect.error_event(refusal.status, refusal.reason, refusal.message, position))
@@ -68,6 +70,7 @@ def _record(exchange: Exchange, outcome: Outcome, reason: str | None, usage: Usa
         reason=reason,
         status=exchange.status,
         attempts=0,
+        client_attempts=exchange.http.retries + 1,
         request_id=exchange.id.decode(),
         route=exchange.route.path,
         tenant=tenant.name,

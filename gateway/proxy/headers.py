@@ -20,6 +20,7 @@ _NOT_TO_REPLICA = _HOP_BY_HOP | frozenset(
 _NOT_TO_REPLICA_TRACED = _NOT_TO_REPLICA | {b"traceparent", b"tracestate"}
 _NOT_TO_CLIENT = _HOP_BY_HOP | {b"x-weir-replica", b"x-weir-queue-ms"}
 _ENGINE_CONTROLS = (b"priority", b"-rank", b"_rank")
+MOST_RETRIES = 99
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 
 
@@ -39,6 +40,11 @@ def lines(headers: list[Header]) -> bytes:
 def request_id(offered: bytes | None) -> bytes:
     """The client's own, if it is fit for a header and a log."""
     return offered if offered and _REQUEST_ID.fullmatch(offered) else hexlify(randbytes(16))
+
+
+def retries(offered: bytes) -> int:
+    """The official SDKs count their retries in a header."""
+    return min(int(offered), MOST_RETRIES) if len(offered) < 10 and offered.isdigit() else 0
 
 
 def own(request_id: bytes, placement: Placement | None = None) -> bytes:

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from gateway.access.tenant import Tenant
 from gateway.core.request import Refusal
-from gateway.proxy.headers import Header, lines
+from gateway.proxy.headers import Header, lines, retries
 from gateway.proxy.limits import Limits, Rejected
 from gateway.proxy.routes import Route
 
@@ -35,6 +35,7 @@ class HttpRequest(Struct, eq=False):
     size: int = 0  # of the body, counted in the gate's `held_bytes` until `release`
     keep_alive: bool = False
     http11: bool = True
+    retries: int = 0
     # Set by the gate.
     max_body_bytes: int = 0
     route: Route | None = None
@@ -116,6 +117,8 @@ class RequestReader:
         request.header = header = dict(request.headers)
         request.http11 = parser.get_http_version() == "1.1"
         request.keep_alive = request.http11 and parser.should_keep_alive()
+        if (count := header.get(b"x-stainless-retry-count", b"0")) != b"0":
+            request.retries = retries(count)
         self._gate.screen(request)
         if self._head_bytes + len(request.target) > self._gate.limits.max_header_bytes:
             raise self._head_too_large()
@@ -133,8 +136,7 @@ class RequestReader:
         if request.size > request.max_body_bytes:
             raise _body_too_large(request)
         if gate.held_bytes > gate.limits.max_held_bytes:
-            message = f"The gateway holds its limit of {gate.limits.max_held_bytes} bytes of request bodies."
-            raise Rejected(429, "held_bytes", message)
+            raise _no_memory(request, gate.limits.max_held_bytes)
         request.body += data
 
     def on_message_complete(self) -> None:
@@ -158,6 +160,13 @@ class RequestReader:
     def _head_too_large(self) -> Rejected:
         limit = self._gate.limits.max_header_bytes
         return Rejected(431, "headers_too_large", f"The request's headers are larger than the limit of {limit} bytes.")
+
+
+def _no_memory(request: HttpRequest, limit: int) -> Rejected:
+    if max(request.size, int(request.header.get(b"content-length", b"")[-20:] or 0)) <= limit:
+        return Rejected(429, "held_bytes", f"The gateway holds its limit of {limit} bytes of request bodies.")
+    message = f"This body alone is over the {limit} bytes that the gateway may hold, so a retry cannot help."
+    return Rejected.of(Refusal("held_bytes", message, status=429, should_retry=False))
 
 
 def _body_too_large(request: HttpRequest) -> Rejected:

@@ -13,6 +13,7 @@ from gateway.background import Background
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Record
 from gateway.core.request import Request
+from gateway.core.slo import NO_LIMITS, recorded
 from gateway.experiment.runner import Experiments
 from gateway.telemetry.metrics import Histograms, Metrics
 from gateway.telemetry.otel_switch import start_otel
@@ -32,6 +33,7 @@ class Telemetry:
         self.metrics = Metrics()
         self.trend = Trend()
         self.log: RequestLog | None = None
+        self._slo, self._slo_text = NO_LIMITS, recorded(NO_LIMITS)
         self._otel = start_otel()
         self.tracer = self._otel.tracer if self._otel else None
 
@@ -80,8 +82,11 @@ class Telemetry:
         return model if any(model in replica.models for replica in self.dispatcher.replicas.values()) else ""
 
     def _judge(self, record: Record, request: Request | None) -> str | None:
-        """Either "good" or why not; None if the request does not count as offered."""
+        """Either "good" or why not; None if the request does not count as offered. Notes the SLO in the record."""
         slo = request.slo if request else self.dispatcher.settings.slo_for(record.model, record.service_class)
+        if slo is not self._slo:  # even hashing one would cost every request
+            self._slo, self._slo_text = slo, recorded(slo)
+        record.slo = self._slo_text
         return (slo.miss(record) or "good") if slo.counts(record) else None
 
     def _count(self, record: Record, request: Request | None, model: str, verdict: str | None) -> None:

@@ -1,12 +1,11 @@
 """One attempt at a request in the twin, as its client sees it."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Outcome, Record
 from gateway.core.request import Progress, Request
-from gateway.core.slo import Slo
+from gateway.core.slo import recorded
 from loadtest.twin.sequence import Sequence
 from loadtest.workload.model import Arrival
 
@@ -51,7 +50,7 @@ class SimCall:
             tenant=arrival.tenant,
             service_class=arrival.service_class,
             simulated=True,
-            slo=_text(request.slo),
+            slo=recorded(request.slo),
         )
         if outcome == "ok":
             record.cached_tokens, record.e2e_ms = self.sequence.cached, total_ms
@@ -59,11 +58,6 @@ class SimCall:
             record.ttft_ms = _ms(self.first - self.began)
             record.max_gap_ms = _ms(self.max_gap) if request.progress.events > 1 else None
         return record
-
-
-@lru_cache
-def _text(slo: Slo) -> str | None:
-    return str(slo) or None
 
 
 def _ms(seconds: float) -> float:

@@ -46,7 +46,7 @@ def test_retry_after_is_when_the_next_request_fits():
     access = Access([acme := tenant(requests_per_minute=6)])
     assert [access.admit(acme, "m", 1, 0) for _ in range(6)] == [None] * 6
     refusal = access.admit(acme, "m", 1, 1.5)
-    assert (refusal.status, refusal.reason, refusal.retry_after) == (429, "request_rate_limit", 9)
+    assert (refusal.status, refusal.reason, refusal.retry_after) == (429, "request_rate_limit", pytest.approx(8.5))
     assert access.admit(acme, "m", 1, 9.9)
     assert access.admit(acme, "m", 1, 10.01) is None
 

@@ -104,7 +104,7 @@ def test_tenants_keys_and_limits(a, tmp_path):
 
         responses = [chat(weir, key="acme-secret") for _ in range(3)]
         assert [response.status_code for response in responses] == [200, 200, 429]
-        assert 1 <= int(responses[-1].headers["retry-after"]) <= 30
+        assert 1 <= int(responses[-1].headers["retry-after"]) <= 45
         assert a.received[0].headers["authorization"] == "Bearer replica-secret"
         assert a.received[0].json["cache_salt"].isalnum()
 

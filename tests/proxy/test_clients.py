@@ -80,5 +80,5 @@ def test_sigterm_refuses_new_work_and_lets_streams_finish():
             refused = process.http.post(CHAT, json=HELLO)
             go.set()
             assert response.read() == token("a") + FINISH + DONE
-        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert refused.status_code == 503 and 1000 <= int(refused.headers["retry-after-ms"]) <= 2000
         assert process.popen.wait(60) == 0

@@ -8,7 +8,8 @@ gateway:
   # weir.yaml: any key of docs/configuration.md. The chart adds the address, its replicas, Redis and the grace period.
   # Gateways pick up a change without restarting.
   config:
-    slo: {ttft: 1s, tpot: 50ms}
+    slo: {ttft: 1s, tpot: 50ms}  # `ttft: 1s+60ms/1k` grows with the prompt
+    # shedding: none  # hold and reorder, and refuse nothing for the SLO's sake
   # A Secret whose keys become environment variables: WEIR_API_KEY, WEIR_ADMIN_KEY, WEIR_BACKEND_API_KEY,
   # WEIR_REDIS_URL, and any ${NAME} used in `config`.
   existingSecret: ""

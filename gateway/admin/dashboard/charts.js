@@ -98,6 +98,7 @@ function drawCharts(snapshot) {
   ];
   drawChart(byId("goodput"), snapshot, rates, rate);
   drawChart(byId("ttft"), snapshot, latency("ttft_ms"), duration, 1000 * snapshot.slo.ttft);
+  if (snapshot.slo.ttft_per_1k) byId("ttft").querySelector("small").append(", more for long prompts");
   drawChart(byId("tpot"), snapshot, latency("tpot_ms"), duration, 1000 * snapshot.slo.tpot);
   drawChart(byId("queue"), snapshot, load, count);
 }

@@ -18,7 +18,7 @@ function drawTiles({ recent, slo, queued, replicas }) {
   byId("tiles").replaceChildren(
     tile("Goodput", `${rate(recent.goodput_rps)}/s`, `of ${rate(recent.offered_rps)}/s offered`),
     tile("Attainment", percent(recent.attainment), `${percent(recent.token_attainment)} of tokens`, tone),
-    latencyTile("TTFT", recent.ttft_ms, slo.ttft, `median ${duration(recent.ttft_ms.p50)}`),
+    latencyTile("TTFT", recent.ttft_ms, slo.ttft_per_1k ? null : slo.ttft, `median ${duration(recent.ttft_ms.p50)}`),
     latencyTile("TPOT", recent.tpot_ms, slo.tpot, `p99 longest gap ${duration(recent.max_gap_ms.p99)}`),
     tile("Queued now", count(queued), `${count(inflight)} in flight`),
     tile("Refused", percent(recent.refused_share), `of ${count(recent.requests)} requests`),

@@ -7,8 +7,10 @@ let timer = null;
 
 function drawFacts({ policy, slo, other_slos, simulated, version, background_errors, time }) {
   const chip = (name, value) => html("span", "chip", html("span", "muted", name), html("b", "", value));
-  const limits = Object.entries(slo).filter(([, limit]) => limit !== null);
-  const text = limits.map(([name, limit]) => `${name.toUpperCase()} ${duration(1000 * limit)}`).join(" · ");
+  const limits = ["ttft", "tpot", "e2e"].filter((name) => slo[name] !== null);
+  const growth = (per1k) => (per1k ? ` + ${duration(1000 * per1k)}/1k` : "");
+  const limit = (name) => `${name.toUpperCase()} ${duration(1000 * slo[name])}${growth(slo[`${name}_per_1k`])}`;
+  const text = limits.map(limit).join(" · ");
   byId("facts").replaceChildren(chip("Policy", policy), chip("SLO", text || "none"));
   if (simulated) byId("facts").append(html("span", "chip warn", "Simulated replicas"));
   for (const failure of background_errors) {
