@@ -94,6 +94,8 @@ def command(
     target = max(0.95, setup.min_attainment or 0.0) if attainment is None else attainment
     if not 0 < target < 1:
         raise InputError("--attainment must be above 0 and below 100%")
+    if setup.min_token_attainment is not None:
+        raise InputError("autoscale counts requests, not tokens; leave out --min-token-attainment")
     if min_replicas > (max_replicas or MOST_REPLICAS) or day_swing < 1:
         raise InputError("--min-replicas must not be above --max-replicas, nor --day-swing below 1")
     cluster = _cluster(setup, cold_start, scrape_delay)
@@ -105,9 +107,10 @@ def command(
     if day_peak:
         traffic = Days(workload, day_peak, day_swing, setup.seed).traffic(replica)
         described = f"Two days built from {spec.label} ({day_peak / day_swing:.3g} to {day_peak:g} requests/s)"
+        described += spec.callers
     else:
         traffic, described = recorded(workload, replica), spec.description
-    twin, searched = Twin(replica, settings, setup.seed), tuple(dict.fromkeys(signals or SIGNALS))
+    twin, searched = Twin(replica, settings, setup.seed, spec.retries), tuple(dict.fromkeys(signals or SIGNALS))
     brief = Brief(traffic, twin, cluster, target, searched, min_replicas, max_replicas, confirm)
     answer = AutoscaleStudy(brief, partial(say, err=True)).answer()
     context = {"target": SimTarget([replica]).label.removeprefix("1 x "), "workload": described}
@@ -124,7 +127,7 @@ def command(
         folder.write(name, text)
     folder.publish(report.page(found, answer, gpus_per_replica))
     say(f"Manifests: {', '.join(FILES)} in {folder.path}")
-    output.exit_if_below_minimum(found.attainment)
+    output.exit_if_below_minimum(found)
 
 
 def _cluster(setup: Setup, cold_start: float | None, scrape_delay: float) -> Cluster:

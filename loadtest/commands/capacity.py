@@ -90,7 +90,7 @@ def _goal(setup: Setup, attainment: float | None, percentile: float | None) -> G
     if not subject.has_slo:
         raise InputError(f"capacity is the highest load within an SLO; {subject.slo_hint}")
     if attainment is None:
-        return Goal(setup.min_attainment or Goal.attainment, percentile)
+        return Goal(setup.min_attainment or Goal.attainment, percentile, setup.min_token_attainment)
     if percentile or not attainment:
         raise InputError("give either --percentile or an --attainment above zero")
-    return Goal(attainment)
+    return Goal(attainment, token_attainment=setup.min_token_attainment)

@@ -19,7 +19,7 @@ from loadtest.studies.target import Target
 Command = Callable[..., Any]
 FROM_PYTHON = object()  # the context's `obj` when a program, and not a shell, runs a study
 DISPATCHER_FLAGS = ("policy", "max_inflight", "max_queue", "queue_timeout", "shedding")
-ENDPOINT_FLAGS = ("model", "api_key", "extra_body", "api", "timeout_s", "max_tokens", "max_model_len")
+ENDPOINT_FLAGS = ("model", "api_key", "extra_body", "api", "timeout_s", "max_tokens", "end_token", "max_model_len")
 api_key_option = click.option(
     "--api-key", metavar="KEY", envvar="WEIR_TARGET_API_KEY", show_envvar=True, help="The target's key."
 )
@@ -36,6 +36,7 @@ _OPTIONS = (
     click.option("--api", type=click.Choice(["completions", "chat"]), help="Route to send to.  [default: found]"),
     click.option("--timeout", "timeout_s", type=DURATION, help="Silence that fails a request.  [default: 60s]"),
     click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Cap outputs; do not force them."),
+    click.option("--end-token", type=click.IntRange(min=1), metavar="ID", help="Force lengths under --max-tokens."),
     click.option("--max-model-len", type=click.IntRange(min=2), metavar="N", help="Context, if the server hides it."),
     click.option("--scrape", type=URL, multiple=True, help="An engine behind --url, to read its own counters."),
     click.option("--processes", type=click.IntRange(1, 256), default=1, metavar="N", help="Cores that send load."),
@@ -50,6 +51,7 @@ _OPTIONS = (
     ),
     click.option("--seed", type=click.IntRange(0, 2**31), default=0, metavar="N", help="For arrivals and the twin."),
     click.option("--min-attainment", type=SHARE, help="Exit with status 1 below this, such as 95%."),
+    click.option("--min-token-attainment", type=SHARE, help="The same, for attainment by tokens."),
     click.option(
         "--out", type=click.Path(path_type=Path), metavar="DIR", help="The run folder.  [default: new, in runs/]"
     ),
@@ -69,6 +71,7 @@ class Setup:
     api: str | None = None
     timeout_s: float | None = None
     max_tokens: int | None = None
+    end_token: int | None = None
     max_model_len: int | None = None
     scrape: Sequence[str] = ()
     processes: int = 1
@@ -76,6 +79,7 @@ class Setup:
     config: Path | None = None
     seed: int = 0
     min_attainment: float | None = None
+    min_token_attainment: float | None = None
     out: Path | None = None
     flags: tuple[tuple[str, Any], ...] = ()  # of Settings, to lay over the configuration's
     from_python: bool = False  # then it prints nothing, never exits, and writes only to an `out` that is given
@@ -127,6 +131,8 @@ class Setup:
         if self.urls and (unused := [name for name, _ in self.flags if name in DISPATCHER_FLAGS]):
             flag = unused[0].replace("_", "-")
             raise InputError(f"--{flag} is for a gateway that weir starts; give --backend or --sim instead of --url")
+        if self.end_token and not self.max_tokens:
+            raise InputError("--end-token hides lengths under one cap; give it, such as --max-tokens 4096")
         if self.scrape and not self.urls:
             raise InputError("--scrape names the engines behind a --url")
 

@@ -21,6 +21,7 @@ from loadtest.report.terminal import say
 from loadtest.report.units import number, percent
 from loadtest.studies.findings import Findings, fallback_notes
 from loadtest.studies.measure import Measurement, Subject
+from loadtest.studies.summary import Summary
 from loadtest.workload.spec import WorkloadSpec
 
 BELOW_MINIMUM, INTERRUPTED = 1, 130
@@ -45,7 +46,7 @@ def interrupt_on_signals() -> None:
 class StudyResult:
     records: list[Record] = field(repr=False)  # the rows of requests.jsonl
     summary: dict[str, Any]  # summary.json
-    passed: bool  # False below `min_attainment`, where the command exits with 1
+    passed: bool  # False below `min_attainment` or `min_token_attainment`, where the command exits with 1
 
 
 class Output:
@@ -82,11 +83,10 @@ class Output:
             raise findings.error
         if study.interrupted:
             raise KeyboardInterrupt if self._setup.from_python else SystemExit(INTERRUPTED)
-        attainment = leader(study).attainment
         if not self._setup.from_python:
-            self.exit_if_below_minimum(attainment)
+            self.exit_if_below_minimum(leader(study))
         summary = msgspec.json.decode(msgspec.json.encode(study))
-        return StudyResult(self._records, summary, passed=attainment >= (self._setup.min_attainment or 0.0))
+        return StudyResult(self._records, summary, passed=not self._shortfalls(leader(study)))
 
     def _write(self, run: StoredRun) -> None:
         self.folder.write_json(SUMMARY, run.study)
@@ -97,8 +97,18 @@ class Output:
         else:
             self.folder.publish(study_page(run))
 
-    def exit_if_below_minimum(self, attainment: float) -> None:
-        least = self._setup.min_attainment
-        if least is not None and attainment < least:
-            say(f"Attainment of {percent(attainment)} is below --min-attainment {percent(least)}.", err=True)
+    def exit_if_below_minimum(self, found: Summary) -> None:
+        if shortfalls := self._shortfalls(found):
+            say(" ".join(shortfalls), err=True)
             sys.exit(BELOW_MINIMUM)
+
+    def _shortfalls(self, found: Summary) -> list[str]:
+        gates = (
+            ("Attainment", found.attainment, "--min-attainment", self._setup.min_attainment),
+            ("Token attainment", found.token_attainment, "--min-token-attainment", self._setup.min_token_attainment),
+        )
+        return [
+            f"{name} of {percent(share)} is below {flag} {percent(least)}."
+            for name, share, flag, least in gates
+            if least and share < least
+        ]

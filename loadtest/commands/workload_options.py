@@ -83,6 +83,10 @@ _LOAD = (
         "--shared-prefix", type=click.IntRange(min=0), metavar="TOKENS", help="Every prompt begins with the same."
     ),
     click.option("--prefix-reuse/--no-prefix-reuse", default=True, help="Without it, no two prompts share a prefix."),
+    click.option("--no-stream", is_flag=True, default=None, help="Ask for whole responses."),
+    click.option(
+        "--retries", type=click.IntRange(0, 100), metavar="N", help="Send again as the SDKs do; they allow 2."
+    ),
 )
 
 

@@ -1,9 +1,10 @@
-"""One request, from when it is due to its record."""
+"""One caller's request, from when it is due, through its retries, to its record."""
 
 import asyncio
 import re
 from collections.abc import Callable
 from math import isfinite
+from random import Random
 from time import monotonic
 from typing import NamedTuple
 
@@ -12,10 +13,12 @@ from gateway.fleet.backend import Backend
 from gateway.proxy.headers import Header
 from gateway.proxy.splice import Splice
 from gateway.proxy.upstream import request_head
+from loadtest.live.advice import RetryAdvice
 from loadtest.live.answer import Answer, error_field, error_message, printable
 from loadtest.live.connections import CONNECT_TIMEOUT_S, Connections
 from loadtest.live.pacer import TokenSink
 from loadtest.live.payload import Payload
+from loadtest.workload.retry import retry_delay
 
 STALE_WITHIN_S = 1.0  # a used connection that closes this soon was closed as idle, before the request reached it
 _HEADERS = b"content-type: application/json\r\naccept-encoding: identity\r\nuser-agent: weir-bench\r\n"
@@ -27,6 +30,8 @@ class Line(NamedTuple):
     connections: Connections
     pacer: TokenSink
     ended: Callable[["LiveCall"], None]
+    retries: int
+    jitter: Random
 
 
 class LiveCall:
@@ -35,11 +40,10 @@ class LiveCall:
     def __init__(self, record: Record, payload: Payload, due: float, backend: Backend, line: Line) -> None:
         self.record, self.payload = record, payload
         self.problem: str | None = None  # in the server's words
-        self.answer = Answer(streamed=payload.stream)
         self._backend, self._line = backend, line
-        self.sent = monotonic()
-        self._start = min(due, self.sent)  # a timer may fire a fraction of a millisecond early
-        self._send(fresh=False)
+        self._retries = 0
+        self._start = min(due, monotonic())  # a timer may fire a fraction of a millisecond early
+        self._attempt()
         self._note_lag()
         if not self._upstream.transport:  # connecting begins on the loop's next turn, and that wait is ours too
             asyncio.get_running_loop().call_soon(self._note_lag)
@@ -47,19 +51,34 @@ class LiveCall:
     def _note_lag(self) -> None:
         self.record.lag_ms = self._elapsed_ms(monotonic())
 
+    def _attempt(self) -> None:
+        self.backoff: asyncio.TimerHandle | None = None  # set between two attempts
+        self.answer, self.sent = Answer(streamed=self.payload.stream), monotonic()
+        self._advice = RetryAdvice()
+        record = self.record
+        record.client_attempts = self._retries + 1
+        record.status = record.attempts = record.replica = record.request_id = None
+        self._send(fresh=False)
+
     def _send(self, *, fresh: bool) -> None:
-        body = self.payload.body
-        head = request_head(self._backend, b"POST", self.payload.path.encode(), _HEADERS, len(body))
+        body, headers = self.payload.body, _HEADERS
+        if self._line.retries:
+            headers += b"x-stainless-retry-count: %d\r\n" % self._retries
+        head = request_head(self._backend, b"POST", self.payload.path.encode(), headers, len(body))
         self._upstream = self._line.connections.take(self._backend, fresh=fresh)
         self._upstream.send(self, [head, body], CONNECT_TIMEOUT_S)
 
     def on_head(self, status: int, headers: list[Header]) -> None:
         named, record = dict(headers), self.record
-        self.payload = self.payload._replace(body=b"")  # thousands of long prompts may be in flight
         record.status = status
+        if not self._may_retry:
+            self.payload = self.payload._replace(body=b"")  # thousands of long prompts may be in flight
+        elif status != 200:
+            self._advice = RetryAdvice.read(named)
         record.replica = _text(named.get(b"x-weir-replica"))
         record.request_id = _text(named.get(b"x-request-id"))
-        record.queue_ms = _millis(named.get(b"x-weir-queue-ms"))
+        if (queue_ms := _millis(named.get(b"x-weir-queue-ms"))) is not None:
+            record.queue_ms = (record.queue_ms or 0.0) + queue_ms
         if self.answer.streamed and (status != 200 or b"application/json" in named.get(b"content-type", b"")):
             self.answer = Answer(streamed=False)
 
@@ -90,17 +109,35 @@ class LiveCall:
             self._send(fresh=True)
         elif self.answer.meter.complete or self.record.status not in (None, 200):
             self.on_end()
-        else:
+        elif reason == "out_of_sockets" or not self._retry(None):  # a retry would hide the tester's own limit
             self._end("failed", "stream_cut" if self.record.status else reason)
 
     def give_up(self, outcome: Outcome, reason: str) -> None:
-        self._upstream.drop(self)
+        if self.backoff:
+            self.backoff.cancel()
+        else:
+            self._upstream.drop(self)
         if self.answer.meter.complete:
             self.on_end()
-        else:
+        elif outcome == "cancelled" or not self._retry(None):
             self._end(outcome, reason)
 
+    @property
+    def _may_retry(self) -> bool:
+        """An SDK hands a stream to its caller as soon as it has a good status."""
+        return self._retries < self._line.retries and not (self.payload.stream and self.record.status == 200)
+
+    def _retry(self, status: int | None) -> bool:
+        """Whether another attempt will follow."""
+        delay = retry_delay(status, self._retries, self._line.jitter, *self._advice) if self._may_retry else None
+        if delay is not None:
+            self._retries += 1
+            self.backoff = asyncio.get_running_loop().call_later(delay, self._attempt)
+        return delay is not None
+
     def _end_with_status(self, status: int) -> None:
+        if self._retry(status):
+            return
         stated = error_field(self.answer.body, "reason") or ""
         reason = stated if re.fullmatch(r"[a-z_]{1,32}", stated) else f"http_{status}"
         problem = f"{status} {error_message(self.answer.body)}"

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from math import inf
+from random import Random
 
 from gateway.core.record import Record
 from loadtest.live.call import Line, LiveCall
@@ -23,7 +24,7 @@ class Driver:
     def __init__(self, share: Shard) -> None:
         self._share, self._requests = share, share.workload.requests
         self._schedule = Schedule(share)
-        self._line = Line(Connections(), TokenSink(), self._ended)
+        self._line = Line(Connections(), TokenSink(), self._ended, share.workload.retries, Random())
         self._calls: dict[LiveCall, int] = {}  # in flight, with the request's row
         self._thinking: dict[int, asyncio.TimerHandle] = {}
         self._next_turn = {r.follows: row for row, r in enumerate(self._requests) if r.follows is not None}
@@ -139,11 +140,11 @@ class Driver:
         """A request without output may be in a long queue, so it waits for as long as the server serves any other."""
         timeout_s = self._share.server.endpoint.timeout_s
         self._last_output = max([self._last_output, *(call.answer.meter.last for call in self._calls)])
-        for call in list(self._calls):
+        for call in [call for call in self._calls if not call.backoff]:
             meter = call.answer.meter
             since = meter.last or max(call.sent, self._last_output)
             if not call.payload.stream:
-                since = max(since, call.sent + SLOWEST_TOKEN_S * call.record.tokens_per_choice)
+                since += SLOWEST_TOKEN_S * call.record.tokens_per_choice  # it may only just have left a queue
             if now - since > timeout_s or (meter.complete and now - meter.heard > TICK_S):
                 call.give_up("failed", "timeout")
 

@@ -19,6 +19,7 @@ class Endpoint:
     api: str | None = None  # a key of PATHS; None takes the first that works
     timeout_s: float = 60.0  # of silence
     max_tokens: int | None = None  # one cap for all requests, in place of forced lengths
+    end_token: int | None = None  # forces lengths under that cap
     max_model_len: int | None = None  # for a server that does not state its own
     class_keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # a service class's own API key
 

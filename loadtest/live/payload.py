@@ -28,7 +28,7 @@ def payload(request: Arrival, index: int, server: ServedModel, salt: bytes) -> P
     else:
         own_salt = str(request.body.get("cache_salt", "") if request.hash_ids else index)  # no hashes, no sharing
         fields = request.body | {"cache_salt": (salt.decode() + own_salt)[:128]}
-    forced = bool(fields.get("ignore_eos") or "sim_output_tokens" in fields)
+    forced = request.body is None or bool(fields.get("ignore_eos") or "sim_output_tokens" in fields)
     body = complete(fields, server, stream=request.stream)
     choices = body.get("n")
     return Payload(
@@ -60,4 +60,11 @@ def _length_fields(request: Arrival, server: ServedModel) -> dict[str, Any]:
         return {"max_tokens": request.output_tokens, "ignore_eos": True}
     if server.max_model_len:
         cap = min(cap, server.max_model_len - request.input_tokens)
-    return {"max_tokens": cap, "sim_output_tokens": request.output_tokens}
+    fields: dict[str, Any] = {"max_tokens": cap}
+    if (token := server.endpoint.end_token) is not None:
+        # vLLM bars stop tokens until `min_tokens` are out. The bias then makes this one next, and it counts as output.
+        fields |= {"min_tokens": min(request.output_tokens, cap) - 1, "logit_bias": {str(token): 100}}
+        fields |= {"stop_token_ids": [token], "include_stop_str_in_output": True}
+    if token is None or server.simulated:
+        fields["sim_output_tokens"] = request.output_tokens
+    return fields

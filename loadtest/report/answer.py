@@ -95,9 +95,10 @@ def _capacity_answer(sweep: Sweep) -> str:
         return "It was stopped before the first load point was measured, so it never found the limit."
     if point is None:
         lightest = sweep.points[0]
+        tokens = f" ({percent(lightest.token_attainment)} by tokens)"
         return (
             f"No load that was tried reached {sweep.criterion}: attainment was {percent(lightest.attainment)}"
-            f" even at {load_words(sweep, lightest.load)}."
+            f"{tokens} even at {load_words(sweep, lightest.load)}."
         )
     load = f"{number(point.rate_rps)} requests/s" + f" ({load_words(sweep, point.load)})" * (sweep.axis != "rate")
     if not sweep.limit_found:

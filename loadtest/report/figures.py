@@ -67,24 +67,26 @@ def sweep_figures(sweeps: Sequence[tuple[str, Sweep]], slo: Slo) -> list[Figure]
         ),
         Figure("Attainment against offered load", line_chart(attainment, OFFERED, share_axis("Attainment"), marks)),
         Figure(
-            "Throughput against p95 TTFT", line_chart(by_ttft, millis_axis("TTFT p95"), THROUGHPUT, _limit(slo.ttft))
+            "Throughput against p95 TTFT", line_chart(by_ttft, millis_axis("TTFT p95"), THROUGHPUT, _limit(slo, "ttft"))
         ),
         Figure(
-            "Throughput against p95 TPOT", line_chart(by_tpot, millis_axis("TPOT p95"), THROUGHPUT, _limit(slo.tpot))
+            "Throughput against p95 TPOT", line_chart(by_tpot, millis_axis("TPOT p95"), THROUGHPUT, _limit(slo, "tpot"))
         ),
     ]
 
 
 def latency_figures(runs: Sequence[Shown], slo: Slo) -> list[Figure]:
-    def distribution(name: str, values: Callable[[Detail], list[float]], limit: float | None) -> Figure:
+    def distribution(name: str, values: Callable[[Detail], list[float]]) -> Figure:
         curves = [
             Series(result.name, [(ms, rank / 100 * detail.served_share) for rank, ms in enumerate(values(detail))])
             for result, detail in runs
         ]
-        chart = line_chart(curves, millis_axis(name), share_axis("Requests served within it"), _limit(limit))
+        chart = line_chart(
+            curves, millis_axis(name), share_axis("Requests served within it"), _limit(slo, name.lower())
+        )
         return Figure(f"{name} distribution", chart, "A curve stops short of 100% by the share refused or failed.")
 
-    return [distribution("TTFT", lambda d: d.ttft_ms, slo.ttft), distribution("TPOT", lambda d: d.tpot_ms, slo.tpot)]
+    return [distribution("TTFT", lambda d: d.ttft_ms), distribution("TPOT", lambda d: d.tpot_ms)]
 
 
 def size_figure(results: Sequence[Result]) -> Figure:
@@ -150,8 +152,12 @@ def _over_time(counts: Sequence[float], detail: Detail) -> list[tuple[float, flo
     return [((step + 0.5) * detail.step_s, count) for step, count in enumerate(counts)]
 
 
-def _limit(seconds: float | None) -> list[Mark]:
-    return [Mark(f"SLO {millis(seconds * 1000)}", x=seconds * 1000)] if seconds else []
+def _limit(slo: Slo, name: str) -> list[Mark]:
+    """A limit that grows with the prompt is drawn where it starts."""
+    if not (seconds := getattr(slo, name)):
+        return []
+    grows = getattr(slo, f"{name}_per_1k", None)
+    return [Mark(f"SLO {slo.text_of(name) if grows else millis(seconds * 1000)}", x=seconds * 1000)]
 
 
 def _highest(series: Sequence[Series]) -> float:

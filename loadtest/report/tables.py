@@ -10,33 +10,37 @@ from loadtest.studies.summary import PROMPT_SIZES, Latency, Share
 
 
 def goodput_table(results: Sequence[Result], highlight: int | None = None) -> Table:
-    header = ("", "Goodput/s", "Offered/s", "Attainment", "By tokens", "Output tokens/s", "Cache hits")
+    header = ("", "Goodput/s", "Offered/s", "Attainment", "By tokens", "Served", "Output tokens/s", "Cache hits")
     rows = [
         (
             each.name,
             *map(number, (each.goodput_rps, each.offered_rps)),
-            *map(percent, (each.attainment, each.token_attainment)),
+            *map(percent, (each.attainment, each.token_attainment, each.served_share)),
             number(each.output_tokens_per_s),
             percent(each.cache_hit_rate),
         )
         for each in results
     ]
     caption = "Goodput is requests a second that were whole and within the SLO. Refusals and failures count against it."
+    caption += " Served is the share that got a whole answer, in time or not."
     return Table("Goodput", header, rows, caption, terminal=True, highlight=highlight)
 
 
 def latency_table(results: Sequence[Result]) -> Table:
-    header = ("ms, p50 / p95 / p99", "TTFT", "TPOT", "E2E", "Gap p99", "Refused")
+    retries = any(each.retried for each in results)
+    header = ("ms, p50 / p95 / p99", "TTFT", "TPOT", "E2E", "Gap p99", "Refused", *["Retried"] * retries)
     rows = [
         (
             each.name,
             *map(_percentiles, (each.ttft_ms, each.tpot_ms, each.e2e_ms)),
             number(each.max_gap_ms.p99),
             percent(each.refused_share),
+            *[number(each.retried)] * retries,
         )
         for each in results
     ]
     caption = "Of whole responses, so read it with the refused share. The gap is a response's longest pause."
+    caption += " A request that was retried is timed from its first attempt." * retries
     return Table("Latency", header, rows, caption, terminal=True)
 
 
@@ -119,13 +123,14 @@ def sweeps_table(sweeps: Sequence[tuple[str, Sweep]]) -> Table:
 
 def points_table(sweep: Sweep) -> Table:
     held = list(sweep.points[0].held_ms) if sweep.points else []
-    header = [sweep.axis.title(), "Goodput/s", "Attainment", "By tokens", "TTFT p95", "TPOT p95", "Gap p99", "Refused"]
+    header = [sweep.axis.title(), "Goodput/s", "Attainment", "By tokens", "Served"]
+    header += ["TTFT p95", "TPOT p95", "Gap p99", "Refused"]
     header += [*(f"{name.upper()} {sweep.criterion.split()[0]}" for name in held), "Met"]
     rows = [
         (
             f"{point.load:g}",
             number(point.goodput_rps),
-            *map(percent, (point.attainment, point.token_attainment)),
+            *map(percent, (point.attainment, point.token_attainment, point.served_share)),
             *map(millis, (point.ttft_ms.p95, point.tpot_ms.p95, point.max_gap_ms.p99)),
             percent(point.refused_share),
             *(millis(point.held_ms.get(name)) for name in held),

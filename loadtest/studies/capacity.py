@@ -48,7 +48,7 @@ def find_capacity(
     first = next(iter(shown.values()))
     study = Study(
         **asdict(first.result),
-        **context_of(subject, ", ".join(shown), list(shown.values()), end.interrupted),
+        **context_of(subject, ", ".join(shown) + specs[0].callers, list(shown.values()), end.interrupted),
         kind="capacity",
         capacity_rps=sweeps[0].capacity_rps,
         sweeps=sweeps,

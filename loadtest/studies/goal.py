@@ -1,12 +1,12 @@
 """What a load point has to meet: a share of good requests, or each limit at a percentile."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
 from gateway.core.record import Record
-from gateway.core.slo import Slo
+from gateway.core.slo import LIMITS, Slo
 from loadtest.percentile import percentile
 from loadtest.studies.measure import Measurement
 from loadtest.studies.summary import judge
@@ -16,40 +16,54 @@ from loadtest.studies.summary import judge
 class Goal:
     attainment: float = 0.9
     percentile: float | None = None
+    token_attainment: float | None = None
 
     def __str__(self) -> str:
-        return f"p{self.percentile:g} within the SLO" if self.percentile else f"{self.attainment * 100:g}% attainment"
+        text = f"p{self.percentile:g} within the SLO" if self.percentile else f"{self.attainment * 100:g}% attainment"
+        return f"{text} and {self.token_attainment * 100:g}% by tokens" if self.token_attainment else text
 
     def margin(self, run: Measurement) -> float:
         """Zero or more if the run meets the goal."""
-        if not self.percentile or not run.result.offered:
-            return run.result.attainment - self.attainment
-        margins = (
-            1 - held_ms / 1000 / getattr(slo, name)
-            for slo, records in _by_slo(run).items()
-            for name, held_ms in self._held_ms(slo, records).items()
-        )
-        return min(margins, default=run.result.attainment - self.attainment)
+        margin = run.result.attainment - self.attainment
+        if self.percentile:
+            limited = (timings for by_name in _timings(run).values() for timings in by_name.values())
+            used = (percentile(sorted(each.used for each in timings), self.percentile) for timings in limited)
+            margin = min((1 - share for share in used), default=margin)
+        return min(margin, run.result.token_attainment - self.token_attainment) if self.token_attainment else margin
 
     def held_ms(self, run: Measurement) -> dict[str, float]:
-        """Of the requests that have no class with an SLO of its own."""
-        return self._held_ms(run.subject.slo, _by_slo(run)[run.subject.slo])
-
-    def _held_ms(self, slo: Slo, records: Sequence[Record]) -> dict[str, float]:
-        """Each limited latency at the percentile, where a request that was not served is infinitely late."""
-        if not self.percentile or not records:
+        """Each limited latency at the percentile, of the requests that have no class with an SLO of its own."""
+        if not self.percentile:
             return {}
-        latencies = {
-            name: sorted((getattr(r, f"{name}_ms") or 0.0) if r.outcome == "ok" else inf for r in records)
-            for name, limit in asdict(slo).items()
-            if limit
+        by_name = _timings(run)[run.subject.slo]
+        return {
+            name: percentile(sorted(each.ms for each in by_name[name]), self.percentile)
+            for name in LIMITS
+            if name in by_name
         }
-        return {name: percentile(values, self.percentile) for name, values in latencies.items()}
 
 
-def _by_slo(run: Measurement) -> defaultdict[Slo, list[Record]]:
+class Timing(NamedTuple):
+    """A request that was not served is infinitely late."""
+
+    ms: float
+    used: float  # as a share of that request's own limit
+
+
+def _timings(run: Measurement) -> defaultdict[Slo, defaultdict[str, list[Timing]]]:
+    """By SLO and by the limit's name."""
     settings = run.subject.settings
-    groups: defaultdict[Slo, list[Record]] = defaultdict(list)
+    groups: defaultdict[Slo, defaultdict[str, list[Timing]]] = defaultdict(lambda: defaultdict(list))
     for record, _ in judge(run.records, settings):
-        groups[settings.slo_for(record.model, record.service_class)].append(record)
+        slo = settings.slo_for(record.model, record.service_class)
+        for name, limit in _limits(slo.at(record.input_tokens), record).items():
+            ms = (getattr(record, f"{name}_ms") or 0.0) if record.outcome == "ok" else inf
+            groups[slo][name].append(Timing(ms, ms / 1000 / limit))
     return groups
+
+
+def _limits(slo: Slo, record: Record) -> dict[str, float]:
+    if record.stream:
+        return {name: limit for name in LIMITS if (limit := getattr(slo, name))}
+    limit = slo.whole_limit(record.tokens_per_choice)
+    return {"e2e": limit} if limit < inf else {}

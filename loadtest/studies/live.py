@@ -56,8 +56,16 @@ class LiveTarget:
         return self.server.max_model_len
 
     def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
-        if not self.routed:
-            return self.send(workload, self.server.endpoint, label)
+        if self.routed:
+            run = self._through_gateway(workload, settings, label)
+        else:
+            run = self.send(workload, self.server.endpoint, label)
+        slos = {name: str(settings.slo_for(self.model, name)) for name in {r.service_class for r in run.records}}
+        for record in run.records:
+            record.slo = slos[record.service_class] or None
+        return run
+
+    def _through_gateway(self, workload: Workload, settings: Settings, label: str | None) -> Run:
         with own_gateway(self.endpoint.urls, self.endpoint.api_key, settings) as gateway:
             keys: dict[str, Any] = {"api_key": gateway.api_key, "class_keys": gateway.class_keys}
             run = self.send(workload, replace(self.server.endpoint, urls=(gateway.url,), **keys), label)

@@ -42,6 +42,8 @@ class Summary(Struct, kw_only=True):
     goodput_rps: float = 0.0
     offered_rps: float = 0.0
     refused_share: float = 0.0
+    served_share: float | None = None  # whole, whether good or not; older run folders lack it
+    retried: int = 0  # requests that their caller sent more than once
     ttft_ms: Latency = field(default_factory=Latency)
     tpot_ms: Latency = field(default_factory=Latency)
     e2e_ms: Latency = field(default_factory=Latency)
@@ -85,6 +87,8 @@ def summarize(records: Sequence[Record], slo: Slo | Settings, window_s: float) -
         goodput_rps=ratio(len(good), window_s),
         offered_rps=ratio(len(offered), window_s),
         refused_share=ratio(outcomes["refused"], len(offered)),
+        served_share=ratio(len(whole), len(offered)),
+        retried=sum((record.client_attempts or 1) > 1 for record in records),
         ttft_ms=_latency(record.ttft_ms for record in whole),
         tpot_ms=_latency(record.tpot_ms for record in whole),
         e2e_ms=_latency(record.e2e_ms for record in whole),

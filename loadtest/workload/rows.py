@@ -61,7 +61,7 @@ class RecordRows(Rows):
     def __init__(self, sheet: Sheet, options: ReadOptions) -> None:
         super().__init__(sheet, options)
         optional = ("v", "time", "outcome", "route", "block_tokens", "stream", "class", "tenant", "scenario")
-        self._name = {name: sheet.spelling(name) for name in optional}
+        self._name = {name: sheet.spelling(name) for name in (*optional, "client_attempts", "lag_ms", "simulated")}
         self._wall_clock = TimeColumn(self._numbers, None, options.date_order)
         self._by_wall_clock: bool | None = None
         self.scenarios: dict[str, float] = {}  # when each begins
@@ -92,6 +92,9 @@ class RecordRows(Rows):
         if outcome == "invalid":
             self.left_out["the server had rejected as invalid"] += 1
             return []
+        if _read(fields, name["client_attempts"], self._length) > 1 and not self._from_study(fields):
+            self.left_out["a caller had sent before, since a retry is no new demand"] += 1
+            return []
         route = str(fields.get(name["route"]))
         if route.endswith(("tokenize", "count_tokens")):
             self.left_out["only counted tokens"] += 1
@@ -108,6 +111,11 @@ class RecordRows(Rows):
             tenant=_read(fields, name["tenant"], _label),
         )
         return [request]
+
+    def _from_study(self, fields: dict[str, Any]) -> bool:
+        """A study has one row for all of a caller's attempts, where a gateway's log has one for each."""
+        lag, time, simulated = (fields.get(self._name[name]) for name in ("lag_ms", "time", "simulated"))
+        return not cells.is_empty(lag) or (cells.is_empty(time) and str(simulated).lower() == "true")
 
     def _tokens(self, fields: dict[str, Any], column: str, served: bool) -> int:
         """A served row has its lengths, or says with a null that they are unknown."""

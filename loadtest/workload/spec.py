@@ -39,6 +39,8 @@ class WorkloadSpec:
     think_s: float = 0.0
     shared_prefix: int = 0
     prefix_reuse: bool = True
+    no_stream: bool = False
+    retries: int = 0
     reading: ReadOptions = field(default_factory=ReadOptions)
 
     @property
@@ -47,9 +49,15 @@ class WorkloadSpec:
 
     @property
     def description(self) -> str:
-        if self.concurrency:
-            return f"{self.label} at concurrency {self.concurrency}"
-        return f"{self.label} at " + (f"{self.rate:g} requests/s" if self.rate else f"speed {self.speed:g}")
+        load = f"{self.rate:g} requests/s" if self.rate else f"speed {self.speed:g}"
+        return f"{self.label} at {f'concurrency {self.concurrency}' if self.concurrency else load}{self.callers}"
+
+    @property
+    def callers(self) -> str:
+        """How they differ from the default, to follow a description."""
+        retries = f"up to {self.retries} {'retry' if self.retries == 1 else 'retries'}"
+        traits = ["not streamed"] * self.no_stream + [retries] * bool(self.retries)
+        return f" ({', '.join(traits)})" if traits else ""
 
     @property
     def timed(self) -> bool:
@@ -69,7 +77,11 @@ class WorkloadSpec:
             raise InputError(f"{self.label} {why}: give --rate or --concurrency")
         rng = random.Random(seed)
         workload = self._from_trace(self.trace, rng) if self.trace else self._from_lengths(str(self.name), rng)
-        return workload if self.prefix_reuse else _without_reuse(workload)
+        if not self.prefix_reuse:
+            workload = _with_each(workload, hash_ids=())
+        if self.no_stream:
+            workload = _with_each(workload, stream=False)
+        return replace(workload, retries=self.retries)
 
     def _from_trace(self, path: Path, rng: random.Random) -> Workload:
         trace = read_trace(path, self.slice, self.reading)
@@ -152,5 +164,5 @@ def _in_turn(sessions: list[list[Arrival]], think_s: float) -> list[Arrival]:
     return lay_out(sessions, [0.0] * len(sessions), think_s)
 
 
-def _without_reuse(workload: Workload) -> Workload:
-    return replace(workload, requests=[msgspec.structs.replace(r, hash_ids=()) for r in workload.requests])
+def _with_each(workload: Workload, **changes: object) -> Workload:
+    return replace(workload, requests=[msgspec.structs.replace(r, **changes) for r in workload.requests])

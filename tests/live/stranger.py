@@ -89,10 +89,11 @@ class Reply(BaseHTTPRequestHandler):
     def prompt_tokens(self):
         return self.server.count(text_of(self.body)) + self.server.template
 
-    def json(self, value, status=200):
+    def json(self, value, status=200, **headers):
         body = json.dumps(value).encode()
         self.send_response(status)
-        self.send_header("content-type", "application/json")
+        for name, text in {"content-type": "application/json", **headers}.items():
+            self.send_header(name.replace("_", "-"), text)
         self.send_header("content-length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

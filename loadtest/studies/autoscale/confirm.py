@@ -30,7 +30,7 @@ def confirm(traffic: Traffic, twin: Twin, cluster: Cluster, scaler: Scaler, part
     origin = part.start * SYNC_S - lead_s
     requests = [replace(r, arrival_s=r.arrival_s - origin) for r in traffic.between(origin, part.stop * SYNC_S)]
     hpa = Hpa([scaler], cluster, replicas)
-    workload = Workload(requests, part.stop * SYNC_S - origin)
+    workload = Workload(requests, part.stop * SYNC_S - origin, retries=twin.retries)
     simulation = Simulation(workload, [twin.replica] * int(hpa.ready[0]), twin.settings, twin.seed)
     serving = list(simulation.replicas.values())
     sizes: list[tuple[int, int]] = []

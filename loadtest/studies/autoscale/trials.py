@@ -28,6 +28,7 @@ class Twin:
     replica: ReplicaSpec
     settings: Settings
     seed: int
+    retries: int = 0
     policy_errors: int = 0  # of all its runs so far
 
     def run(self, simulation: Simulation) -> list[Record]:
@@ -102,7 +103,7 @@ class Trials:
                 ids = (hash((lap, request.hash_ids[0])), *request.hash_ids[1:]) if request.hash_ids else ()
                 joined.append(replace(request, arrival_s=arrival_s, hash_ids=ids))
             clock += seconds
-        return Workload(joined, clock)
+        return Workload(joined, clock, retries=self._twin.retries)
 
     def _measure(
         self, workload: Workload, records: list[Record], signals: Floats, replicas: int, tick: float
@@ -129,5 +130,5 @@ class Trials:
             signals=signals[:, 1:][:, kept],
             throughput=float(each_tick([end_s(record) for record in records], work * served)[kept].mean()),
             refused_share=1 - float(served.mean()),
-            drain_s=float(np.percentile([record.lasted_s for record in records], 98)),
+            drain_s=float(np.percentile([r.lasted_s - (r.queue_ms or 0.0) / 1000 for r in records], 98)),
         )
