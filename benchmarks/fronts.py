@@ -30,7 +30,7 @@ def in_front(
         elif isinstance(front, str):
             yield [stack.enter_context(launcher.rust(front, peers)).url]
         else:
-            config: dict[str, object] = {"policy": front.policy, "slo": str(front.slo)}
+            config: dict[str, object] = {"policy": front.policy, "slo": str(front.slo), "shedding": front.shedding}
             if front.queue_timeout:
                 config |= {"max_inflight": front.max_inflight, "queue_timeout": f"{front.queue_timeout}s"}
             if gateways > 1:
@@ -38,10 +38,10 @@ def in_front(
             yield [stack.enter_context(launcher.weir("weir", config)).url for _ in range(gateways)]
 
 
-def bench(urls: Sequence[str], out: Path, *flags: object) -> Summary:
+def bench(urls: Sequence[str], out: Path, *flags: object, timeout_s: float = 600) -> Summary:
     targets = [f"--url={url}" for url in urls]
     command = [sys.executable, "-m", "weir", "bench", *targets, "--model", MODEL, "--out", out, *flags]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout_s)
     if done.returncode:
         raise RuntimeError(f"weir bench failed:\n{done.stderr[-2000:]}")
     (out / "terminal.txt").write_text(done.stdout)

@@ -5,15 +5,18 @@ Run it where vLLM, weir, psutil and vllm-router are installed. Two rehearsals ne
 """
 
 import sys
+import time
+from math import inf
 from pathlib import Path
 
 import click
 
 from benchmarks.fronts import bench
 from benchmarks.gpu import admission, fleet, testers
+from benchmarks.gpu.chat import ChatStudy
 from benchmarks.gpu.engines import KINDS, EngineLauncher, GpuEngines, write_shape
 
-PARTS = ("azure-conv", "testers", "mooncake-conv", "fleet")
+PARTS = ("testers", "mooncake-conv", "chat-defaults", "chat-tuned", "fleet")
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
@@ -32,20 +35,39 @@ def warm_up(engines: list[EngineLauncher], out: Path) -> None:
 @click.option("--peers", type=FOLDER, default=Path(sys.executable).parent, help="Has vllm-router.")
 @click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS)
 @click.option("--engine", "kind", type=click.Choice(KINDS), default="gpu")
-def main(traces: Path, out: Path, models: Path, peers: Path, parts: tuple[str, ...], kind: str) -> None:
-    out.mkdir(parents=True)
-    engines = GpuEngines(kind, models, out)
-    if alone := [part for part in parts if part != "fleet"]:
-        with engines.launched("8b", 1, kv_gib=56) as (engine,):
-            plans = {part: plan for part, plan in admission.PLANS.items() if part in parts}
-            studies = {part: admission.Admission(plan, traces, peers, out) for part, plan in plans.items()}
+@click.option("--rows", type=click.IntRange(min=2), default=500, show_default=True, help="In each chat run.")
+@click.option("--max-num-batched-tokens", "tuned", default=1536, show_default=True, help="Of the tuned engine.")
+@click.option("--seconds", type=float, default=inf, help="Begin no chat run that would end later than this.")
+@click.option("--keep", is_flag=True, help="Leave the 8B engine running, for a later command with the same --out.")
+def main(
+    traces: Path,
+    out: Path,
+    models: Path,
+    peers: Path,
+    parts: tuple[str, ...],
+    kind: str,
+    rows: int,
+    tuned: int,
+    seconds: float,
+    keep: bool,
+) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    engines, chat = GpuEngines(kind, models, out), ChatStudy(traces, out, rows, time.monotonic() + seconds)
+    if "testers" in parts or "mooncake-conv" in parts:
+        with engines.alone([], keep=keep or "chat-defaults" in parts) as engine:
+            study = admission.Admission(traces, peers, out) if "mooncake-conv" in parts else None
             warm_up([engine], out / "warm-8b")
-            for part in alone:
-                if part == "testers":
-                    testers.run(engine.url, engines.vllm, write_shape(models, "8b"), out)
-                else:
-                    studies[part].run(engine.url)
+            if "testers" in parts:
+                testers.run(engine.url, engines.vllm, write_shape(models, "8b"), out)
+            if study:
+                study.run(engine.url)
+    for name, budget in (("defaults", None), ("tuned", tuned)):
+        if f"chat-{name}" in parts:
+            with engines.alone([f"--max-num-batched-tokens={budget}"] if budget else [], keep=keep) as engine:
+                chat.run(name, budget, engine)
+            chat.conclude()
     if "fleet" in parts:
+        engines.clear()
         with engines.launched("1b", 2, kv_gib=28) as pair:
             warm_up(pair, out / "warm-1b")
             fleet.run(pair, traces, out)

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import msgspec
+import psutil
 
 from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import free_port
@@ -34,27 +36,46 @@ SHAPES = {"8b": (32, 4096, 14336), "1b": (16, 2048, 8192)}  # Llama 3's layers, 
 VOCABULARY = 128256
 TOKENIZER = "https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main"
 START_LIMIT_S = 420
+WHOLE_KV_GIB = 56
+KEPT = "engine.json"
 
 
 @dataclass
 class EngineLauncher:
+    """Names its process by id and birth, so that a later command can take it over."""
+
     url: str
-    process: subprocess.Popen[bytes]
-    log: Path
+    pid: int
+    born: float
+    log: str
+    flags: list[str]
+
+    @property
+    def running(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.pid)
+            return abs(process.create_time() - self.born) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        return False
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        """Waits for its workers too, which hold the GPU's memory."""
+        with suppress(ProcessLookupError, psutil.NoSuchProcess):
+            family = []
+            if self.running:
+                family = [leader := psutil.Process(self.pid), *leader.children(recursive=True)]
+            elif psutil.pid_exists(self.pid) and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE:
+                return  # the id is another process's by now
+            os.killpg(self.pid, signal.SIGKILL)
+            psutil.wait_procs(family, timeout=5)
 
     def wait_until_up(self) -> None:
         deadline = time.monotonic() + START_LIMIT_S
-        while self.process.poll() is None and time.monotonic() < deadline:
+        while self.running and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
                 if httpx.get(f"{self.url}/health", trust_env=False).is_success:
                     return
             time.sleep(0.5)
-        raise RuntimeError(f"a replica did not start:\n{self.log.read_text()[-3000:]}")
+        raise RuntimeError(f"a replica did not start:\n{Path(self.log).read_text()[-3000:]}")
 
 
 @dataclass
@@ -79,21 +100,47 @@ class GpuEngines:
             for engine in engines:
                 engine.kill()
 
-    def _launch(self, shape: str, index: int, kv_gib: int) -> EngineLauncher:
-        port, log = free_port(), self.logs / f"{shape}-{index}.log"
+    @contextmanager
+    def alone(self, flags: list[str], *, keep: bool) -> Iterator[EngineLauncher]:
+        """An 8B replica with the whole GPU: the one that an earlier command kept, if it has these flags."""
+        engine = self._kept()
+        if not (engine and engine.running and engine.flags == flags):
+            self.clear()
+            engine = self._launch("8b", 0, WHOLE_KV_GIB, flags)
+            (self.logs / KEPT).write_bytes(msgspec.json.encode(engine))
+        try:
+            yield engine
+        finally:
+            if not keep:
+                self.clear()
+
+    def clear(self) -> None:
+        if engine := self._kept():
+            engine.kill()
+            (self.logs / KEPT).unlink()
+
+    def _kept(self) -> EngineLauncher | None:
+        file = self.logs / KEPT
+        return msgspec.json.decode(file.read_bytes(), type=EngineLauncher) if file.exists() else None
+
+    def _launch(self, shape: str, index: int, kv_gib: int, flags: Sequence[str] = ()) -> EngineLauncher:
+        port = free_port()
+        log = self.logs / f"{shape}-{index}-{port}.log"
         environment = os.environ | ENVIRONMENT | {"VLLM_CACHE_ROOT": str(self.logs / "cache" / f"{shape}-{index}")}
         if self.kind == "timed":
             environment |= {"CPUSHIM": "timed", "CPUSHIM_PROFILE": PROFILE, "CPUSHIM_SPEED": str(SPEEDS[shape])}
             environment |= {"CPUSHIM_KV_TOKENS": str(kv_gib << 13), "PYTHONPATH": str(CHECKOUT), "OMP_NUM_THREADS": "1"}
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [*self._command(shape, kv_gib), "--host=127.0.0.1", f"--port={port}"],
+                [*self._command(shape, kv_gib), *flags, "--host=127.0.0.1", f"--port={port}"],
                 env=environment,
+                stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
-        return EngineLauncher(f"http://127.0.0.1:{port}", process, log)
+        born = psutil.Process(process.pid).create_time()
+        return EngineLauncher(f"http://127.0.0.1:{port}", process.pid, born, str(log), list(flags))
 
     def _command(self, shape: str, kv_gib: int) -> list[str]:
         if self.kind == "sim":
