@@ -49,7 +49,7 @@ def test_the_promised_keys_alone_are_enough(weir, tmp_path):
 
 
 def test_runs_stand_side_by_side(weir):
-    run = weir("report", *map(str, sorted(FROZEN.iterdir())))
+    run = weir("report", *map(str, (FROZEN / kind for kind in ("bench", "capacity", "compare"))))
     for name in ("bench", "capacity", "compare / lmetric"):
         assert f"\n{name} " in run.stdout and f">{name}</th>" in run.page
     assert "not like for like" in run.stdout
