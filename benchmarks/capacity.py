@@ -19,7 +19,7 @@ from gateway.policies.loading import PUBLISHED
 from loadtest.twin.conditions import Conditions
 
 BUDGETS = (512, 768, 1024, 1536, 2048, 4096, 8192, 16384)
-QUEUED = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # times 1,024 tokens, for each second of the TTFT limit
+QUEUED = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48)  # times 1,024 tokens, for each second of the TTFT limit
 WINDOWS = ((0, 0.5), (64, 0.0), (64, 0.5))  # with the KV usage from which each applies
 CAPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192)
 TIMEOUTS = (0.25, 0.5, 0.75)
