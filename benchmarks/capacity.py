@@ -50,14 +50,14 @@ SEARCHES = {
         "size-blind": Search(Aim(shedding="size-blind")),
     },
 }
-ROWS = {  # slack's search, and the rivals' searches of which the best counts
-    "90%, `--retries 2`": ("retries", ["retries"]),
+ROWS = {  # slack's search, and the rivals' searches of which the best counts, so that no cap is held against them
+    "90%, `--retries 2`": ("retries", ["retries", "none"]),
     "99%": ("99", ["99"]),
     "90%, `shedding: none`": ("none", ["none"]),
-    "90%": ("90", ["90"]),
-    "90%, rival with a static cap": ("90", ["cap", "90"]),
+    "90%": ("90", ["90", "none"]),
+    "90%, rival with a static cap": ("90", ["cap", "90", "none"]),
     "90% of tokens": ("tokens", ["tokens"]),
-    "90%, size-blind": ("size-blind", ["90"]),
+    "90%, size-blind": ("size-blind", ["90", "none"]),
 }
 
 
