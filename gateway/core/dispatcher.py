@@ -17,6 +17,7 @@ from gateway.core.pool import Pool, competing
 from gateway.core.queue import Queue
 from gateway.core.replica import Replica
 from gateway.core.request import Hold, Refusal, Request, Usage
+from gateway.core.sessions import Sessions
 from gateway.core.settings import Settings
 from gateway.core.sizes import Sizes
 
@@ -46,6 +47,7 @@ class Dispatcher:
         self.policy_errors: Counter[str] = Counter()
         self._make_picker, self._random = make_picker, Random(seed)
         self.peers = Peers(self._random.getrandbits(53), self.replicas, predictor)
+        self.sessions = Sessions(self.peers.gateway)
         self._placed: dict[Request, Replica] = {}
         self._nowhere = self._new_pool()  # for names that no replica has
         self.pools = [self._nowhere]

@@ -80,7 +80,10 @@ class Request(Struct, frozen=True, eq=False, kw_only=True):
     remote: bool = False  # another gateway's
     retries: int = 0  # how often its caller has sent it before
     tenant: str | None = None
-    session: str | None = None
+    session: str | None = None  # any request that generates has one, since it may be a first turn
+    turn: int = 0  # earlier turns of its session; the same prompt again is not one
+    parent: str | None = None  # the session that a subagent or a side request works for
+    named: bool = False  # its client named its session
     service_class: str | None = None
     progress: Progress = field(default_factory=Progress)
     placement: Placement = field(default_factory=Placement)

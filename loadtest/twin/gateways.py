@@ -86,8 +86,11 @@ class Gateways:
         shareable = chain_blocks(arrival.hash_ids, arrival.block_tokens, prompt)
         sequence = Sequence(prompt, output, shareable, arrival.stream)
         blocks = [key for key, _ in sequence.blocks]
-        if blocks:  # the rest of the prompt takes room in the gateway's index too
-            blocks += islice(self._unshared, ceil(prompt / arrival.block_tokens) - len(blocks))
+        rest = ceil(prompt / arrival.block_tokens) - len(blocks) if blocks else 0
+        # Two blocks stand for whatever is its own, and are the same when its caller tries again.
+        own = [hash((index, 0)), hash((index, 1))][:rest]
+        turn = dispatcher.sessions.identify(arrival.tenant, () if bypass else blocks + own)
+        blocks += islice(self._unshared, rest)  # the rest of the prompt takes room in the gateway's index too
         request = Request(
             arrived=self._clock.now,
             model=self._model,
@@ -100,6 +103,8 @@ class Gateways:
             stream=arrival.stream,
             retries=retries,
             tenant=arrival.tenant,
+            session=turn.session,
+            turn=turn.turn,
             service_class=arrival.service_class,
         )
         sequence.owner = call = SimCall(

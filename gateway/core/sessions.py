@@ -1,0 +1,220 @@
+"""Which session a request belongs to: the one its client names, or that of the earlier prompt which it continues.
+
+Only whole prompts are remembered, so a head that many share joins nobody. Each is filed under its anchor, the block
+before its last: a later prompt holds that block too, whereas the last is partial and will have grown.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from itertools import chain, count, islice
+from typing import NamedTuple
+
+from msgspec import Struct, field
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from gateway.core.prefix import BLOCK_BYTES
+
+CAPACITY = 16_384  # first turns, and as many later ones, so that one-off requests cannot push conversations out
+MOST_ANCHORS = 4  # tried for one prompt
+MOST_SIZES = 64  # lengths of last block tried at one anchor, the newest
+MOST_EDITS = 2  # a prompt that is continued in still more ways is a shared document
+SIDE_RATIO = 4  # an unrelated prompt this many times smaller than its session's is a side request
+MOST_STRAYS = 2  # prompts out of line that a cache key is forgiven
+FORGIVEN = 0.25  # strays, for each prompt in line
+ROOT = -1  # the anchor of a prompt of one block
+
+
+class SessionName(NamedTuple):
+    """What a client calls its session. Session ids are only as secret as these values and the blocks, so key both."""
+
+    own: Hashable
+    parent: Hashable | None = None
+    cache_key: bool = False  # unrelated requests may share it
+
+
+class Turn(NamedTuple):
+    """The fields of `Request` that have these names."""
+
+    session: str | None = None
+    turn: int = 0
+    parent: str | None = None
+    named: bool = False
+
+
+class _Seen(Struct, eq=False, gc=False):
+    """A whole prompt."""
+
+    turn: Turn
+    scope: str  # the named session it came under, or else its tenant
+    length: int  # in blocks
+    first: int
+    anchor: int
+    last: int
+    size: int  # bytes in the last block, or 0 if the text was not at hand
+    digest: int  # of those bytes
+    before: int | None  # `last` of the prompt that it continued
+    beside: int | None = None  # for a side request, `last` of its session's latest prompt at the time
+    continued: int = 0
+    strays: float = 0.0
+
+
+class _Anchor(Struct):
+    start: int  # of the next block, in bytes
+    only: _Seen | None  # None once a second prompt has ended here
+    by_size: dict[int, dict[int, _Seen]] = field(default_factory=dict)  # and then by digest
+
+
+class Sessions:
+    def __init__(self, gateway: int = 0, capacity: int = CAPACITY) -> None:
+        self._gateway, self._capacity, self._serial = gateway, capacity, count()
+        self._openers: OrderedDict[tuple[str, int], _Seen] = OrderedDict()  # by scope and last block
+        self._later: OrderedDict[tuple[str, int], _Seen] = OrderedDict()
+        self._anchors: dict[str, dict[int, _Anchor]] = {}  # by scope
+        self._latest: dict[str | None, _Seen] = {}  # by session
+        self._shared_keys: OrderedDict[str, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        """Prompts remembered."""
+        return len(self._openers) + len(self._later)
+
+    def identify(
+        self, tenant: str | None, blocks: Sequence[int], text: bytes = b"", name: SessionName | None = None
+    ) -> Turn:
+        """Ask once for each request. Without the `text` behind `blocks`, a last block is taken on trust."""
+        if name and (session := _id(tenant, "name", name.own)) not in self._shared_keys:
+            parent = None if name.parent is None else _id(tenant, "name", name.parent)
+            if turn := self._named(Turn(session, 0, parent, True), blocks or [ROOT], text, name.cache_key):
+                return turn
+        if not blocks:
+            return Turn(_id(self._gateway, next(self._serial)))
+        scope = _id(tenant)
+        if same := self._recall(scope, blocks[-1]):
+            return same.turn
+        earlier = self._continued(scope, blocks, text)
+        if earlier is None or earlier.continued > (MOST_EDITS if earlier.size or earlier.turn.turn else 0):
+            turn, earlier = Turn(self._new_id(scope, blocks)), None
+        elif self._in_line(earlier):
+            turn = Turn(earlier.turn.session, earlier.turn.turn + 1)
+        else:  # what looked like an edit was a branch, and both go on
+            turn = Turn(self._new_id(scope, blocks), earlier.turn.turn + 1)
+        return self._file(turn, scope, blocks, text, earlier).turn
+
+    def resume(self, session: str, blocks: Sequence[int]) -> Turn:
+        """A turn whose history the replica has stored, so that `blocks` are only what it adds."""
+        blocks, latest = blocks or [ROOT], self._latest.get(session)
+        if same := self._recall(session, blocks[-1]):
+            return same.turn
+        turn = Turn(session, latest.turn.turn + 1, latest.turn.parent, True) if latest else Turn(session, 1, None, True)
+        return self._file(turn, session, blocks, b"", latest).turn
+
+    def learn(self, tenant: str | None, turn: Turn, blocks: Sequence[int]) -> None:
+        """Another gateway has placed this request."""
+        if not blocks or not turn.session:
+            return
+        scope = turn.session if turn.named else turn.parent or _id(tenant)
+        if not self._recall(scope, blocks[-1]):
+            latest = self._latest.get(turn.session)
+            self._file(turn, scope, blocks, b"", latest if latest and latest.turn.turn < turn.turn else None)
+
+    def _named(self, opening: Turn, blocks: Sequence[int], text: bytes, cache_key: bool) -> Turn | None:
+        """None once a cache key proves to be shared."""
+        session = opening.session or ""
+        if same := self._recall(session, blocks[-1]):
+            return same.turn
+        if not (latest := self._latest.get(session)):
+            return self._file(opening, session, blocks, text, None).turn
+        earlier = self._continued(session, blocks, text)
+        strays = max(latest.strays - FORGIVEN, 0.0) if earlier and self._in_line(earlier) else latest.strays + 1
+        if cache_key and strays > MOST_STRAYS:
+            self._shared_keys[session] = None
+            if len(self._shared_keys) > self._capacity:
+                self._shared_keys.popitem(last=False)
+            return None
+        unrelated = not earlier and blocks[0] != latest.first
+        if unrelated and len(blocks) * SIDE_RATIO <= latest.length:
+            side = self._file(Turn(self._new_id(session, blocks), 0, session), session, blocks, text, None)
+            side.beside, latest.strays = latest.last, strays
+            return side.turn
+        # A side request that is continued while its session stands still was a compaction.
+        if earlier and not earlier.turn.named and earlier.beside != latest.last:
+            turn = earlier.turn._replace(turn=earlier.turn.turn + 1)
+            return self._file(turn, session, blocks, text, earlier).turn
+        side_came_first = unrelated and latest.length * SIDE_RATIO <= len(blocks)
+        opens = not latest.turn.turn and (side_came_first or (cache_key and not earlier))
+        seen = self._file(opening._replace(turn=0 if opens else latest.turn.turn + 1), session, blocks, text, earlier)
+        seen.strays = strays
+        return seen.turn
+
+    def _new_id(self, scope: str, blocks: Sequence[int]) -> str:
+        """Gateways agree on it, unless an earlier session began with the same prompt."""
+        session = _id(scope, blocks[-1])
+        return _id(self._gateway, next(self._serial)) if session in self._latest else session
+
+    def _in_line(self, earlier: _Seen) -> bool:
+        """Whether to continue it is to take its session's next turn, or to edit the last."""
+        latest = self._latest.get(earlier.turn.session)
+        return latest is None or earlier.last in (latest.last, latest.before)
+
+    def _continued(self, scope: str, blocks: Sequence[int], text: bytes) -> _Seen | None:
+        """The longest remembered prompt that this one begins with."""
+        if not (anchors := self._anchors.get(scope)):
+            return None
+        for block in islice(filter(anchors.__contains__, chain(reversed(blocks), [ROOT])), MOST_ANCHORS):
+            anchor = anchors[block]
+            if text:
+                rest = text[anchor.start : anchor.start + BLOCK_BYTES]
+                for size in sorted(islice(reversed(anchor.by_size), MOST_SIZES), reverse=True):
+                    if size and (seen := anchor.by_size[size].get(xxh3_64_intdigest(rest[:size]))):
+                        return seen
+            only = anchor.only
+            if only and not (text and only.size) and 1 < only.length < len(blocks):
+                return only
+        return None
+
+    def _recall(self, scope: str, last: int) -> _Seen | None:
+        for table in (self._later, self._openers):
+            if seen := table.get((scope, last)):
+                table.move_to_end((scope, last))
+                return seen
+        return None
+
+    def _file(self, turn: Turn, scope: str, blocks: Sequence[int], text: bytes, earlier: _Seen | None) -> _Seen:
+        start = (len(blocks) - 1) * BLOCK_BYTES
+        rest, block = text[start : start + BLOCK_BYTES], blocks[-2] if len(blocks) > 1 else ROOT
+        digest, before = xxh3_64_intdigest(rest) if rest else blocks[-1], earlier.last if earlier else None
+        seen = _Seen(turn, scope, len(blocks), blocks[0], block, blocks[-1], len(rest), digest, before)
+        if earlier:
+            earlier.continued += 1
+            if earlier.before is not None:  # two prompts a session are enough to tell an edit
+                self._forget(earlier.scope, earlier.before)
+        anchors = self._anchors.setdefault(scope, {})
+        if anchor := anchors.get(block):
+            anchor.only = None
+        else:
+            anchor = anchors[block] = _Anchor(start, seen)
+        alike = anchor.by_size[seen.size] = anchor.by_size.pop(seen.size, {})
+        table = self._later if turn.turn else self._openers
+        alike[digest] = table[scope, seen.last] = self._latest[turn.session] = seen
+        if len(table) > self._capacity:
+            self._forget(*next(iter(table)))
+        return seen
+
+    def _forget(self, scope: str, last: int) -> None:
+        if not (seen := self._later.pop((scope, last), None) or self._openers.pop((scope, last), None)):
+            return
+        if self._latest.get(seen.turn.session) is seen:
+            del self._latest[seen.turn.session]
+        anchors = self._anchors.get(scope, {})
+        # Two models' prompts of one block may have the same text, and then the newer has taken this place.
+        if (anchor := anchors.get(seen.anchor)) and anchor.by_size.get(seen.size, {}).get(seen.digest) is seen:
+            del anchor.by_size[seen.size][seen.digest]
+            if not anchor.by_size[seen.size]:
+                del anchor.by_size[seen.size]
+            if not anchor.by_size:
+                del anchors[seen.anchor]
+            if not anchors:
+                del self._anchors[scope]
+
+
+def _id(*parts: Hashable) -> str:
+    return xxh3_64_hexdigest(repr(parts).encode())
