@@ -19,6 +19,8 @@ class Replica:
         self.name = name
         self.models: frozenset[str] = frozenset()
         self.kv_tokens: int | None = None
+        self.host_tokens = 0  # of the host's cache tier, which copies the GPU's too; set before `update`
+        self.reload_s = 0.0  # to load one token from it
         self.max_model_len: int | None = None
         self.usable = True
         self.draining = False
@@ -66,7 +68,8 @@ class Replica:
     ) -> None:
         before = self.models
         self.models, self.kv_tokens, self.max_model_len = frozenset(models), kv_tokens, max_model_len
-        self.prefixes.capacity = CACHE_SHARE * (kv_tokens or ASSUMED_CACHE) if prefix_caching else 0
+        room = max(kv_tokens or ASSUMED_CACHE, self.host_tokens)
+        self.prefixes.capacity = CACHE_SHARE * room if prefix_caching else 0
         if self.models != before:
             self._on_models()
 

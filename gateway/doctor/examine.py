@@ -7,6 +7,7 @@ import httpx
 
 from gateway.doctor.findings import Examined, Finding
 from gateway.doctor.generation import check_full_context, check_streaming
+from gateway.doctor.offloading import check_offloading
 from gateway.fleet.backend import Backend
 from gateway.fleet.probe import Prober, ProbeResult
 from gateway.fleet.scrape import context_limit, read_models, read_page
@@ -39,6 +40,7 @@ async def examine(backend: Backend, wanted: Wanted) -> Examined:
         server.findings.append(Finding("fail", "health", f"/health gave {health}", change))
     server.page = read_page(metrics.body if metrics.status == 200 else b"")
     server.findings += [_check_context(server), _check_metrics(server, metrics), *_check_cache(server)]
+    server.findings += check_offloading(server)
     server.findings += [finding async for finding in _check_generation(server, backend, wanted)]
     return server
 

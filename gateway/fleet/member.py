@@ -8,6 +8,7 @@ import msgspec
 from gateway.core.replica import Replica
 from gateway.fleet.backend import Backend
 from gateway.fleet.health import Health, Liveness
+from gateway.fleet.offloading import host_tier
 from gateway.fleet.scrape import Card, Scrape, context_limit
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class Member:
         self.page = page
         if page.kv_tokens:
             self.kv_tokens = int(page.kv_tokens)
+            self.replica.host_tokens, self.replica.reload_s, _ = host_tier(page)
             self._describe()
 
     def announce(self) -> None:
@@ -96,7 +98,7 @@ class Member:
             kv_usage=page.kv_usage,
             kv_tokens=self.kv_tokens,
             max_model_len=context_limit(self.cards),
-            cache_hit_rate=(page.cache_hits or 0.0) / page.cache_queries if page.cache_queries else None,
+            cache_hit_rate=page.cached_tokens / page.cache_queries if page.cache_queries else None,
         )
 
     def _describe(self) -> None:

@@ -37,6 +37,12 @@ SERIES = {
     "vllm:gpu_prefix_cache_queries_total": "cache_queries",
     "vllm:prefix_cache_hits_total": "cache_hits",
     "vllm:gpu_prefix_cache_hits_total": "cache_hits",
+    "vllm:external_prefix_cache_hits_total": "host_hits",
+    "vllm:kv_offload_config_info": "kv_host_tokens",
+    "vllm:kv_offload_load_bytes_total": "load_bytes",
+    "vllm:kv_offload_load_time_total": "load_s",
+    "vllm:kv_offload_store_bytes_total": "store_bytes",
+    "vllm:request_success_total": "requests",
     "vllm:iteration_tokens_total_count": "steps",
     "sglang:realtime_tokens_total": "steps",
     "llamacpp:n_decode_total": "steps",
@@ -58,6 +64,12 @@ class Scrape:
     generation_tokens: float | None = None
     cache_queries: float | None = None
     cache_hits: float | None = None
+    host_hits: float | None = None
+    kv_host_tokens: float | None = None
+    load_bytes: float | None = None
+    load_s: float | None = None
+    store_bytes: float | None = None
+    requests: float | None = None
     steps: float | None = None
     cache_config: dict[str, str] = field(default_factory=dict)
     ranks: dict[int, "Scrape"] = field(default_factory=dict)  # a server's data-parallel engines
@@ -65,6 +77,21 @@ class Scrape:
     @property
     def has_load(self) -> bool:
         return self.running is not None or self.waiting is not None
+
+    @property
+    def cached_tokens(self) -> float:
+        return (self.cache_hits or 0.0) + (self.host_hits or 0.0)
+
+    @property
+    def computed_tokens(self) -> float:
+        return (self.prompt_tokens or 0.0) - self.cached_tokens
+
+    @property
+    def offload_gib(self) -> float:
+        """Each engine has a tier of the stated size. Other backends ignore that size."""
+        if self.cache_config.get("kv_offloading_backend") != "native":
+            return 0.0
+        return (_number(self.cache_config.get("kv_offloading_size", "")) or 0.0) * (len(self.ranks) or 1)
 
     @property
     def progress(self) -> tuple[float | None, ...]:
@@ -80,6 +107,8 @@ def read_page(body: bytes) -> Scrape:
         if name == b"vllm:cache_config_info":
             cache_config = dict(_LABEL.findall(labels.decode(errors="replace")))
             value = _kv_tokens(cache_config)
+        elif name == b"vllm:kv_offload_config_info":
+            value = _number(dict(_LABEL.findall(labels.decode(errors="replace"))).get("cpu_kv_cache_size_tokens", ""))
         else:
             value = _number(text)
         if value is not None:

@@ -20,7 +20,7 @@ AS_IN_VLLM = "As in vLLM.  [default: the profile's]"
 
 
 @click.command()
-@click.argument("profiles", metavar="PROFILE[:REPLICAS][@SPEED]...", nargs=-1, required=True)
+@click.argument("profiles", metavar="PROFILE[:REPLICAS][@SPEED][+HOSTGiB]...", nargs=-1, required=True)
 @click.option("--replicas", type=click.IntRange(1, MOST_REPLICAS), default=1, help="How many of each.  [default: 1]")
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option(
@@ -39,7 +39,8 @@ def command(
 ) -> None:
     """Serve simulated vLLM replicas over HTTP, and print their URLs.
 
-    PROFILE is llama-8b-h100, qwen-27b-h100 or a file from `weir fit`.
+    PROFILE is llama-8b-h100, qwen-27b-h100 or a file from `weir fit`. An ending such as +128GiB
+    turns on KV offloading, as vLLM's --kv-offloading-size does.
     """
     fleet = [spec.with_flags(**flags) for spec in parse_fleet(profiles)] * replicas
     if port + len(fleet) - 1 > LAST_PORT:

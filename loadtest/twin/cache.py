@@ -3,7 +3,41 @@
 from collections import OrderedDict
 
 from loadtest.twin.profile import Profile
-from loadtest.twin.sequence import Sequence
+from loadtest.twin.sequence import Blocks, Sequence
+
+
+class HostCache:
+    """vLLM's native offloading: a copy of every prompt, whether or not the GPU still has it, and of no answer."""
+
+    def __init__(self, capacity: int) -> None:
+        self.stored = 0  # tokens ever copied in
+        self._free = capacity
+        self._held: OrderedDict[int | object, int] = OrderedDict()  # least recently used first, a tail before its head
+
+    def reach(self, sequence: Sequence, found: int) -> int:
+        """How far the prompt is cached, given that the GPU has its first `found` tokens."""
+        edge = 0
+        for key, size in sequence.blocks:
+            if edge + size > found and key not in self._held:
+                return max(edge, found)
+            edge += size
+        return max(edge + self._held.get(sequence, 0), found)
+
+    def store(self, sequence: Sequence) -> None:
+        held, blocks = self._held, sequence.blocks
+        self._put(sequence, sequence.prompt - sum(size for _, size in blocks))
+        for key, size in reversed(blocks):
+            self._put(key, size)
+        while self._free < 0:
+            self._free += held.popitem(last=False)[1]
+
+    def _put(self, key: object, tokens: int) -> None:
+        if key in self._held:
+            self._held.move_to_end(key)
+        elif tokens:
+            self._held[key] = tokens
+            self._free -= tokens
+            self.stored += tokens
 
 
 class KvCache:
@@ -13,6 +47,7 @@ class KvCache:
         self.capacity = profile.kv_tokens
         self.used = 0  # by running sequences; the scheduler adds what they decode
         self.peak = 0
+        self.host = HostCache(profile.host_tokens) if profile.host_tokens else None
         self._overhead = profile.sequence_overhead
         self._granule = profile.block_tokens
         self._reuse = profile.prefix_caching
@@ -33,7 +68,9 @@ class KvCache:
             return False
         self._evict()
         found = min(max(self._found(sequence), sequence.warm), length - 1)  # the last token is always recomputed
-        sequence.length, sequence.computed, sequence.warm = length, found - found % self._granule, 0
+        reach = min(self.host.reach(sequence, found), length - 1) if self.host else found
+        sequence.length, sequence.computed, sequence.warm = length, reach - reach % self._granule, 0
+        sequence.loaded = sequence.computed - (found - found % self._granule)
         for key, _ in blocks:
             users[key] = users.get(key, 0) + 1
             self._idle_tokens -= self._idle.pop(key, 0)
@@ -45,6 +82,10 @@ class KvCache:
         self._evict()
         return self._found(sequence)
 
+    def offload(self, sequence: Sequence) -> None:
+        if self.host and sequence.computed >= sequence.prompt:
+            self.host.store(sequence)
+
     def release(self, sequence: Sequence, *, returning: bool = False) -> None:
         """Free a sequence, its tail before its head. Only what was computed can be found again."""
         self._evict()
@@ -52,8 +93,10 @@ class KvCache:
         blocks = sequence.blocks if self._reuse else ()
         edge = sum(size for _, size in blocks)
         self.used -= sequence.length - edge + self._overhead
-        # Nobody else can use a tail, but it pushes older blocks out.
-        if self._reuse and (returning or self._idle):
+        self.offload(sequence)
+        if self._reuse and sequence.sequel and not returning:
+            self._keep_answer(sequence.sequel, edge, sequence.computed)
+        elif self._reuse and (returning or self._idle):  # nobody else can use this tail, but it pushes older blocks out
             self._keep(sequence if returning else object(), sequence.computed - edge)
         for key, size in reversed(blocks):
             edge -= size
@@ -71,6 +114,19 @@ class KvCache:
             if held < size:
                 return found
         return found + self._idle.get(sequence, 0)
+
+    def _keep_answer(self, sequel: Blocks, start: int, end: int) -> None:
+        """File the tokens from `start` to `end` under the blocks by which the next turn will look for them."""
+        edge = sum(size for _, size in sequel)
+        self._keep(object(), end - max(edge, start))
+        for key, size in reversed(sequel):
+            if edge <= start:
+                return
+            edge -= size
+            if edge < end and key not in self._users:
+                before = self._idle.pop(key, 0)
+                self._idle_tokens -= before
+                self._keep(key, max(min(size, end - edge), before))
 
     def _keep(self, key: object, tokens: int) -> None:
         if tokens > 0:

@@ -24,9 +24,11 @@ class Engine:
         self._speed = speed
         self._on_gpu: Batch | None = None
         self._turn = inf  # when the loop next schedules
+        self._stalled = False  # it has nothing to do until a load ends
         self._gpu_free = -inf
         self._queued: set[Sequence] = set()  # without a first output yet
         self._queued_tokens = 0
+        self.set_speed(speed)
 
     @property
     def full(self) -> bool:
@@ -44,13 +46,14 @@ class Engine:
 
     def set_speed(self, speed: float) -> None:
         self._speed = self._api.speed = speed
+        self.scheduler.reload_s = self.profile.reload_s / speed
 
     def add(self, sequence: Sequence, now: float) -> None:
         self._queued.add(sequence)
         self._queued_tokens += sequence.prompt
         self._api.receive(sequence, now)
-        if self._turn == inf:
-            self._turn = self._api.wake_engine()
+        if self._turn == inf or self._stalled:
+            self._turn = min(self._turn, self._api.wake_engine())
 
     def abort(self, sequence: Sequence) -> None:
         """Batches already scheduled may still name it."""
@@ -110,14 +113,15 @@ class Engine:
         now = self._turn
         self._api.hand_over(self.scheduler.waiting, now)
         previous, previous_end = self._on_gpu, self._gpu_free
-        self._on_gpu = batch = self.scheduler.schedule()
+        self._on_gpu = batch = self.scheduler.schedule(now)
+        self._stalled = not (batch or previous) and bool(self.scheduler.loading)
         if batch:
             self._turn = self._launch(batch, now)
         if previous:
             self._turn = max(self._turn, previous_end)
             self._api.publish(previous, self._turn)
         elif not batch:
-            self._turn = self._api.wake_engine()
+            self._turn = min(self._api.wake_engine(), self.scheduler.next_loaded)
 
     def _launch(self, batch: Batch, now: float) -> float:
         """Queue a step on the GPU, and say when the host is done with it."""

@@ -67,6 +67,7 @@ class Gateways:
         profile = replica.engine.profile
         for dispatcher in self.dispatchers:
             view = dispatcher.add_replica(replica.name, [self._model])
+            view.host_tokens, view.reload_s = profile.host_tokens, replica.engine.scheduler.reload_s
             view.update(view.models, profile.kv_tokens, profile.context_limit, profile.prefix_caching)
 
     def remove(self, replica: SimReplica) -> None:

@@ -7,9 +7,11 @@ from typing import Annotated
 import msgspec
 
 from gateway.core.errors import InputError
+from gateway.fleet.offloading import GIB, LOAD_BYTES_PER_S
 
 PROFILE_VERSION = 1
 MOST_WINDOW = 4096
+MOST_HOST_GIB = 65536
 BUILT_IN = ("llama-8b-h100", "qwen-27b-h100")
 
 Cost = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -60,10 +62,24 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     max_num_queued_tokens: Count | None = None
     cache_aware_admission_window: Annotated[int, msgspec.Meta(ge=0, le=MOST_WINDOW)] = 0
     cache_aware_admission_threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.5
+    kv_bytes_per_token: Count | None = None
+    kv_offloading_size: Annotated[float, msgspec.Meta(ge=0, le=MOST_HOST_GIB)] = 0.0  # GiB
+    kv_load_bytes_per_s: Annotated[float, msgspec.Meta(ge=1e6, le=1e15)] = LOAD_BYTES_PER_S
 
     def __post_init__(self) -> None:
         if self.context_limit < 2:
             raise InputError("kv_tokens and max_model_len leave no room for a request")
+        if self.kv_offloading_size and not self.kv_bytes_per_token:
+            raise InputError(f"offloading needs kv_bytes_per_token in the profile of {self.name}")
+
+    @property
+    def host_tokens(self) -> int:
+        return int(self.kv_offloading_size * GIB / (self.kv_bytes_per_token or 1)) if self.prefix_caching else 0
+
+    @property
+    def reload_s(self) -> float:
+        """To load one token from the host."""
+        return (self.kv_bytes_per_token or 0) / self.kv_load_bytes_per_s if self.host_tokens else 0.0
 
     @property
     def sequence_overhead(self) -> int:
@@ -75,10 +91,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return min(self.max_model_len, self.kv_tokens - self.sequence_overhead)
 
     def to_json(self) -> bytes:
-        """Admission settings are left out unless used, since an older weir refuses a field that it does not know."""
+        """The later fields are left out unless used, since an older weir refuses a field that it does not know."""
         fields = msgspec.to_builtins(self)
         for field in msgspec.structs.fields(self):
-            if field.name.startswith(("max_num_queued", "cache_aware")) and fields[field.name] == field.default:
+            if field.name.startswith(("max_num_queued", "cache_aware", "kv_")) and fields[field.name] == field.default:
                 del fields[field.name]
         return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
 

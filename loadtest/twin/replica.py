@@ -37,7 +37,7 @@ class SimReplica:
     @property
     def load(self) -> Load:
         scheduler = self.engine.scheduler
-        return Load(scheduler.running, len(scheduler.waiting), self.engine.kv_usage)
+        return Load(scheduler.running, scheduler.queued, self.engine.kv_usage)
 
     def send(self, call: SimCall) -> None:
         self._rouse()

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count, islice
+from math import inf
 
 from loadtest.twin.cache import KvCache
 from loadtest.twin.profile import Profile
@@ -14,17 +15,25 @@ from loadtest.twin.sequence import Batch, Sequence
 class Counters:
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    host_tokens: int = 0  # of the cached ones
+    loaded_tokens: int = 0  # those, and what preempted sequences loaded
+    load_s: float = 0.0
     generation_tokens: int = 0
     preemptions: int = 0
 
 
 class Scheduler:
-    """Running sequences go first and in order of admission, so at most one, the newest, is still in prefill."""
+    """Running sequences go first and in order of admission, so at most one, the newest, is still in prefill.
+
+    A sequence that loads from the host holds its room meanwhile, and holds up no step. Loads go one at a time.
+    """
 
     def __init__(self, profile: Profile) -> None:
         self.cache = KvCache(profile)
         self.counters = Counters()
         self.waiting: deque[Sequence] = deque()
+        self.loading: dict[Sequence, float] = {}  # to when its load ends, the earliest first
+        self.reload_s = profile.reload_s
         self.decoding: dict[Sequence, int] = {}  # to the step of its last token
         self.streams = 0  # of those, how many are streamed
         self._context = 0  # tokens that the decoding sequences hold
@@ -43,13 +52,21 @@ class Scheduler:
         return len(self.decoding) + (self._prefilling is not None)
 
     @property
+    def queued(self) -> int:
+        return len(self.waiting) + len(self.loading)
+
+    @property
+    def next_loaded(self) -> float:
+        return next(iter(self.loading.values()), inf)
+
+    @property
     def context(self) -> int:
         """What decoding reads, and on top the longest sequence's lead over the mean, since the kernel waits for it."""
         return self._context + self._longest - self._context // len(self.decoding) if self.decoding else 0
 
-    def schedule(self) -> Batch | None:
+    def schedule(self, now: float = 0.0) -> Batch | None:
         """The next step, or None if there is no work."""
-        if not (self.decoding or self._prefilling or self.waiting):
+        if not (self.decoding or self._prefilling or self.waiting or self.loading):
             return None
         paused = []
         while len(self.decoding) > self.cache.free:
@@ -59,16 +76,16 @@ class Scheduler:
         if self._window and not paused and len(self.waiting) > 1 and self.cache.used >= self._crowded:
             self._put_cached_first()
         while batch.decodes + batch.prefill < self._budget:
-            sequence = self._prefilling or (None if paused else self._admit())
+            sequence = self._prefilling or (None if paused else self._admit(now))
             if sequence is None:
                 break
             self._prefill(sequence, batch)
         self._finish(batch)
-        return batch
+        return None if self.loading and not (batch.decodes or batch.prefill or paused) else batch
 
     def plain_steps(self) -> int:
         """How many coming steps are sure to do nothing but decode, if no request arrives."""
-        if self.waiting or self._prefilling or not self.decoding:
+        if self.waiting or self.loading or self._prefilling or not self.decoding:
             return 0
         return min(self._endings[0][0] - self._step - 1, self.cache.free // len(self.decoding))
 
@@ -83,6 +100,8 @@ class Scheduler:
     def abort(self, sequence: Sequence) -> None:
         if sequence in self.decoding or sequence is self._prefilling:
             self._stop(sequence)
+        elif self.loading.pop(sequence, None) is not None:
+            self.cache.release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -94,15 +113,27 @@ class Scheduler:
         for place, best in zip(fresh, ranked, strict=True):
             waiting[place[0]] = best[2]
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.decoding) >= self._seats or not self.cache.admit(self.waiting[0]):
+    def _admit(self, now: float) -> Sequence | None:
+        if len(self.decoding) >= self._seats:
             return None
-        sequence = self.waiting.popleft()
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
-            self.counters.prompt_tokens += sequence.prompt
-            self.counters.cached_tokens += sequence.cached
-        return sequence
+        if self.loading and self.next_loaded <= now:
+            sequence = next(iter(self.loading))
+            del self.loading[sequence]
+            return sequence
+        while self.waiting and self.cache.admit(self.waiting[0]):
+            sequence = self.waiting.popleft()
+            if sequence.cached is None:
+                sequence.cached = sequence.computed
+                self.counters.prompt_tokens += sequence.prompt
+                self.counters.cached_tokens += sequence.cached
+                self.counters.host_tokens += sequence.loaded
+            if not sequence.loaded:
+                return sequence
+            seconds = sequence.loaded * self.reload_s
+            self.loading[sequence] = max([now, *self.loading.values()]) + seconds
+            self.counters.loaded_tokens += sequence.loaded
+            self.counters.load_s += seconds
+        return None
 
     def _prefill(self, sequence: Sequence, batch: Batch) -> None:
         chunk = min(sequence.length - sequence.computed, self._budget - batch.decodes - batch.prefill)
@@ -113,6 +144,7 @@ class Scheduler:
             self._prefilling = sequence
             return
         self._prefilling = None
+        self.cache.offload(sequence)
         sequence.made += 1
         sequence.since = self._step
         self.counters.generation_tokens += 1

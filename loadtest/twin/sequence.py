@@ -25,8 +25,10 @@ class Sequence:
     stream: bool = True
     owner: Any = None  # the driver's handle
     warm: int = 0  # prompt tokens known to be cached, when a recorded request is replayed without its history
+    sequel: Blocks | None = None  # of a later prompt that repeats this one and its answer; it may run on beyond them
 
     cached: int | None = None  # prompt tokens found in the cache when it was first admitted
+    loaded: int = 0  # tokens that came from the host at its last admission
     aborted: bool = False
     made: int = 0  # output tokens, as of step `since`
     length: int = 0  # tokens it holds in the cache, as of step `since`

@@ -40,19 +40,40 @@ class EngineMetrics(Collector):
         counters = scheduler.counters
         for kind, name, value in (
             (GaugeMetricFamily, "num_requests_running", scheduler.running),
-            (GaugeMetricFamily, "num_requests_waiting", len(scheduler.waiting)),
+            (GaugeMetricFamily, "num_requests_waiting", scheduler.queued),
             (GaugeMetricFamily, "kv_cache_usage_perc", self._engine.kv_usage),
             (CounterMetricFamily, "prompt_tokens", counters.prompt_tokens),
             (CounterMetricFamily, "prompt_tokens_cached", counters.cached_tokens),
             (CounterMetricFamily, "generation_tokens", counters.generation_tokens),
             (CounterMetricFamily, "prefix_cache_queries", counters.prompt_tokens),
-            (CounterMetricFamily, "prefix_cache_hits", counters.cached_tokens),
+            (CounterMetricFamily, "prefix_cache_hits", counters.cached_tokens - counters.host_tokens),
+            (CounterMetricFamily, "external_prefix_cache_hits", counters.host_tokens),
             (CounterMetricFamily, "num_preemptions", counters.preemptions),
+            *((CounterMetricFamily, name, value) for name, value in self._transfers().items()),
         ):
             family = kind(f"vllm:{name}", "Simulated.", labels=LABELS)
             family.add_metric(self._labels, value)
             yield family
+        yield self._sources()
         yield self._cache_config()
+
+    def _transfers(self) -> dict[str, float]:
+        scheduler, size = self._engine.scheduler, self._engine.profile.kv_bytes_per_token or 0
+        if not scheduler.cache.host:
+            return {}
+        return {
+            "kv_offload_load_bytes": scheduler.counters.loaded_tokens * size,
+            "kv_offload_load_time": scheduler.counters.load_s,
+            "kv_offload_store_bytes": scheduler.cache.host.stored * size,
+        }
+
+    def _sources(self) -> Metric:
+        counters = self._engine.scheduler.counters
+        family = CounterMetricFamily("vllm:prompt_tokens_by_source", "Simulated.", labels=(*LABELS, "source"))
+        family.add_metric((*self._labels, "local_compute"), counters.prompt_tokens - counters.cached_tokens)
+        family.add_metric((*self._labels, "local_cache_hit"), counters.cached_tokens - counters.host_tokens)
+        family.add_metric((*self._labels, "external_kv_transfer"), counters.host_tokens)
+        return family
 
     def _cache_config(self) -> Metric:
         profile = self._engine.profile
@@ -62,6 +83,8 @@ class EngineMetrics(Collector):
             "enable_prefix_caching": profile.prefix_caching,
             "engine": 0,
             "kv_cache_size_tokens": profile.kv_tokens,
+            "kv_offloading_backend": "native",
+            "kv_offloading_size": profile.kv_offloading_size or None,
             "num_gpu_blocks": profile.kv_tokens // profile.block_tokens,
         }
         family = GaugeMetricFamily("vllm:cache_config_info", "Simulated.", labels=list(config))
