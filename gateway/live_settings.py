@@ -1,6 +1,7 @@
 """The one owner of a serving dispatcher's settings. A reload and an experiment both ask it for a change."""
 
 from gateway.core.dispatcher import Dispatcher
+from gateway.core.durations import format_wait
 from gateway.core.settings import Settings
 from gateway.experiment.switchback.plan import ARM_SETTINGS, Arm
 
@@ -20,7 +21,9 @@ class LiveSettings:
         self.reason = reason
 
     def describe(self) -> dict[str, object]:
-        return {name: getattr(self._dispatcher.settings, name) for name in ARM_SETTINGS} | {"reason": self.reason}
+        settings = self._dispatcher.settings
+        plain = {name: getattr(settings, name) for name in ARM_SETTINGS}
+        return plain | {"session_wait": format_wait(settings.session_wait), "reason": self.reason}
 
     def _enforce(self, configured: Settings, arm: Arm | None) -> None:
         settings = arm.over(configured) if arm else configured

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from gateway.core.durations import parse_duration
+from gateway.core.durations import format_wait, parse_duration, parse_wait
 from gateway.core.errors import InputError
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
@@ -62,6 +62,12 @@ admission_options = together(  # named as in Settings
         "--queue-timeout",
         type=DURATION,
         help="Longest wait at the gateway.  [default: the TTFT or E2E limit, else 30s]",
+    ),
+    click.option(
+        "--session-wait",
+        type=Parsed("duration", parse_wait),
+        help="Longest wait of an agent's session for room in the cache, or unlimited.  "
+        f"[default: {format_wait(_DEFAULT.session_wait)}]",
     ),
     click.option(
         "--shedding",

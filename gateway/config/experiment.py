@@ -3,10 +3,10 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 
-from gateway.config.values import ConfigSection, Duration, Name, PolicyName, Timeout
-from gateway.core.durations import format_duration
+from gateway.config.values import ConfigSection, Duration, Name, PolicyName, Timeout, Wait
+from gateway.core.durations import format_duration, format_wait
 from gateway.core.settings import Shedding
 from gateway.experiment.switchback.plan import Arm, Metric, Plan
 
@@ -31,6 +31,7 @@ class ArmSpec(ConfigSection):
     max_inflight: int | None = Field(None, ge=1, le=10**9)
     max_queue: int | None = Field(None, ge=0, le=10**9)
     queue_timeout: Duration | None = None
+    session_wait: Annotated[Wait, PlainSerializer(format_wait)] | None = None
 
 
 ArmEntry = Annotated[ArmSpec, BeforeValidator(_arm_from_text)]

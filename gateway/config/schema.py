@@ -23,6 +23,7 @@ from gateway.config.values import (
     Size,
     SloLimits,
     Timeout,
+    Wait,
 )
 from gateway.core.errors import InputError, suggestion
 from gateway.core.settings import ServiceClass, Settings, Shedding
@@ -123,6 +124,7 @@ class Config(ConfigSection):
     max_inflight: Count = _SETTINGS.max_inflight
     max_queue: int = Field(_SETTINGS.max_queue, ge=0)
     queue_timeout: Duration | None = None
+    session_wait: Wait = _SETTINGS.session_wait
     models: dict[Name, ModelConfig] = Field(default_factory=dict)
     classes: dict[Name, ClassConfig] = Field(default_factory=dict)
     experiment: ExperimentSpec | None = None
@@ -188,6 +190,7 @@ class Config(ConfigSection):
             max_queue=self.max_queue,
             max_queued_bytes=self.limits.max_queued_bytes,
             queue_timeout=self.queue_timeout,
+            session_wait=self.session_wait,
         )
 
     def proxy_limits(self) -> Limits:

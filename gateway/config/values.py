@@ -1,6 +1,7 @@
 """The kinds of value that configuration keys take. No message here repeats a secret."""
 
 import re
+from math import inf
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -15,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from gateway.core.durations import parse_duration
+from gateway.core.durations import UNLIMITED, parse_duration, parse_wait
 from gateway.core.errors import InputError, suggestion
 from gateway.core.slo import Slo
 from gateway.policies.loading import known_policy, load_policy
@@ -49,6 +50,10 @@ class ConfigSection(BaseModel):
 
 def _duration(value: object) -> float:
     return float(value) if isinstance(value, int | float) else parse_duration(str(value))
+
+
+def _wait(value: object) -> float:
+    return parse_wait(UNLIMITED if value == inf else str(value))
 
 
 def _slo(value: object) -> Slo:
@@ -102,6 +107,7 @@ OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else
 BlankIsUnset = BeforeValidator(lambda value: None if value == "" else value)
 
 Duration = Annotated[float, Field(ge=0), BeforeValidator(_duration)]
+Wait = Annotated[float, PlainValidator(_wait)]
 Timeout = Annotated[float, Field(gt=0), BeforeValidator(_duration)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]

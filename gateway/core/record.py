@@ -42,6 +42,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False, rename={"service_class": "c
     arm: str | None = None
     model: str | None = None
     tenant: str | None = None
+    session: str | None = None
     service_class: str | None = None
     simulated: bool = False
     slo: str | None = None  # the one that applied

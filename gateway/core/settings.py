@@ -34,6 +34,7 @@ class Settings:
     max_queue: int = 4096
     max_queued_bytes: int = 1 << 30
     queue_timeout: float | None = None  # None takes the request's TTFT or E2E limit, else 30 s
+    session_wait: float = 120.0  # the longest that a session waits for room in the cache; may be infinite
 
     def class_of(self, name: str | None) -> ServiceClass:
         return self.classes.get(name or "", _NO_CLASS)

@@ -18,7 +18,7 @@ from loadtest.studies.target import Target
 
 Command = Callable[..., Any]
 FROM_PYTHON = object()  # the context's `obj` when a program, and not a shell, runs a study
-DISPATCHER_FLAGS = ("policy", "max_inflight", "max_queue", "queue_timeout", "shedding")
+DISPATCHER_FLAGS = ("policy", "max_inflight", "max_queue", "queue_timeout", "session_wait", "shedding")
 ENDPOINT_FLAGS = ("model", "api_key", "extra_body", "api", "timeout_s", "max_tokens", "end_token", "max_model_len")
 api_key_option = click.option(
     "--api-key", metavar="KEY", envvar="WEIR_TARGET_API_KEY", show_envvar=True, help="The target's key."

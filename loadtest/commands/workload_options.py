@@ -66,6 +66,9 @@ _SOURCE = (
 _LOAD = (
     click.option("--rate", type=number("rps"), help="Open loop: requests a second."),
     click.option("--concurrency", type=click.IntRange(1, 100_000), metavar="N", help="Closed loop: clients."),
+    click.option("--agents", type=click.IntRange(1, 10_000), metavar="N", help="Closed loop: coding agents."),
+    click.option("--think-cap", "think_cap_s", type=DURATION, help="An agent's longest pause.  [default: none]"),
+    click.option("--scale", type=number("x", 0.001, 10), help="Multiply the agents' token counts, such as by 0.25."),
     click.option("--arrivals", type=click.Choice(PROCESSES), help="With --rate.  [default: the trace's, else poisson]"),
     click.option(
         "--gap-cv",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.core.durations import format_duration
+from gateway.core.durations import format_duration, format_wait
 from gateway.core.errors import InputError
 from gateway.core.settings import ServiceClass, Settings
 from gateway.policies.loading import BUILT_IN
@@ -73,6 +73,7 @@ def settings_as_config(settings: Settings) -> dict[str, Any]:
         "max_inflight": settings.max_inflight,
         "max_queue": settings.max_queue,
         "queue_timeout": _duration(settings.queue_timeout),
+        "session_wait": format_wait(settings.session_wait),
         "models": {name: {"slo": str(slo)} for name, slo in settings.model_slos.items()} or None,
         "classes": {name: _class_config(each) for name, each in settings.classes.items()} or None,
     }

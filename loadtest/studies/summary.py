@@ -89,10 +89,10 @@ def summarize(records: Sequence[Record], slo: Slo | Settings, window_s: float) -
         refused_share=ratio(outcomes["refused"], len(offered)),
         served_share=ratio(len(whole), len(offered)),
         retried=sum((record.client_attempts or 1) > 1 for record in records),
-        ttft_ms=_latency(record.ttft_ms for record in whole),
-        tpot_ms=_latency(record.tpot_ms for record in whole),
-        e2e_ms=_latency(record.e2e_ms for record in whole),
-        max_gap_ms=_latency(record.max_gap_ms for record in whole),
+        ttft_ms=latency(record.ttft_ms for record in whole),
+        tpot_ms=latency(record.tpot_ms for record in whole),
+        e2e_ms=latency(record.e2e_ms for record in whole),
+        max_gap_ms=latency(record.max_gap_ms for record in whole),
         good_input_tokens_per_s=ratio(sum(record.input_tokens or 0 for record in good), window_s),
         good_output_tokens_per_s=ratio(sum(record.output_tokens or 0 for record in good), window_s),
         output_tokens_per_s=output_rate(whole, 0.0, max(window_s, *map(end_s, whole), 0.0)),
@@ -133,7 +133,7 @@ def _tokens(record: Record) -> int:
     return (record.input_tokens or 0) + (record.output_tokens or 0)
 
 
-def _latency(values: Iterable[float | None]) -> Latency:
+def latency(values: Iterable[float | None]) -> Latency:
     ordered = sorted(value for value in values if value is not None)
     return Latency(*(round(percentile(ordered, percent), 3) for percent in (50, 95, 99))) if ordered else Latency()
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from math import inf
 
 from loadtest.twin.clock import Clock
+from loadtest.workload.agenda import Agenda
 from loadtest.workload.model import Arrival, Workload
 
 ROUND_TRIP_S = 0.001  # without it, refused clients of a closed loop would use up the workload in no time at all
@@ -18,9 +18,8 @@ class Clients:
         self._workload = workload
         self._clock = clock
         self._send = send
-        sessions = workload.sessions()
-        self._openers = (turns[0] for turns in sessions)
-        self._next_turn = {before: after for turns in sessions for before, after in pairwise(turns)}
+        self._openers = (index for index, request in enumerate(workload.requests) if request.follows is None)
+        self._agenda = Agenda(workload)
         self._sent = bytearray(len(workload.requests))
         self.due: dict[int, float] = {}  # requests that are scheduled and not yet sent
 
@@ -28,10 +27,11 @@ class Clients:
         for _ in range(min(self._workload.concurrency or 1, len(self._workload.requests))):
             self._open_session(0.0)
 
-    def ended(self, index: int, now: float) -> None:
-        if (turn := self._next_turn.get(index)) is not None:
+    def ended(self, index: int, now: float, *, served: bool = True) -> None:
+        turns, over = self._agenda.ended(index, served=served)
+        for turn in turns:
             self._schedule(turn, now + max(self._workload.requests[turn].think_s, ROUND_TRIP_S))
-        elif self._workload.concurrency:
+        if over and self._workload.concurrency:
             self._open_session(now + ROUND_TRIP_S)
 
     def unsent(self) -> list[Arrival]:

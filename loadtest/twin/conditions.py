@@ -15,6 +15,7 @@ class Conditions:
     chunk_tokens: int = 1  # in each event of a stream after the first
     size_noise: float = 0.03  # spread of a prompt's bytes per token
     speed_noise: float = 0.0  # spread of a replica's speed from run to run
+    named_sessions: bool = False  # agents name them, as Claude Code does; else the gateway goes by prefixes
     bypass: Workload | None = None  # sent straight to the replicas in turn, and left out of the records
     # False saves half the work for one gateway whose policy reads no prediction. Records then lack `max_gap_ms`.
     predicted: bool = True

@@ -10,13 +10,14 @@ from typing import cast
 from gateway.core.dispatcher import TICK, Dispatcher
 from gateway.core.policy import Predictor
 from gateway.core.request import Request, Usage
+from gateway.core.sessions import SessionName
 from gateway.core.settings import Settings
 from gateway.policies.loading import new_dispatcher
 from loadtest.twin.call import SimCall
 from loadtest.twin.clock import Clock
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.replica import SimReplica
-from loadtest.twin.sequence import Sequence, chain_blocks
+from loadtest.twin.sequence import Blocks, Sequence, chain_blocks
 from loadtest.workload.model import Arrival
 
 BYTES_PER_TOKEN = {"prose": 4.0, "cjk": 3.0, "code": 2.2, "dense": 1.4}  # of the kinds that a gateway tells apart
@@ -26,6 +27,21 @@ BYTES_PER_TOKEN = {"prose": 4.0, "cjk": 3.0, "code": 2.2, "dense": 1.4}  # of th
 def _kind_of_text(bytes_per_token: float) -> tuple[str, float]:
     """The nearest kind, and what is typical of it. The gateway never knows a prompt's own ratio."""
     return min(BYTES_PER_TOKEN.items(), key=lambda kind: abs(log(kind[1] / bytes_per_token)))
+
+
+def _with_answer(prompt: Blocks, arrival: Arrival) -> Blocks:
+    size = arrival.block_tokens
+    return prompt + chain_blocks(
+        arrival.answer_ids, size, size * len(arrival.answer_ids), prompt[-1][0] if prompt else 0
+    )
+
+
+def _name(session: str | None) -> SessionName | None:
+    """Claude Code names the main session beside a subagent."""
+    if session is None:
+        return None
+    main = session.partition("/")[0]
+    return SessionName(session, None if main == session else main)
 
 
 class NoPredictor:
@@ -86,11 +102,14 @@ class Gateways:
         prompt, output = max(1, arrival.input_tokens), max(1, arrival.output_tokens)
         shareable = chain_blocks(arrival.hash_ids, arrival.block_tokens, prompt)
         sequence = Sequence(prompt, output, shareable, arrival.stream)
+        if arrival.answer_ids:
+            sequence.sequel = _with_answer(shareable, arrival)
         blocks = [key for key, _ in sequence.blocks]
         rest = ceil(prompt / arrival.block_tokens) - len(blocks) if blocks else 0
         # Two blocks stand for whatever is its own, and are the same when its caller tries again.
         own = [hash((index, 0)), hash((index, 1))][:rest]
-        turn = dispatcher.sessions.identify(arrival.tenant, () if bypass else blocks + own)
+        name = _name(arrival.session) if self._conditions.named_sessions else None
+        turn = dispatcher.sessions.identify(arrival.tenant, () if bypass else blocks + own, name=name)
         blocks += islice(self._unshared, rest)  # the rest of the prompt takes room in the gateway's index too
         request = Request(
             arrived=self._clock.now,
@@ -106,6 +125,8 @@ class Gateways:
             tenant=arrival.tenant,
             session=turn.session,
             turn=turn.turn,
+            parent=turn.parent,
+            named=turn.named,
             service_class=arrival.service_class,
         )
         sequence.owner = call = SimCall(

@@ -7,9 +7,9 @@ from typing import Any
 Blocks = list[tuple[int, int]]  # the shareable head of a prompt: a key and a size in tokens for each block
 
 
-def chain_blocks(contents: Iterable[Hashable], block_tokens: int, prompt_tokens: int) -> Blocks:
-    """Key each block by all that comes before it too, so that equal keys mean an equal prefix."""
-    blocks, key = [], 0
+def chain_blocks(contents: Iterable[Hashable], block_tokens: int, prompt_tokens: int, key: int = 0) -> Blocks:
+    """Key each block by all that comes before it too, from `key` on, so that equal keys mean an equal prefix."""
+    blocks = []
     for start, content in zip(range(0, prompt_tokens, block_tokens), contents, strict=False):
         size = block_tokens if start + block_tokens <= prompt_tokens else prompt_tokens - start
         key = hash((key, content, size))

@@ -231,7 +231,7 @@ class Simulation:
         if call.dispatcher:
             del self._open[call.index]
             self._records.append(record)
-            self._clients.ended(call.index, now)
+            self._clients.ended(call.index, now, served=record.outcome == "ok")
             if self._misses:
                 self._misses.ended(call, record)
             for watch in self.on_record:

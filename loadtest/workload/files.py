@@ -10,6 +10,7 @@ from typing import TextIO
 from gateway.core.errors import InputError
 
 RECORDS_FILE = "requests.jsonl"
+_JSON = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 
 def locate(path: Path) -> Path:
@@ -20,6 +21,15 @@ def locate(path: Path) -> Path:
     if not file.is_file():
         raise InputError(f"{file} is not a regular file; it is read more than once, so save it first")
     return file
+
+
+def trace_files(path: Path) -> list[Path]:
+    """As `locate`, or the JSON files of a folder that is no run's."""
+    if path.is_dir() and not (path / RECORDS_FILE).exists():
+        named = (file for file in path.iterdir() if file.name.lower().endswith(_JSON) and file.name[0] != ".")
+        if files := sorted(filter(Path.is_file, named)):
+            return files
+    return [locate(path)]
 
 
 @contextmanager

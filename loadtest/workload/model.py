@@ -23,7 +23,7 @@ class Arrival(msgspec.Struct, frozen=True, gc=False):
     arrival_s: float
     input_tokens: int
     output_tokens: int
-    hash_ids: tuple[int, ...] = ()  # equal leading ids mean a shared prefix; the last block may be partial
+    hash_ids: Sequence[int] = ()  # equal leading ids mean a shared prefix; the last block may be partial
     block_tokens: int = 512
     stream: bool = True
     service_class: str | None = None
@@ -34,6 +34,15 @@ class Arrival(msgspec.Struct, frozen=True, gc=False):
     # Only the twin reads these two.
     bytes_per_token: float = 4.0  # of the prompt: English 4, Chinese 3, base64 1.4
     silent_tokens: int = 0  # the answer's last, which a tool parser holds back until it ends; never its first
+    # Of an agent's turn.
+    session: str | None = None  # a subagent's is its parent's, a slash and a number
+    joins: tuple[int, ...] = ()  # indices of subagents' last turns, which it waits for as for `follows`
+    answer_ids: Sequence[int] = ()  # the blocks after `hash_ids` that its answer completes
+
+    @property
+    def recorded_ids(self) -> list[int] | None:
+        """An agent's would fill the memory, and its `session` says what it repeats."""
+        return None if self.session else list(self.hash_ids) or None
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,12 @@ import msgspec
 
 from gateway.core.errors import InputError
 from loadtest.workload import synthetic
+from loadtest.workload.agents import AgentWorkload
 from loadtest.workload.arrivals import Arrivals, lay_out
-from loadtest.workload.files import locate
+from loadtest.workload.files import trace_files
 from loadtest.workload.formats import ReadOptions
 from loadtest.workload.model import MAX_REQUESTS, Arrival, TooManyRequestsError, Workload
+from loadtest.workload.published import holds_sessions, read_published
 from loadtest.workload.trace import TraceSlice, has_times, read_trace
 
 DEFAULT_DURATION_S = 60.0
@@ -41,6 +43,9 @@ class WorkloadSpec:
     prefix_reuse: bool = True
     no_stream: bool = False
     retries: int = 0
+    agents: int | None = None
+    think_cap_s: float | None = None
+    scale: float = 1.0  # of the agents' token counts
     reading: ReadOptions = field(default_factory=ReadOptions)
 
     @property
@@ -49,6 +54,8 @@ class WorkloadSpec:
 
     @property
     def description(self) -> str:
+        if self.agents:
+            return f"{self.label} with {self.agents} agent{'s' * (self.agents > 1)}{self.callers}"
         load = f"{self.rate:g} requests/s" if self.rate else f"speed {self.speed:g}"
         return f"{self.label} at {f'concurrency {self.concurrency}' if self.concurrency else load}{self.callers}"
 
@@ -60,6 +67,10 @@ class WorkloadSpec:
         return f" ({', '.join(traits)})" if traits else ""
 
     @property
+    def only_for_agents(self) -> bool:
+        return self.trace is not None and holds_sessions(self.trace)
+
+    @property
     def timed(self) -> bool:
         """Whether the arrivals are a trace's own."""
         return self.trace is not None and not self.arrivals and has_times(self.trace, self.reading)
@@ -67,11 +78,18 @@ class WorkloadSpec:
     def manifest(self) -> dict[str, Any]:
         described = asdict(self)
         if self.trace:
-            with locate(self.trace).open("rb") as file:
-                described.update(trace=str(self.trace), trace_sha256=hashlib.file_digest(file, "sha256").hexdigest())
+            digest = hashlib.sha256()
+            for path in trace_files(self.trace):
+                with path.open("rb") as file:
+                    hashlib.file_digest(file, lambda: digest)
+            described.update(trace=str(self.trace), trace_sha256=digest.hexdigest())
         return described
 
     def build(self, seed: int = 0) -> Workload:
+        if self.agents:
+            return self._for_agents(seed)
+        if self.only_for_agents:
+            raise InputError(f"{self.label} holds agents' sessions: give --agents N")
         if not (self.rate or self.concurrency or self.timed):
             why = "has no times of its own" if self.trace and not self.arrivals else "needs a load"
             raise InputError(f"{self.label} {why}: give --rate or --concurrency")
@@ -82,6 +100,23 @@ class WorkloadSpec:
         if self.no_stream:
             workload = _with_each(workload, stream=False)
         return replace(workload, retries=self.retries)
+
+    def _for_agents(self, seed: int) -> AgentWorkload:
+        assert self.trace
+        cap_s = inf if self.think_cap_s is None else self.think_cap_s
+        scripts = [script.scaled(self.scale, self.speed, cap_s) for script in read_published(self.trace)]
+        random.Random(seed).shuffle(scripts)
+        return AgentWorkload(
+            [],
+            self.duration_s or inf,
+            self.agents,
+            retries=self.retries,
+            scripts=scripts,
+            limit=self.limit,
+            shared_prefix=self.shared_prefix or None,
+            prefix_reuse=self.prefix_reuse,
+            no_stream=self.no_stream,
+        ).within(None)
 
     def _from_trace(self, path: Path, rng: random.Random) -> Workload:
         trace = read_trace(path, self.slice, self.reading)

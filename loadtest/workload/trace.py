@@ -1,7 +1,7 @@
 """A slice of a trace file, read in memory that grows with the slice and not with the file."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
@@ -172,7 +172,7 @@ def _align(requests: list[Arrival]) -> None:
     A gateway estimates `block_tokens` anew for each request, but a shared block must have one length to be shared.
     """
     first = requests[0].arrival_s
-    sizes: dict[tuple[int, ...], int] = {}
+    sizes: dict[Sequence[int], int] = {}
     for index, request in enumerate(requests):
         size = sizes.setdefault(request.hash_ids[:1], request.block_tokens)
         requests[index] = replace(request, arrival_s=round(request.arrival_s - first, 6), block_tokens=size)

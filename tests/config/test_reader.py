@@ -122,7 +122,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ("max_inflight: 0", "max_inflight: must be greater than or equal to 1"),
         ("max_inflight: many", "max_inflight: write a whole number"),
         ("stall_timeout: 0s", "stall_timeout: must be greater than 0"),
-        ("shedding: blind", "shedding: must be 'goodput' or 'size-blind'"),
+        ("shedding: blind", "shedding: must be 'goodput', 'size-blind' or 'none'"),
         ("limits: {max_body_bytes: big}", "limits.max_body_bytes: write a size, such as 64MiB"),
         ("backends:\n- http://a\n- ftp://b", "line 3: backends[1]: 'ftp://b' is not an http or https URL"),
         ("backends: [{url: 'https://a', ca_file: /no/such.pem}]", "cannot load certificates from /no/such.pem"),

@@ -88,7 +88,7 @@ async def test_the_settings_say_what_is_in_force_and_why(clock):
     gateway = Gateway()
     experiment = await gateway.experiments.start(ExperimentSpec(arms="round-robin,lmetric:max_inflight=8").plan())
     await gateway.experiments.promote(experiment, 1)
-    rest = {"shedding": "goodput", "max_queue": 4096, "queue_timeout": None}
+    rest = {"shedding": "goodput", "max_queue": 4096, "queue_timeout": None, "session_wait": "120s"}
     reason = f"arm lmetric of experiment {experiment.status.id} (promoted)"
     assert gateway.settings.describe() == {"policy": "lmetric", "max_inflight": 8, "reason": reason, **rest}
     await gateway.experiments.stop(experiment)

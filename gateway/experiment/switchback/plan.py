@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from gateway.core.durations import parse_wait
 from gateway.core.settings import Settings, Shedding
 
 Metric = Literal["attainment", "goodput"]
@@ -20,9 +21,11 @@ class Arm(msgspec.Struct, frozen=True, omit_defaults=True):
     max_inflight: int | None = None
     max_queue: int | None = None
     queue_timeout: float | None = None
+    session_wait: str | None = None  # as text, since JSON has no infinity
 
     def over(self, settings: Settings) -> Settings:
         given = {name: getattr(self, name) for name in ARM_SETTINGS}
+        given["session_wait"] = self.session_wait and parse_wait(self.session_wait)
         return replace(settings, **{name: value for name, value in given.items() if value is not None})
 
 
