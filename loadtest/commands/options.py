@@ -12,7 +12,7 @@ from gateway.core.errors import InputError
 from gateway.core.settings import Settings
 from gateway.options import DURATION, admission_options, slo_option
 from loadtest.commands.values import JSON_OBJECT, SHARE, URL
-from loadtest.live.endpoint import Endpoint
+from loadtest.live.endpoint import PATHS, Endpoint
 from loadtest.studies.measure import Subject
 from loadtest.studies.target import Target
 
@@ -33,7 +33,7 @@ _OPTIONS = (
     click.option("--model", metavar="NAME", help="Which of several to load; in the twin, its name for --config."),
     api_key_option,
     click.option("--extra-body", type=JSON_OBJECT, help="Fields to add to every request."),
-    click.option("--api", type=click.Choice(["completions", "chat"]), help="Route to send to.  [default: found]"),
+    click.option("--api", type=click.Choice(list(PATHS)), help="Route to send to.  [default: found]"),
     click.option("--timeout", "timeout_s", type=DURATION, help="Silence that fails a request.  [default: 60s]"),
     click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Cap outputs; do not force them."),
     click.option("--end-token", type=click.IntRange(min=1), metavar="ID", help="Force lengths under --max-tokens."),

@@ -6,16 +6,16 @@ import msgspec
 
 from gateway.core.request import Progress, Usage
 from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
-from gateway.proxy.dialects.completions import Completions
 from gateway.proxy.meter import LARGEST_EVENT, Meter
-
-_DIALECT = Completions()
+from gateway.proxy.routes import OPENAI, find_route
 
 
 class Answer:
-    def __init__(self, *, streamed: bool) -> None:
+    def __init__(self, path: str, *, streamed: bool) -> None:
+        route = find_route(path.encode())
+        self._dialect = route.dialect if route else OPENAI
         self.streamed = streamed
-        self.meter = Meter(_DIALECT, Progress(), hide_usage=False)
+        self.meter = Meter(self._dialect, Progress(), hide_usage=False)
         self.body = bytearray()  # of a response that is not a stream
         self.feed = self.meter.feed if streamed else self._keep
         self._whole = Reading()
@@ -31,7 +31,8 @@ class Answer:
             self.meter.close(now)
             return
         try:
-            self._whole = _DIALECT.read_event(bytes(self.body))
+            self._whole = self._dialect.read_event(body := bytes(self.body))  # only this reading finds an error
+            self._whole.usage = self._whole.usage or self._dialect.read_whole(body).usage
         except UNREADABLE:
             self._whole = Reading(fault=Fault(502, f"not a completion: {error_message(self.body)}"))
 

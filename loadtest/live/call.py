@@ -53,7 +53,7 @@ class LiveCall:
 
     def _attempt(self) -> None:
         self.backoff: asyncio.TimerHandle | None = None  # set between two attempts
-        self.answer, self.sent = Answer(streamed=self.payload.stream), monotonic()
+        self.answer, self.sent = Answer(self.payload.path, streamed=self.payload.stream), monotonic()
         self._advice = RetryAdvice()
         record = self.record
         record.client_attempts = self._retries + 1
@@ -80,7 +80,7 @@ class LiveCall:
         if (queue_ms := _millis(named.get(b"x-weir-queue-ms"))) is not None:
             record.queue_ms = (record.queue_ms or 0.0) + queue_ms
         if self.answer.streamed and (status != 200 or b"application/json" in named.get(b"content-type", b"")):
-            self.answer = Answer(streamed=False)
+            self.answer = Answer(self.payload.path, streamed=False)
 
     def on_data(self, data: bytes) -> None:
         meter, pacer = self.answer.meter, self._line.pacer

@@ -1,5 +1,6 @@
 """Where load goes: what the user says of the server, and what a probe finds out."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,13 @@ from typing import Any
 from gateway.core.errors import InputError
 from gateway.fleet.backend import Backend, parse_backend
 
-PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
+PATHS = {
+    "completions": "/v1/completions",
+    "chat": "/v1/chat/completions",
+    "messages": "/v1/messages",
+    "responses": "/v1/responses",
+}
+CLASSIC_APIS = ("completions", "chat")  # those that are tried unasked
 
 
 @dataclass(frozen=True)
@@ -16,7 +23,7 @@ class Endpoint:
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
     extra_body: Mapping[str, Any] = field(default_factory=dict)  # a null takes that field out
-    api: str | None = None  # a key of PATHS; None takes the first that works
+    api: str | None = None  # a key of PATHS; None takes the first classic one that works
     timeout_s: float = 60.0  # of silence
     max_tokens: int | None = None  # one cap for all requests, in place of forced lengths
     end_token: int | None = None  # forces lengths under that cap
@@ -51,4 +58,4 @@ class ServedModel:
 
 
 def _without_route(url: str) -> str:
-    return url.strip().rstrip("/").removesuffix("/chat/completions").removesuffix("/completions")
+    return re.sub(r"/(chat/)?completions$|(?<=/v1)/(messages|responses)$", "", url.strip().rstrip("/"))

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from loadtest.live.endpoint import PATHS, ServedModel
+from loadtest.live.endpoint import CLASSIC_APIS, PATHS, ServedModel
 from loadtest.live.prompts import prompt
 from loadtest.workload.model import Arrival
 
 # Not every server takes these, and load can be sent without them.
-OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "cache_salt")
+OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "cache_salt", "min_tokens")
 
 
 class Payload(NamedTuple):
@@ -21,6 +21,7 @@ class Payload(NamedTuple):
 
 
 def payload(request: Arrival, index: int, server: ServedModel, salt: bytes) -> Payload:
+    api = server.api
     if request.body is None:
         # Our words need no escaping, and a long prompt is not worth scanning for it.
         text = msgspec.Raw(b'"%b"' % prompt(request, index, salt, server.counting))
@@ -28,11 +29,12 @@ def payload(request: Arrival, index: int, server: ServedModel, salt: bytes) -> P
     else:
         own_salt = str(request.body.get("cache_salt", "") if request.hash_ids else index)  # no hashes, no sharing
         fields = request.body | {"cache_salt": (salt.decode() + own_salt)[:128]}
+        api = "chat" if "messages" in fields else "completions"
     forced = request.body is None or bool(fields.get("ignore_eos") or "sim_output_tokens" in fields)
-    body = complete(fields, server, stream=request.stream)
+    body = complete(fields, server, api, stream=request.stream)
     choices = body.get("n")
     return Payload(
-        path=PATHS["chat" if "messages" in body else "completions"],
+        path=PATHS[api],
         body=msgspec.json.encode(body),
         stream=bool(body.get("stream")),
         choices=choices if isinstance(choices, int) and choices > 1 else 1,
@@ -41,26 +43,38 @@ def payload(request: Arrival, index: int, server: ServedModel, salt: bytes) -> P
 
 
 def prompt_fields(api: str, text: object) -> dict[str, Any]:
-    return {"messages": [{"role": "user", "content": text}]} if api == "chat" else {"prompt": text}
+    if api == "completions":
+        return {"prompt": text}
+    messages = [{"role": "user", "content": text}]
+    return {"input": messages, "store": False} if api == "responses" else {"messages": messages}
 
 
-def complete(fields: dict[str, Any], server: ServedModel, *, stream: bool) -> dict[str, Any]:
+def forcing_fields(api: str, tokens: int) -> dict[str, Any]:
+    """For an answer of exactly this length. vLLM's Messages API has no `ignore_eos`."""
+    return _cap_field(api, tokens) | ({"min_tokens": tokens} if api == "messages" else {"ignore_eos": True})
+
+
+def complete(fields: dict[str, Any], server: ServedModel, api: str, *, stream: bool) -> dict[str, Any]:
     """With the model, streaming and the user's extra fields."""
     extra = server.endpoint.extra_body
     body = {**fields, "model": server.model, "stream": stream, "stream_options": {"include_usage": True}, **extra}
     unwanted = {name for name, value in extra.items() if value is None} | server.rejected_fields
-    if not body["stream"]:
+    if not body["stream"] or api not in CLASSIC_APIS:
         unwanted.add("stream_options")
     return {name: value for name, value in body.items() if name not in unwanted}
+
+
+def _cap_field(api: str, tokens: int) -> dict[str, Any]:
+    return {"max_output_tokens" if api == "responses" else "max_tokens": tokens}
 
 
 def _length_fields(request: Arrival, server: ServedModel) -> dict[str, Any]:
     cap = server.endpoint.max_tokens
     if cap is None:
-        return {"max_tokens": request.output_tokens, "ignore_eos": True}
+        return forcing_fields(server.api, request.output_tokens)
     if server.max_model_len:
         cap = min(cap, server.max_model_len - request.input_tokens)
-    fields: dict[str, Any] = {"max_tokens": cap}
+    fields = _cap_field(server.api, cap)
     if (token := server.endpoint.end_token) is not None:
         # vLLM bars stop tokens until `min_tokens` are out. The bias then makes this one next, and it counts as output.
         fields |= {"min_tokens": min(request.output_tokens, cap) - 1, "logit_bias": {str(token): 100}}

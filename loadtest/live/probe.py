@@ -14,12 +14,13 @@ from gateway.fleet.backend import Backend
 from gateway.fleet.scrape import Card, context_limit, read_models
 from gateway.proxy.dialects.base import count
 from loadtest.live.answer import Answer, error_message
-from loadtest.live.endpoint import PATHS, Counting, Endpoint, ServedModel
-from loadtest.live.payload import OPTIONAL_FIELDS, complete, prompt_fields
+from loadtest.live.endpoint import CLASSIC_APIS, PATHS, Counting, Endpoint, ServedModel
+from loadtest.live.payload import OPTIONAL_FIELDS, complete, forcing_fields, prompt_fields
 from loadtest.live.prompts import words
 
 PROBE_TIMEOUT_S = 15.0
 _UNCOUNTED = "Prompts may miss their token counts by a template's length: {}."
+_BY_MIN_TOKENS = "The Messages API has no ignore_eos, so lengths are forced with min_tokens, which vLLM 0.35 honours."
 
 
 class _RejectedError(Exception):
@@ -32,9 +33,13 @@ class _RejectedError(Exception):
 
 def probe(endpoint: Endpoint) -> ServedModel:
     """Raises InputError where load would be pointless. A server that is merely failing is what a test may be for."""
+    if endpoint.end_token is not None and endpoint.api not in (None, *CLASSIC_APIS):
+        raise InputError(f"--end-token needs both min_tokens and logit_bias, and vLLM's {endpoint.api} API lacks one")
     backends = endpoint.backends()
     listed = [_list_models(backend, endpoint) for backend in backends]
     server = _identify(endpoint, listed[0], backends[0].url)
+    if endpoint.api == "messages" and endpoint.max_tokens is None:
+        server = _noting(server, _BY_MIN_TOKENS)
     with _client(backends[0], endpoint) as client:
         try:
             return _by_tokenizing(client, server) or _by_generating(client, server)
@@ -87,9 +92,10 @@ def _identify(endpoint: Endpoint, cards: list[Card], url: str) -> ServedModel:
 def _by_tokenizing(client: httpx.Client, server: ServedModel) -> ServedModel | None:
     """Preferred, since it leaves nothing in the server's metrics. A 405 shows that the route is there."""
     answers: list[Any] = []
+    api = server.api if server.api in CLASSIC_APIS else "chat"  # vLLM renders the others as chats
 
     def tokens(text: str) -> int | None:
-        response = client.post("/tokenize", json={"model": server.model, **prompt_fields(server.api, text)})
+        response = client.post("/tokenize", json={"model": server.model, **prompt_fields(api, text)})
         answers.append(response.raise_for_status().json())
         return count(answers[-1], "count")
 
@@ -105,7 +111,7 @@ def _by_tokenizing(client: httpx.Client, server: ServedModel) -> ServedModel | N
 def _by_generating(client: httpx.Client, server: ServedModel) -> ServedModel:
     """Text completions come first: a chat template makes the shortest prompts too long."""
     rejections: dict[str, _RejectedError] = {}
-    for api in [server.endpoint.api] if server.endpoint.api else PATHS:
+    for api in [server.endpoint.api] if server.endpoint.api else CLASSIC_APIS:
         try:
             return _calibrate_api(client, replace(server, api=api))
         except _RejectedError as rejection:
@@ -122,13 +128,14 @@ def _by_generating(client: httpx.Client, server: ServedModel) -> ServedModel:
 
 
 def _generate(client: httpx.Client, server: ServedModel, text: str) -> Answer:
-    fields = {**prompt_fields(server.api, text), "max_tokens": 1, "ignore_eos": True, "cache_salt": "probe"}
+    fields = prompt_fields(server.api, text) | forcing_fields(server.api, 1) | {"cache_salt": "probe"}
+    path = PATHS[server.api]
     deadline = monotonic() + PROBE_TIMEOUT_S  # keep-alive comments would hold off the client's own timeout for ever
-    with client.stream("POST", PATHS[server.api], json=complete(fields, server, stream=True)) as response:
+    with client.stream("POST", path, json=complete(fields, server, server.api, stream=True)) as response:
         if response.status_code != 200:
             response.read()
             raise _RejectedError(response)
-        answer = Answer(streamed="json" not in response.headers.get("content-type", ""))
+        answer = Answer(path, streamed="json" not in response.headers.get("content-type", ""))
         for data in response.iter_bytes():
             answer.feed(data, 0.0)
             if answer.meter.complete or monotonic() > deadline:

@@ -54,6 +54,8 @@ class KvCache:
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int | object, int] = OrderedDict()  # least recently freed first
         self._idle_tokens = 0
+        self._refused: Sequence | None = None  # it is tried at each step, and needs no less until another is admitted
+        self._refused_needs = 0
 
     @property
     def free(self) -> int:
@@ -61,11 +63,15 @@ class KvCache:
 
     def admit(self, sequence: Sequence) -> bool:
         """Take room for the whole prompt, if there is enough, and note how much of it needs no prefill."""
+        if sequence is self._refused and self._refused_needs > self.free:
+            return False
         length, users = sequence.prompt + sequence.made, self._users
         blocks = sequence.blocks if self._reuse else ()
         needed = length + self._overhead - sum(size for key, size in blocks if key in users)
         if needed > self.free:
+            self._refused, self._refused_needs = sequence, needed
             return False
+        self._refused = None
         self._evict()
         found = min(max(self._found(sequence), sequence.warm), length - 1)  # the last token is always recomputed
         reach = min(self.host.reach(sequence, found), length - 1) if self.host else found

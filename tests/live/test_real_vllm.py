@@ -34,3 +34,11 @@ def test_a_real_body_is_served_and_its_salt_accepted(send, vllm):
     for _ in range(2):
         [record] = send(vllm, [Arrival(0.0, 325, 3, body=body)], api_key=KEY).records
         assert (record.outcome, record.cached_tokens, record.estimated) == ("ok", 0, False)
+
+
+@pytest.mark.parametrize("api", ["messages", "responses"])
+def test_the_agents_apis_give_exact_lengths_and_cache_hits(send, vllm, api):
+    turns = [Arrival(0.0, 1500, 7, (1, 2, 3)), Arrival(0.0, 1400, 5, (1, 2, 4), stream=False)]
+    records = send(vllm, Workload(turns, float("inf"), concurrency=1), api=api, api_key=KEY).records
+    found = [(r.outcome, r.input_tokens, r.output_tokens, r.cached_tokens) for r in records]
+    assert found == [("ok", 1500, 7, 0), ("ok", 1400, 5, 1024)]

@@ -41,7 +41,8 @@ class Connection(asyncio.Protocol):
         self.write(_HEAD % (200, b"OK", b"text/event-stream; charset=utf-8", b"transfer-encoding: chunked"))
 
     def close_stream(self, last: bytes) -> None:
-        self._finish(chunk(last) + chunk(b""))
+        """`last` is in chunks already."""
+        self._finish(last + chunk(b""))
 
     def _finish(self, data: bytes) -> None:
         self.write(data)

@@ -2,13 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from math import ceil, inf
 
 from loadtest.twin.engine import Engine
 from loadtest.twin.sequence import Batch, Sequence
 from loadtest.twin.server.metrics import EngineMetrics
-from loadtest.twin.server.replies import Reply
+from loadtest.twin.server.replies import Reply, Writer
 from loadtest.twin.server.requests import ApiError
 
 
@@ -18,7 +17,7 @@ class Pacer:
     def __init__(self, engine: Engine, metrics: EngineMetrics) -> None:
         self._engine = engine
         self._metrics = metrics
-        self._streams: dict[Sequence, tuple[Callable[[bytes], None], bytes]] = {}  # how to write a token, and what
+        self._streams: dict[Sequence, Writer] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def submit(self, reply: Reply) -> None:
@@ -56,8 +55,8 @@ class Pacer:
 
     def _write(self, steps: int) -> None:
         if steps:
-            for write, token in self._streams.values():
-                write(token * steps)
+            for write in self._streams.values():
+                write(steps)
 
     def _change_streams(self, batch: Batch) -> None:
         for sequence in batch.paused:
@@ -74,8 +73,8 @@ class Pacer:
         if sequence not in reply.firsts:  # else it resumes after a preemption
             reply.firsts[sequence] = at
             reply.begin(sequence)
-        if token := reply.token(sequence):
-            self._streams[sequence] = reply.connection.write, token
+        if writer := reply.writer(sequence):
+            self._streams[sequence] = writer
 
     def _finish(self, sequence: Sequence, at: float) -> None:
         reply: Reply = sequence.owner

@@ -3,6 +3,7 @@
 import struct
 import time
 from base64 import b64encode
+from collections.abc import Callable
 from typing import Any
 from uuid import uuid4
 
@@ -14,6 +15,12 @@ from loadtest.twin.server.requests import SimBody
 
 WORD = " tok"  # every generated token
 VECTOR = [0.25] * 16  # every embedding
+
+Writer = Callable[[int], None]  # sends so many tokens
+
+
+def named_event(kind: str, **fields: Any) -> bytes:
+    return chunk(b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **fields})))
 
 
 class Reply:
@@ -40,9 +47,9 @@ class Reply:
     def begin(self, sequence: Sequence) -> None:
         """Called ahead of a choice's first token."""
 
-    def token(self, sequence: Sequence) -> bytes:
-        """What to write for each token of this choice but the last."""
-        return b""
+    def writer(self, sequence: Sequence) -> Writer | None:
+        """For each token of this choice but the last."""
+        return None
 
     def end(self, sequence: Sequence) -> None:
         self._ended += 1
@@ -51,6 +58,10 @@ class Reply:
 
     def _close(self) -> None:
         raise NotImplementedError
+
+    def _repeating(self, token: bytes) -> Writer:
+        write = self.connection.write
+        return lambda tokens: write(token * tokens)
 
 
 class Embeddings(Reply):
@@ -102,17 +113,20 @@ class Stream(Generation):
         if self._chat:
             self.connection.write(self._event(sequence, {"delta": {"role": "assistant", "content": ""}}))
 
-    def token(self, sequence: Sequence, reason: str | None = None) -> bytes:
+    def writer(self, sequence: Sequence) -> Writer:
+        return self._repeating(self._token(sequence))
+
+    def _token(self, sequence: Sequence, reason: str | None = None) -> bytes:
         return self._event(sequence, {"delta": {"content": WORD}} if self._chat else {"text": WORD}, reason)
 
     def end(self, sequence: Sequence) -> None:
-        self.connection.write(self.token(sequence, self.reasons[sequence]))
+        self.connection.write(self._token(sequence, self.reasons[sequence]))
         super().end(sequence)
 
     def _close(self) -> None:
         if self._body.stream_options and self._body.stream_options.include_usage:
             self.connection.write(self._data(choices=[], usage=self._usage()))
-        self.connection.close_stream(b"data: [DONE]\n\n")
+        self.connection.close_stream(chunk(b"data: [DONE]\n\n"))
 
     def _event(self, sequence: Sequence, said: dict[str, Any], reason: str | None = None) -> bytes:
         return self._data(

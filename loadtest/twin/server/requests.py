@@ -1,4 +1,4 @@
-"""Request bodies, and the stand-in tokenizer: a token is four bytes of text."""
+"""Request bodies, and what is wrong with them."""
 
 from array import array
 from typing import Annotated, Any
@@ -6,31 +6,21 @@ from typing import Annotated, Any
 import msgspec
 
 from loadtest.twin.sequence import Blocks, chain_blocks
+from loadtest.twin.server.template import TOKEN_BYTES, chat_prompt, render
 
-TOKEN_BYTES = 4
 NATURAL_TOKENS = 128  # where an answer ends if nothing says otherwise
 HASHED_TOKENS = 64  # the least that prompts can share
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
-Text = str | list[TokenId | str | list[TokenId]]
+Text = str | list[TokenId | str | list[TokenId] | dict[str, Any]]  # the objects are items of the Responses API
 
 
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         kind = {404: "NotFoundError", 503: "Service Unavailable"}.get(status, "BadRequestError")
-        self.status = status
+        self.status, self.message = status, message
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
-
-
-class ChatMessage(msgspec.Struct):
-    role: str
-    content: str | list[dict[str, Any]] | None = None
-
-    def text(self) -> str:
-        if isinstance(self.content, list):
-            return "".join(str(part.get("text", "")) for part in self.content)
-        return self.content or ""
 
 
 class StreamOptions(msgspec.Struct):
@@ -41,10 +31,15 @@ class SimBody(msgspec.Struct):
     model: str | None = None
     prompt: Text | None = None
     input: Text | None = None
-    messages: list[ChatMessage] | None = None
+    messages: list[dict[str, Any]] | None = None
+    system: str | list[dict[str, Any]] | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
     tools: list[Any] | None = None
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
+    max_output_tokens: Positive | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     sim_output_tokens: Positive | None = None  # where the model would stop by itself
@@ -54,16 +49,28 @@ class SimBody(msgspec.Struct):
     cache_salt: str | None = None
     encoding_format: str | None = None
 
-    def prompts(self, field: str) -> list[bytes]:
-        """The prompts in this field, as whole tokens."""
-        given = getattr(self, field)
-        if not given:
+    def required(self, field: str) -> Any:
+        if not (given := getattr(self, field)):
             raise ApiError(f"`{field}` is required and cannot be empty.", field)
+        return given
+
+    def items(self) -> list[dict[str, Any]]:
+        given = self.required("input")
+        if isinstance(given, str):
+            return [{"role": "user", "content": given}]
+        if not all(isinstance(item, dict) for item in given):
+            raise ApiError("`input` must be text or a list of items.", "input")
+        return list(given)
+
+    def prompts(self, field: str) -> list[bytes]:
+        given = self.required(field)
         if field == "messages":
-            return [_chat(given, self.tools)]
+            if not all("role" in message for message in given):
+                raise ApiError("Each message needs a `role`.", field)
+            return [chat_prompt(self.tools, self.system, render(given))]
         try:
             batch = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-            prompts = [_tokens(one.encode()) if isinstance(one, str) else array("I", one).tobytes() for one in batch]
+            prompts = [one.encode() if isinstance(one, str) else array("I", one).tobytes() for one in batch]
         except TypeError:
             raise ApiError(f"`{field}` mixes text and token ids.", field) from None
         if not all(prompts):
@@ -91,24 +98,3 @@ def check_length(prompt_tokens: int, output_tokens: int, context: int) -> None:
             f"output tokens and your prompt contains {prompt_tokens} input tokens.",
             "input_tokens",
         )
-
-
-def token_ids(prompt: bytes) -> list[int]:
-    return array("I", prompt).tolist()
-
-
-def _tokens(text: bytes) -> bytes:
-    return text + b" " * (-len(text) % TOKEN_BYTES)
-
-
-def _chat(messages: list[ChatMessage], tools: list[Any] | None) -> bytes:
-    """The template adds three tokens to each message, and one to open the answer."""
-    parts = [_tokens(msgspec.json.encode(tools))] if tools else []
-    for message in messages:
-        parts += (
-            b"<im>",
-            message.role.encode()[:TOKEN_BYTES].ljust(TOKEN_BYTES),
-            _tokens(message.text().encode()),
-            b"<e>\n",
-        )
-    return b"".join(parts) + b"<im>"

@@ -13,10 +13,13 @@ from loadtest.twin.engine import Engine
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.sequence import Sequence
 from loadtest.twin.server.connection import Connection
+from loadtest.twin.server.messages import MessageReply, MessageStream, messages_error
 from loadtest.twin.server.metrics import EngineMetrics
 from loadtest.twin.server.pacer import Pacer
-from loadtest.twin.server.replies import Embeddings, Generation, Stream
-from loadtest.twin.server.requests import TOKEN_BYTES, ApiError, SimBody, check_length, token_ids
+from loadtest.twin.server.replies import WORD, Embeddings, Generation, Reply, Stream
+from loadtest.twin.server.requests import ApiError, SimBody, check_length
+from loadtest.twin.server.responses import Conversations, ResponseReply, ResponseStream
+from loadtest.twin.server.template import chat_prompt, render, token_count, token_ids
 
 COMPLETION_TOKENS = 16  # the API's default cap on /v1/completions
 
@@ -28,6 +31,7 @@ class Routes:
         self._model = model
         self._metrics = EngineMetrics(engine, model)
         self._pacer = Pacer(engine, self._metrics)
+        self._conversations = Conversations()
         card = {
             "id": model,
             "object": "model",
@@ -46,6 +50,9 @@ class Routes:
         self._posts: dict[str, Callable[[Connection, SimBody], None]] = {
             "/v1/chat/completions": partial(self._generate, chat=True),
             "/v1/completions": partial(self._generate, chat=False),
+            "/v1/messages": self._message,
+            "/v1/messages/count_tokens": self._count_tokens,
+            "/v1/responses": self._respond,
             "/v1/embeddings": self._embed,
             "/tokenize": self._tokenize,
         }
@@ -53,9 +60,10 @@ class Routes:
     def handle(self, connection: Connection, method: str, path: str, content: bytes) -> None:
         if method == "POST" and path in self._posts:
             try:
-                self._posts[path](connection, self._read(content))
+                self._post(connection, path, content)
             except ApiError as error:
-                connection.respond(error.status, msgspec.json.encode(error.body))
+                body = messages_error(error) if path.startswith("/v1/messages") else error.body
+                connection.respond(error.status, msgspec.json.encode(body))
         elif method == "GET" and path == "/metrics":
             connection.respond(200, self._metrics.page(), CONTENT_TYPE_LATEST.encode())
         elif method == "GET" and path in self._pages:
@@ -65,10 +73,16 @@ class Routes:
         else:
             connection.respond(404, b"" if method == "HEAD" else b'{"detail":"Not Found"}')
 
+    def _post(self, connection: Connection, path: str, content: bytes) -> None:
+        try:
+            self._posts[path](connection, self._read(content))
+        except RecursionError:
+            raise ApiError("Invalid request: it is nested too deeply.") from None
+
     def _read(self, content: bytes) -> SimBody:
         try:
             body = msgspec.json.decode(content, type=SimBody)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ApiError(f"Invalid request: {error}") from None
         if body.model and body.model != self._model:
             raise ApiError(f"The model `{body.model}` does not exist.", "model", 404)
@@ -78,18 +92,45 @@ class Routes:
 
     def _generate(self, connection: Connection, body: SimBody, *, chat: bool) -> None:
         reply = (Stream if body.stream else Generation)(connection, body, self._model, chat=chat)
-        for prompt in body.prompts("messages" if chat else "prompt"):
-            tokens = len(prompt) // TOKEN_BYTES
-            output, reason = body.answer(tokens, self._profile.context_limit, None if chat else COMPLETION_TOKENS)
-            blocks = body.blocks(prompt, self._profile.block_tokens)
+        self._submit(reply, body, body.prompts("messages" if chat else "prompt"), None if chat else COMPLETION_TOKENS)
+
+    def _message(self, connection: Connection, body: SimBody) -> None:
+        body.required("max_tokens")
+        body.n = body.ignore_eos = body.max_completion_tokens = None  # vLLM does not read these here
+        reply = (MessageStream if body.stream else MessageReply)(connection, body, self._model)
+        self._submit(reply, body, body.prompts("messages"))
+
+    def _count_tokens(self, connection: Connection, body: SimBody) -> None:
+        tokens = token_count(body.prompts("messages")[0])
+        answer = {"input_tokens": tokens, "context_management": {"original_input_tokens": tokens}}
+        connection.respond(200, msgspec.json.encode(answer))
+
+    def _respond(self, connection: Connection, body: SimBody) -> None:
+        body.n = body.min_tokens = body.max_tokens = None  # vLLM does not read these here
+        body.max_completion_tokens = body.max_output_tokens
+        messages = self._conversations.recall(body.previous_response_id) + render(body.items())
+
+        def answered(response_id: str, text: str) -> None:
+            if body.store is not False:
+                self._conversations.keep(response_id, messages + render([{"role": "assistant", "content": text}]))
+
+        reply = (ResponseStream if body.stream else ResponseReply)(connection, body, self._model, answered)
+        self._submit(reply, body, [chat_prompt(body.tools, body.instructions, messages)])
+
+    def _submit(self, reply: Reply, body: SimBody, prompts: list[bytes], default_cap: int | None = None) -> None:
+        for prompt in prompts:
+            tokens = token_count(prompt)
+            output, reason = body.answer(tokens, self._profile.context_limit, default_cap)
+            sequel = body.blocks(prompt + WORD.encode() * output, self._profile.block_tokens)
+            blocks = sequel[: tokens // sequel[0][1]] if sequel else []
             for _ in range(body.n or 1):
-                reply.add(Sequence(tokens, output, blocks, bool(body.stream)), reason)
+                reply.add(Sequence(tokens, output, blocks, bool(body.stream), sequel=sequel), reason)
         self._pacer.submit(reply)
 
     def _embed(self, connection: Connection, body: SimBody) -> None:
         reply = Embeddings(connection, body, self._model)
         for prompt in body.prompts("input"):
-            tokens = len(prompt) // TOKEN_BYTES
+            tokens = token_count(prompt)
             check_length(tokens, 0, self._profile.context_limit)
             reply.add(Sequence(tokens, 1, body.blocks(prompt, self._profile.block_tokens)), "stop")
         self._pacer.submit(reply)
