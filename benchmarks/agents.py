@@ -19,7 +19,8 @@ from benchmarks.cases import Half
 from benchmarks.tuning import SELF_RELIANT, Kept
 from gateway.core.settings import Settings
 from gateway.policies.loading import PUBLISHED
-from loadtest.studies.sessions import agent_figures
+from loadtest.studies.results import Result
+from loadtest.studies.sessions import agent_figures, tally
 from loadtest.studies.summary import cache_hit_rate, output_rate
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import parse_fleet
@@ -87,7 +88,7 @@ def simulation(
 
 def done(run: Simulation, workload: AgentWorkload) -> Done:
     records, stop_s = run.run(), workload.duration_s
-    figures = agent_figures(records, workload, WARMUP_S, stop_s)
+    figures = Result(**agent_figures([tally(records, workload, WARMUP_S, stop_s)]))
     turns = [record for record in records if record.outcome == "ok" and WARMUP_S <= end_s(record) <= stop_s]
     assert figures.session_wait_ms and figures.session_time_ms and figures.sessions
     return Done(

@@ -20,12 +20,15 @@ from loadtest.commands.output import Output, interrupt_on_signals
 from loadtest.live.endpoint import Endpoint
 from loadtest.live.run import run_load
 from loadtest.report.folder import RESULTS
-from loadtest.report.terminal import say
+from loadtest.report.tables import agent_tables
+from loadtest.report.terminal import say, show_table
 from loadtest.studies.children import started
 from loadtest.studies.compare import Compare
 from loadtest.studies.live import LiveTarget
 from loadtest.studies.measure import Subject
 from loadtest.studies.own_gateway import own_gateway
+from loadtest.studies.results import Study
+from loadtest.workload.generated import AGENT
 from loadtest.workload.model import Arrival, Workload
 from loadtest.workload.records import write_records
 from loadtest.workload.spec import WorkloadSpec
@@ -36,6 +39,7 @@ SLO = Slo(ttft=1.0, tpot=0.05)
 TRACE = "trace.jsonl"
 WINDOW_S, WARMUP_S = 12.0, 2.0
 EXPERIMENT = ("--experiment", "round-robin,slack", "--slice", "10s")
+AGENTS, AGENT_MINUTES, AGENT_POLICIES, AGENTS_FOLDER = 14, 20, ("lmetric", "slack"), "agents"
 
 # Conversations about a document, after a system prompt that all of them share.
 CONVERSATIONS_PER_S = 10.0
@@ -73,10 +77,32 @@ def _compare(target: LiveTarget, output: Output) -> None:
         )
     findings.study.target = f"{REPLICAS} simulated replicas of {PROFILE}, over HTTP"
     output.folder.append(TRACE, rows)
+    agents = None if findings.study.interrupted else _agents(output.folder.path / AGENTS_FOLDER)
+    if agents:
+        findings.study.notes.append(
+            f"{AGENTS_FOLDER}/report.html compares coding agents in the twin. {agents.headline}"
+        )
     trace = output.folder.path / TRACE
     output.finish(findings, subjects, [replace(spec, trace=trace)])
+    if agents:
+        say("")
+        say(f"Coding agents, {AGENT_MINUTES} simulated minutes on one replica:", bold=True)
+        show_table(agent_tables(agents.arms)[0])
+        say("")
     say(f"With intervals: weir compare --sim {PROFILE}:{REPLICAS} --trace {shlex.quote(str(trace))} --slo {SLO}")
     say("On a live dashboard: weir demo --stay")
+
+
+def _agents(out: Path) -> Study:
+    """In the twin, since sessions take minutes to outgrow a cache."""
+    say(f"Simulating {AGENTS} coding agents under {', '.join(AGENT_POLICIES)}.", err=True)
+    setup = Setup(sims=[PROFILE], out=out, from_python=True)
+    subjects = [Subject(policy, setup.target, Settings(policy=policy)) for policy in AGENT_POLICIES]
+    spec = WorkloadSpec(name=AGENT, agents=AGENTS, think_cap_s=10.0, duration_s=60.0 * AGENT_MINUTES)
+    output = Output(setup, "compare")
+    findings = Compare(subjects, spec, repeats=1, keep=output.keep, quiet=True).run(spec.description)
+    output.finish(findings, subjects, [spec])
+    return findings.study
 
 
 def _stay(target: LiveTarget) -> None:

@@ -9,6 +9,7 @@ from loadtest.commands.output import Output, StudyResult
 from loadtest.commands.workload_options import workload_options
 from loadtest.studies.findings import Findings, context_of
 from loadtest.studies.measure import measure
+from loadtest.studies.offloading import offloading_notes
 from loadtest.studies.results import Study
 from loadtest.workload.spec import WorkloadSpec
 
@@ -24,6 +25,7 @@ def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> StudyRe
     \b
     weir bench --url http://localhost:8000 --workload chat --rate 5 --slo ttft=1s,tpot=50ms
     weir bench --sim llama-8b-h100:4 --trace trace.csv --speed 10 --slo ttft=1s,tpot=50ms
+    weir bench --sim llama-8b-h100 --workload agent --agents 12 --duration 1h
     """
     subject, output = setup.subject(), Output(setup, "bench")
     label = None if setup.from_python else spec.label
@@ -31,4 +33,5 @@ def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> StudyRe
     run.require_records()
     output.add(run.records)
     study = Study(**asdict(run.result), **context_of(subject, spec.description, [run], run.interrupted))
+    study.notes += offloading_notes(run)
     return output.finish(Findings(study, {subject.name: run.detail()}), [subject], [spec])

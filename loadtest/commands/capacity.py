@@ -1,5 +1,6 @@
 """`weir capacity`: the highest load that meets the SLO, and what it costs."""
 
+from dataclasses import replace
 from math import inf
 
 import click
@@ -38,11 +39,11 @@ def _api_prices(text: str) -> tuple[float, float]:
     type=Parsed("p", lambda text: parse_number(text.lower().removeprefix("p"), 1, 100)),
     help="Hold this percentile to each limit instead, and sweep concurrency unless --rate or --speed is given.",
 )
-@click.option("--max-load", type=number("load"), help="Never go above this rate, speed or concurrency.")
+@click.option("--max-load", type=number("load"), help="Never go above this rate, speed or number of clients.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=3, show_default=True, metavar="N", help="At each load.")
 @warmup_option
 @click.option("--gpus", type=number("n"), help="In the whole target.  [default: one a replica]")
-@click.option("--demand", type=number("rps"), help="Count the replicas needed for this rate.")
+@click.option("--demand", type=number("rps"), help="Count the replicas needed for this rate, or this many agents.")
 @click.option("--gpu-hour-price", type=Parsed("price", _price), help="Adds the cost of a million good tokens.")
 @click.option(
     "--api-price",
@@ -64,18 +65,18 @@ def command(
 ) -> StudyResult:
     """Find the highest load that meets the SLO, in at most 10 load points.
 
-    --rate, --speed or --concurrency chooses what is varied and where the search starts.
+    --rate, --speed, --concurrency or --agents chooses what is varied and where the search starts.
 
     \b
     weir capacity --sim llama-8b-h100 --workload chat,long --slo ttft=1s,tpot=50ms --gpu-hour-price 2.50
     weir capacity --url http://localhost:8000 --workload chat-s --slo ttft=5s --percentile 99
+    weir capacity --sim llama-8b-h100 --workload agent --slo ttft=10s,tpot=50ms
     """
     if api_price and not gpu_hour_price:
         raise InputError("--api-price is compared with your own cost; give --gpu-hour-price too")
     subject = setup.subject(gpus or setup.target.replicas)
-    method = Method(
-        _goal(setup, attainment, percentile), repeats, warmup_s, max_load or inf, setup.seed, setup.from_python
-    )
+    goal = replace(_goal(setup, attainment, percentile), agents=bool(specs[0].agents or specs[0].only_for_agents))
+    method = Method(goal, repeats, warmup_s, max_load or inf, setup.seed, setup.from_python)
     output = Output(setup, "capacity", rows=SWEEP)
     specs = list({spec.label: spec for spec in specs}.values())
     findings, run = find_capacity(subject, specs, method, Needs(demand, gpu_hour_price, api_price), output.keep)

@@ -19,7 +19,17 @@ from loadtest.studies.target import Target
 Command = Callable[..., Any]
 FROM_PYTHON = object()  # the context's `obj` when a program, and not a shell, runs a study
 DISPATCHER_FLAGS = ("policy", "max_inflight", "max_queue", "queue_timeout", "session_wait", "shedding")
-ENDPOINT_FLAGS = ("model", "api_key", "extra_body", "api", "timeout_s", "max_tokens", "end_token", "max_model_len")
+ENDPOINT_FLAGS = (
+    "model",
+    "api_key",
+    "extra_body",
+    "api",
+    "timeout_s",
+    "max_tokens",
+    "end_token",
+    "max_model_len",
+    "name_sessions",
+)
 api_key_option = click.option(
     "--api-key", metavar="KEY", envvar="WEIR_TARGET_API_KEY", show_envvar=True, help="The target's key."
 )
@@ -38,6 +48,7 @@ _OPTIONS = (
     click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Cap outputs; do not force them."),
     click.option("--end-token", type=click.IntRange(min=1), metavar="ID", help="Force lengths under --max-tokens."),
     click.option("--max-model-len", type=click.IntRange(min=2), metavar="N", help="Context, if the server hides it."),
+    click.option("--name-sessions", is_flag=True, help="Agents name their sessions in headers, as Claude Code does."),
     click.option("--scrape", type=URL, multiple=True, help="An engine behind --url, to read its own counters."),
     click.option("--processes", type=click.IntRange(1, 256), default=1, metavar="N", help="Cores that send load."),
     click.option("--speed-noise", type=SHARE, help="Spread of a simulated replica's speed between runs, such as 3%."),
@@ -73,6 +84,7 @@ class Setup:
     max_tokens: int | None = None
     end_token: int | None = None
     max_model_len: int | None = None
+    name_sessions: bool = False
     scrape: Sequence[str] = ()
     processes: int = 1
     speed_noise: float | None = None
@@ -110,6 +122,7 @@ class Setup:
 
             conditions = Conditions(
                 model=self.model,
+                named_sessions=self.name_sessions,
                 speed_noise=self.speed_noise or 0.0,
                 max_tokens=self.max_tokens or Conditions.max_tokens,
             )

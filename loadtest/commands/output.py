@@ -71,6 +71,8 @@ class Output:
         self.add([msgspec.structs.replace(record, arm=name) for record in run.records], self._rows, repeat=repeat)
         if not self._setup.from_python:
             figures = f"{number(run.result.goodput_rps)} good/s, {percent(run.result.attainment)}"
+            if run.tally:
+                figures = f"{number(run.result.turns_per_min)} turns/min, {percent(run.result.cache_hit_rate)} hits"
             say(f"{name}, repeat {repeat}: {figures}", err=True)
 
     def finish(self, findings: Findings, subjects: Sequence[Subject], specs: Sequence[WorkloadSpec]) -> StudyResult:

@@ -12,6 +12,7 @@ from loadtest.commands.values import URL
 from loadtest.commands.workload_options import slice_options
 from loadtest.live.endpoint import Endpoint
 from loadtest.workload.describe import Description, LengthSpread, describe
+from loadtest.workload.published import SESSIONS
 from loadtest.workload.spec import WorkloadSpec
 
 
@@ -34,12 +35,14 @@ def command(
 ) -> None:
     """Describe a trace: its rate, burstiness, lengths and shared prefixes.
 
-    FILE is an Azure, Mooncake, Bailian, BurstGPT or ShareGPT file, weir's own records or a run folder, or JSON Lines
-    of request bodies; plain or gzipped.
+    FILE is an Azure, Mooncake, Bailian, BurstGPT or ShareGPT file, weir's own records or a run folder,
+    agents' sessions, or JSON Lines of request bodies; plain or gzipped.
     """
     assert spec.trace
     if sum(option is not None for option in (max_model_len, url, sim)) > 1:
         raise InputError("give only one of --max-model-len, --url and --sim")
+    if spec.only_for_agents and (spec.start_s or spec.duration_s or spec.limit):
+        raise InputError("agents' sessions are described whole; leave out --start, --duration and --limit")
     context = _server_context(url, model, api_key) if url else _profile_context(sim) if sim else max_model_len
     found = describe(spec.trace, spec.slice, spec.reading, spec.speed, context)
     click.echo(json.dumps(asdict(found), indent=2) if as_json else _text(found))
@@ -63,7 +66,8 @@ def _profile_context(sim: str) -> int:
 def _text(found: Description) -> str:
     rows = {"Format": found.format, "Requests": f"{found.requests:,}"}
     if found.duration_s is None:
-        rows["Arrivals"] = "none in the file; replay it with --rate or --concurrency"
+        load = "--agents" if found.format == SESSIONS else "--rate or --concurrency"
+        rows["Arrivals"] = f"none in the file; replay it with {load}"
     elif found.rate_rps:
         rows["Duration"] = f"{found.duration_s:,.1f} s"
         rows["Rate"] = f"{found.rate_rps:,.2f} requests/s; {found.peak_rps:,} in the busiest second"

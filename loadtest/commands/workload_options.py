@@ -16,6 +16,8 @@ from loadtest.workload import synthetic
 from loadtest.workload.arrivals import PROCESSES
 from loadtest.workload.clock import TIME_UNITS
 from loadtest.workload.formats import ROLES, ReadOptions
+from loadtest.workload.generated import AGENT
+from loadtest.workload.published import holds_sessions
 from loadtest.workload.spec import WorkloadSpec
 
 
@@ -52,7 +54,10 @@ _SLICE = (
 )
 _SOURCE = (
     click.option(
-        "--trace", type=click.Path(path_type=Path), metavar="FILE", help="A trace, request log or run folder."
+        "--trace",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="A trace, request log, run folder or agents' sessions.",
     ),
     click.option(
         "--workload",
@@ -60,7 +65,7 @@ _SOURCE = (
         type=str,
         metavar="NAME|INxOUT",
         multiple=True,
-        help=f"Such as 1024x256, or {', '.join(synthetic.NAMED)}.",
+        help=f"Such as 1024x256, or {', '.join(synthetic.NAMES)}.",
     ),
 )
 _LOAD = (
@@ -91,6 +96,8 @@ _LOAD = (
         "--retries", type=click.IntRange(0, 100), metavar="N", help="Send again as the SDKs do; they allow 2."
     ),
 )
+_ONLY_AGENTS = ("agents", "think_cap_s", "scale")
+_ALSO_AGENTS = ("trace", "speed", "duration_s", "limit", "shared_prefix", "prefix_reuse", "no_stream", "retries")
 
 
 def slice_options(command: Command) -> Command:
@@ -134,14 +141,26 @@ def _specs(given: dict[str, Any]) -> list[WorkloadSpec]:
     names = [name.strip() for listed in given.pop("names", ()) for name in listed.split(",")]
     if bool(names) == ("trace" in given):
         raise InputError("give either --trace FILE or --workload NAME, such as --workload chat --rate 5")
-    _check_together(given)
-    for name in names:
-        synthetic.lengths(name)
+    if "agents" in given or AGENT in names or ("trace" in given and holds_sessions(given["trace"])):
+        _check_agents(given, names)
+    else:
+        _check_together(given)
+        for name in names:
+            synthetic.lengths(name)
     return [_spec({**given, "name": name}) for name in names] or [_spec(given)]
+
+
+def _check_agents(given: dict[str, Any], names: list[str]) -> None:
+    if set(names) - {AGENT}:
+        raise InputError(f"agents play --workload {AGENT} or the sessions of a --trace, and no other workload")
+    if unused := [name for name in given if name not in (*_ONLY_AGENTS, *_ALSO_AGENTS)]:
+        raise InputError(f"{_flag(unused[0])} does not apply to agents' sessions; --agents N sets the load")
 
 
 def _check_together(given: dict[str, Any]) -> None:
     """An option that would have no effect is refused: the run would not be the one that was meant."""
+    if unused := [name for name in _ONLY_AGENTS if name in given]:
+        raise InputError(f"{_flag(unused[0])} applies only with --agents")
     for name, process in (("gap_cv", "gamma"), ("ramp_from", "ramp")):
         if name in given and given.setdefault("arrivals", process) != process:
             raise InputError(f"{_flag(name)} needs --arrivals {process}")
@@ -166,4 +185,4 @@ def _spec(given: dict[str, Any]) -> WorkloadSpec:
 
 
 def _flag(name: str) -> str:
-    return "--" + {"start_s": "start", "columns": "column"}.get(name, name).replace("_", "-")
+    return "--" + {"columns": "column", "think_s": "think-time"}.get(name, name).removesuffix("_s").replace("_", "-")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gateway.core.record import Outcome, Record
 from gateway.fleet.backend import Backend
 from gateway.proxy.headers import Header
+from gateway.proxy.meter import LARGEST_EVENT
 from gateway.proxy.splice import Splice
 from gateway.proxy.upstream import request_head
 from loadtest.live.advice import RetryAdvice
@@ -55,13 +56,14 @@ class LiveCall:
         self.backoff: asyncio.TimerHandle | None = None  # set between two attempts
         self.answer, self.sent = Answer(self.payload.path, streamed=self.payload.stream), monotonic()
         self._advice = RetryAdvice()
+        self.heard = bytearray()  # an agent's answer as it came, for its next turn to repeat
         record = self.record
         record.client_attempts = self._retries + 1
         record.status = record.attempts = record.replica = record.request_id = None
         self._send(fresh=False)
 
     def _send(self, *, fresh: bool) -> None:
-        body, headers = self.payload.body, _HEADERS
+        body, headers = self.payload.body, _HEADERS + self.payload.headers
         if self._line.retries:
             headers += b"x-stainless-retry-count: %d\r\n" % self._retries
         head = request_head(self._backend, b"POST", self.payload.path.encode(), headers, len(body))
@@ -85,10 +87,12 @@ class LiveCall:
     def on_data(self, data: bytes) -> None:
         meter, pacer = self.answer.meter, self._line.pacer
         pacer.write(self.answer.feed(data, monotonic()))
+        if self.record.session and len(self.heard) < LARGEST_EVENT:
+            self.heard += data
         if meter.fault:
             self._upstream.drop(self)
             self.on_end()
-        elif template := meter.template():
+        elif not self.record.session and (template := meter.template()):
             self._upstream.splice = Splice(*template, meter, pacer)
 
     def on_end(self) -> None:

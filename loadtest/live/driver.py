@@ -3,16 +3,19 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from random import Random
 
 from gateway.core.record import Record
 from loadtest.live.call import Line, LiveCall
 from loadtest.live.connections import Connections
+from loadtest.live.conversations import answer_text
 from loadtest.live.health import Measured
 from loadtest.live.pacer import TokenSink
 from loadtest.live.progress import Counts
 from loadtest.live.schedule import Schedule, Shard, Written
+from loadtest.workload.agenda import Agenda
 
 TICK_S = 0.1
 CONNECT_AHEAD_S = 0.25
@@ -26,8 +29,8 @@ class Driver:
         self._schedule = Schedule(share)
         self._line = Line(Connections(), TokenSink(), self._ended, share.workload.retries, Random())
         self._calls: dict[LiveCall, int] = {}  # in flight, with the request's row
-        self._thinking: dict[int, asyncio.TimerHandle] = {}
-        self._next_turn = {r.follows: row for row, r in enumerate(self._requests) if r.follows is not None}
+        self._thinking: set[asyncio.TimerHandle] = set()
+        self._agenda = Agenda(share.workload)
         self._measured, self._counts = Measured(), Counts()
         self._origin = self._unix_origin = self._last_output = 0.0
         self._stopped = False
@@ -91,7 +94,7 @@ class Driver:
             input_tokens=request.input_tokens,
             output_tokens=request.output_tokens * payload.choices,
             time=round(self._unix_origin + due - self._origin, 6),
-            hash_ids=list(request.hash_ids) or None,
+            hash_ids=request.recorded_ids,
             block_tokens=request.block_tokens,
             estimated=request.body is not None,
             stream=payload.stream,
@@ -99,6 +102,7 @@ class Driver:
             route=payload.path,
             model=server.model,
             tenant=request.tenant,
+            session=request.session,
             service_class=request.service_class,
             simulated=server.simulated,
         )
@@ -109,21 +113,31 @@ class Driver:
         row, now = self._calls.pop(call), time.monotonic()
         self._measured.add(row, self._requests[row], call)
         self._counts.add(call.record.outcome)
-        if call.record.outcome == "ok":
+        request, conversations = self._requests[row], self._schedule.conversations
+        if served := call.record.outcome == "ok":
             self._last_output = now
-        following = self._next_turn.get(row)
-        if following is not None:
-            self._think(following, now + self._requests[following].think_s)
-        elif self._share.workload.concurrency:
-            self._open_session(now)
+            if request.session:
+                conversations.answered(row, call.record, answer_text(call.heard, streamed=call.record.stream))
+        turns, pause_s = self._agenda.ended(row, served=served)
+        for turn in turns:
+            self._later(now + self._requests[turn].think_s, partial(self._send_turn, turn))
+        if pause_s is not None and self._share.workload.concurrency:
+            conversations.forget(request)
+            if pause_s:
+                self._later(now + pause_s, self._open_session)
+            else:
+                self._open_session(now)
 
-    def _think(self, row: int, due: float) -> None:
-        def send() -> None:
-            del self._thinking[row]
-            self._send(self._schedule.write(row), due)
+    def _send_turn(self, row: int, due: float) -> None:
+        self._send(self._schedule.write(row), due)
+
+    def _later(self, due: float, action: Callable[[float], None]) -> None:
+        def act() -> None:
+            self._thinking.remove(timer)
+            action(due)
 
         if self._may_start(due):
-            self._thinking[row] = asyncio.get_running_loop().call_later(max(0.0, due - time.monotonic()), send)
+            self._thinking.add(timer := asyncio.get_running_loop().call_later(max(0.0, due - time.monotonic()), act))
 
     async def _tick(self) -> None:
         expected = time.monotonic() + TICK_S
@@ -150,7 +164,7 @@ class Driver:
 
     def _stop(self) -> None:
         self._stopped = True
-        for timer in self._thinking.values():
+        for timer in self._thinking:
             timer.cancel()
         for call in list(self._calls):
             call.give_up("cancelled", "interrupted")

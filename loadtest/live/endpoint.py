@@ -28,6 +28,7 @@ class Endpoint:
     max_tokens: int | None = None  # one cap for all requests, in place of forced lengths
     end_token: int | None = None  # forces lengths under that cap
     max_model_len: int | None = None  # for a server that does not state its own
+    name_sessions: bool = False  # agents send Claude Code's headers
     class_keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # a service class's own API key
 
     def backends(self, service_class: str | None = None) -> list[Backend]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gateway.core.record import Record
 from loadtest.live.call import LiveCall
+from loadtest.live.conversations import MISCOUNT_TOKENS
 from loadtest.percentile import percentile
 from loadtest.workload.model import Arrival
 
@@ -32,7 +33,8 @@ class Measured:
         missing = request.output_tokens * record.choices - (record.output_tokens or 0)
         if call.payload.forced and missing > 0:
             self.faults.update(short_outputs=1, missing_tokens=missing)
-        if request.body is None and record.input_tokens != request.input_tokens:
+        allowed = max(MISCOUNT_TOKENS, request.input_tokens // 100) if request.session else 0  # it repeats real answers
+        if request.body is None and abs((record.input_tokens or 0) - request.input_tokens) > allowed:
             self.faults.update(miscounted_prompts=1)
 
 

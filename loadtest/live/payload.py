@@ -11,6 +11,8 @@ from loadtest.workload.model import Arrival
 # Not every server takes these, and load can be sent without them.
 OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "cache_salt", "min_tokens")
 
+Messages = list[dict[str, Any]]
+
 
 class Payload(NamedTuple):
     path: str
@@ -18,11 +20,16 @@ class Payload(NamedTuple):
     stream: bool
     choices: int
     forced: bool  # the answer should have exactly the request's output tokens
+    headers: bytes = b""
 
 
-def payload(request: Arrival, index: int, server: ServedModel, salt: bytes) -> Payload:
+def payload(
+    request: Arrival, index: int, server: ServedModel, salt: bytes, messages: Messages | None = None
+) -> Payload:
     api = server.api
-    if request.body is None:
+    if messages:
+        fields = _conversation_fields(api, messages) | _length_fields(request, server)
+    elif request.body is None:
         # Our words need no escaping, and a long prompt is not worth scanning for it.
         text = msgspec.Raw(b'"%b"' % prompt(request, index, salt, server.counting))
         fields = prompt_fields(server.api, text) | _length_fields(request, server)
@@ -39,14 +46,24 @@ def payload(request: Arrival, index: int, server: ServedModel, salt: bytes) -> P
         stream=bool(body.get("stream")),
         choices=choices if isinstance(choices, int) and choices > 1 else 1,
         forced=forced,
+        headers=_session_headers(request.session, salt) if server.endpoint.name_sessions else b"",
     )
 
 
 def prompt_fields(api: str, text: object) -> dict[str, Any]:
+    return {"prompt": text} if api == "completions" else _conversation_fields(api, [{"role": "user", "content": text}])
+
+
+def _conversation_fields(api: str, messages: Messages) -> dict[str, Any]:
     if api == "completions":
-        return {"prompt": text}
-    messages = [{"role": "user", "content": text}]
+        return {"prompt": "".join(message["content"] for message in messages)}
     return {"input": messages, "store": False} if api == "responses" else {"messages": messages}
+
+
+def _session_headers(session: str | None, salt: bytes) -> bytes:
+    main, _, subagent = (session or "").encode().partition(b"/")
+    headers = b"x-claude-code-session-id: %b-%b\r\n" % (salt, main) if main else b""
+    return headers + (b"x-claude-code-agent-id: %b\r\n" % subagent if subagent else b"")
 
 
 def forcing_fields(api: str, tokens: int) -> dict[str, Any]:

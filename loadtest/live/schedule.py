@@ -8,6 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from gateway.fleet.backend import Backend
+from loadtest.live.conversations import Conversations
 from loadtest.live.endpoint import ServedModel
 from loadtest.live.payload import Payload, payload
 from loadtest.workload.model import Workload
@@ -40,6 +41,7 @@ class Schedule:
         endpoint = share.server.endpoint
         self._backends = {name: endpoint.backends(name) for name in (None, *endpoint.class_keys)}
         self._turn = share.part
+        self.conversations = Conversations(self._requests, share.salt, share.server.counting)
         self._ready: deque[Written] = deque()
         self._ready_bytes = 0
 
@@ -47,7 +49,8 @@ class Schedule:
         request = self._requests[row]
         backends = self._backends.get(request.service_class) or self._backends[None]
         self._turn += 1
-        sent = payload(request, row, self._share.server, self._share.salt)
+        messages = self.conversations.prompt(row) if request.session else None
+        sent = payload(request, row, self._share.server, self._share.salt, messages)
         return Written(row, sent, backends[self._turn % len(backends)])
 
     def write_ahead(self) -> bool:

@@ -4,6 +4,7 @@ from loadtest.report.page import Stat
 from loadtest.report.units import compact, count, dollars, millis, number, percent, signed
 from loadtest.studies.results import CapacityPlan, ComparedArm, Comparison, Difference, Result, Study, Sweep
 from loadtest.studies.summary import Latency
+from loadtest.studies.verdict import measure_of
 
 
 def headline(study: Study) -> str:
@@ -16,6 +17,12 @@ def headline(study: Study) -> str:
         return "There is no winner: it was stopped before every arm had run."
     if not study.outcomes.get("ok") and study.reasons:
         return f"None of {count(study.requests, 'request')} was served; most were {next(iter(study.reasons))}."
+    if study.agents:
+        hits = "" if study.cache_hit_rate is None else f", with {percent(study.cache_hit_rate)} cache hits"
+        return (
+            f"{count(study.agents, 'agent')} got {number(study.turns_per_min)} turns a minute and"
+            f" {number(study.output_tokens_per_s)} output tokens/s{hits}."
+        )
     met = "met the SLO" if study.slo else "got a whole answer"
     return (
         f"{percent(study.attainment)} of {count(study.offered or study.requests, 'request')} {met}"
@@ -35,7 +42,9 @@ def stats(study: Study) -> list[Stat]:
     if study.sweeps:
         return _capacity_stats(study.sweeps[0], study)
     if study.arms:
-        return [_arm_stat(arm) for arm in sorted(study.arms, key=lambda arm: -arm.goodput_rps)[:6]]
+        return [_arm_stat(arm) for arm in sorted(study.arms, key=lambda arm: -getattr(arm, measure_of(arm)))[:6]]
+    if study.agents:
+        return _agent_stats(study)
     return [
         Stat("Goodput", number(study.goodput_rps), f"of {number(study.offered_rps)} requests/s offered"),
         Stat("Attainment", percent(study.attainment), f"{percent(study.token_attainment)} by tokens"),
@@ -47,9 +56,15 @@ def stats(study: Study) -> list[Stat]:
 
 
 def load_words(sweep: Sweep, load: float) -> str:
+    if sweep.axis == "agents":
+        return count(int(load), "agent")
     return {"rate": "{} requests/s", "speed": "speed {}", "concurrency": "concurrency {}"}[sweep.axis].format(
         number(int(load) if sweep.axis == "concurrency" else load)
     )
+
+
+def demand_words(plan: CapacityPlan) -> str:
+    return f"{plan.demand_agents:g} agents" if plan.demand_agents else f"{number(plan.demand_rps)} requests/s"
 
 
 def interval(difference: Difference) -> str:
@@ -74,11 +89,12 @@ def break_even(plan: CapacityPlan) -> str:
 
 
 def _comparison_answer(comparison: Comparison, first: Result) -> str:
-    unit = "requests/s per GPU" if comparison.per_gpu else "requests/s"
+    name, unit = ("goodput", "requests/s") if comparison.measure == "goodput_rps" else ("output", "tokens/s")
+    unit += " per GPU" * comparison.per_gpu
     closest = comparison.differences[0]
     if comparison.verdict == "no_winner":
         closest = min(comparison.differences, key=lambda each: each.low or 0.0)
-    lead = f"goodput {gain(closest, unit)} against {closest.against}"
+    lead = f"{name} {gain(closest, unit)} against {closest.against}"
     sure = f"95% interval {interval(closest)}, {count(comparison.repeats, 'repeat')}"
     return {
         "winner": f"{first.name} wins, with {lead}; {sure}.",
@@ -101,6 +117,8 @@ def _capacity_answer(sweep: Sweep) -> str:
             f"{tokens} even at {load_words(sweep, lightest.load)}."
         )
     load = f"{number(point.rate_rps)} requests/s" + f" ({load_words(sweep, point.load)})" * (sweep.axis != "rate")
+    if point.agents:
+        load = f"{load_words(sweep, point.load)} ({number(point.turns_per_min)} turns a minute)"
     if not sweep.limit_found:
         return f"The sweep never found the limit: {load}, the most that was tried, still had {sweep.criterion}."
     if sweep.axis == "concurrency":
@@ -111,12 +129,13 @@ def _capacity_answer(sweep: Sweep) -> str:
 
 
 def capacity_figure(sweep: Sweep) -> str:
-    return "≥ " * (sweep.capacity_rps > 0 and not sweep.limit_found) + number(sweep.capacity_rps)
+    figure = load_words(sweep, sweep.capacity_load) if sweep.axis == "agents" else number(sweep.capacity_rps)
+    return "≥ " * (sweep.capacity_rps > 0 and not sweep.limit_found) + figure
 
 
 def _capacity_stats(sweep: Sweep, at: Result) -> list[Stat]:
     figures = [
-        Stat("Capacity", capacity_figure(sweep), "requests/s at the SLO"),
+        Stat("Capacity", capacity_figure(sweep), "at the SLO" if at.agents else "requests/s at the SLO"),
         Stat("Attainment there", percent(at.attainment), f"{percent(at.token_attainment)} by tokens"),
         Stat("Peak goodput", number(sweep.peak_goodput_rps), "requests/s"),
     ]
@@ -124,14 +143,29 @@ def _capacity_stats(sweep: Sweep, at: Result) -> list[Stat]:
         output = f"good; {number(plan.output_tokens_per_s_per_gpu)} are output"
         figures.append(Stat("Tokens/s per GPU", number(plan.tokens_per_s_per_gpu), output))
         if plan.replicas_needed:
-            demand = f"for {number(plan.demand_rps)} requests/s, with a spare"
+            demand = f"for {demand_words(plan)}, with a spare"
             figures.append(Stat("Replicas", number(plan.replicas_needed), demand))
         if plan.cost_per_million_tokens:
             figures.append(Stat("Cost", dollars(plan.cost_per_million_tokens), "a million good tokens"))
     return figures
 
 
+def _agent_stats(result: Result) -> list[Stat]:
+    time, waits = result.session_time_ms or Latency(), result.session_wait_ms or Latency()
+    return [
+        Stat("Turns a minute", number(result.turns_per_min), f"from {count(result.agents or 0, 'agent')}"),
+        Stat("Output tokens/s", number(result.output_tokens_per_s), "of whole answers"),
+        Stat("Cache hits", percent(result.cache_hit_rate), "of prompt tokens"),
+        Stat("Session time p50", millis(time.p50), f"p95 {millis(time.p95)}"),
+        Stat("Wait p99", millis(waits.p99), f"longest {millis(result.longest_wait_ms)}"),
+        Stat("Refused", percent(result.refused_share), f"{result.outcomes.get('failed', 0):,} failed"),
+    ]
+
+
 def _arm_stat(arm: ComparedArm) -> Stat:
+    if arm.agents:
+        detail = f"{number(arm.turns_per_min)} turns a minute, {percent(arm.cache_hit_rate)} hits"
+        return Stat(arm.name, f"{number(arm.output_tokens_per_s)} tokens/s", detail)
     detail = f"{percent(arm.attainment)} attainment, {percent(arm.token_attainment)} by tokens"
     return Stat(arm.name, f"{number(arm.goodput_rps)} good/s", detail)
 

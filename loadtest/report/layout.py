@@ -25,7 +25,9 @@ def study_page(stored: StoredRun) -> Page:
     winner = next((row for row, each in enumerate(results) if each.name == study.winner), None)
     sweeps = [(sweep.workload, sweep) for sweep in study.sweeps]
     answer: Blocks = [tables.capacity_table(sweep) for sweep in study.sweeps]
-    answer += [tables.goodput_table(results, winner), tables.deployment_table(study.arms)]
+    answer += tables.agent_tables(results, winner)
+    answer += [tables.goodput_table(results, winner)] if study.slo or not study.agents else []
+    answer += [tables.deployment_table(study.arms)]
     answer += [tables.difference_table(study.comparison)] if study.comparison else []
     about: Blocks = [tables.tester_table(results)]
     about += [manifest_table(stored.manifest)] if stored.manifest else []
@@ -58,7 +60,7 @@ def side_by_side(folders: Mapping[str, StoredRun]) -> Page:
     ]
     listed = [(name, f"{study.headline or headline(study)} {_context(study)}") for name, study in studies.items()]
     answer: Blocks = [tables.sweeps_table(sweeps), tables.goodput_table([run.result for run in runs])]
-    answer += [Table("Runs", (), listed)]
+    answer += [*tables.agent_tables([run.result for run in runs]), Table("Runs", (), listed)]
     slos = {study.slo for study in studies.values()}
     return Page(
         title="weir report",
@@ -78,6 +80,9 @@ def _best_of(studies: Mapping[str, Study], results: Sequence[Result]) -> str:
             ((s.sweeps[0].capacity_rps, n) for n, s in studies.items()), reverse=True
         )
         return f"{first} has the highest capacity: {number(most)} requests/s, {number(most / less)}x that of {second}."
+    if all(result.agents for result in results):
+        best = max(results, key=lambda result: result.output_tokens_per_s)
+        return f"{best.name} has the most output: {number(best.output_tokens_per_s)} tokens/s."
     best = max(results, key=lambda result: result.goodput_rps)
     return (
         f"{best.name} has the most goodput: {number(best.goodput_rps)} requests/s, at"
@@ -91,7 +96,7 @@ def _sections(answer: Blocks, runs: Sequence[Shown], sweeps: Sequence[tuple[str,
     load: Blocks = []
     if sweeps:
         load += [*figures.sweep_figures(sweeps, slo), *(tables.points_table(sweep) for _, sweep in sweeps)]
-    elif charted:
+    elif charted and not results[0].agents:
         load += figures.load_figures(runs)
     latency: Blocks = [*figures.latency_figures(runs, slo)] if charted else []
     served: Blocks = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from loadtest.report.answer import break_even, capacity_figure, gain, interval, load_words
+from loadtest.report.answer import break_even, capacity_figure, demand_words, gain, interval, load_words
 from loadtest.report.page import Table
 from loadtest.report.units import UNKNOWN, dollars, millis, number, percent
 from loadtest.studies.results import CapacityPlan, ComparedArm, Comparison, Point, Result, Sweep
@@ -24,6 +24,28 @@ def goodput_table(results: Sequence[Result], highlight: int | None = None) -> Ta
     caption = "Goodput is requests a second that were whole and within the SLO. Refusals and failures count against it."
     caption += " Served is the share that got a whole answer, in time or not."
     return Table("Goodput", header, rows, caption, terminal=True, highlight=highlight)
+
+
+def agent_tables(results: Sequence[Result], highlight: int | None = None) -> list[Table]:
+    """Without rows, unless agents ran."""
+    work, sessions = [], []
+    for each in results:
+        if (ended := each.sessions) and each.session_wait_ms and each.session_time_ms:
+            rates = map(number, (each.agents, each.turns_per_min, each.output_tokens_per_s))
+            waits = _percentiles(each.session_wait_ms, 1000), millis(each.longest_wait_ms)
+            work.append((each.name, *rates, percent(each.cache_hit_rate), *waits, percent(each.waiting_share)))
+            counts = map(number, (ended.finished, ended.at_context, ended.abandoned))
+            sessions.append((each.name, *counts, _percentiles(each.session_time_ms, 1000)))
+    header = ("", "Agents", "Turns/min", "Output tokens/s", "Cache hits", "Wait, s", "Longest", "Time held")
+    waits_are = "A wait is a turn's at the gateway, as p50 / p95 / p99. Time held is their sum over the agents' time."
+    endings = ("Sessions", "Finished", "At the context", "Abandoned", "Time, s, p50 / p95 / p99")
+    ends_are = (
+        "Those that ended in the window. One ends before a turn beyond the context, and is abandoned at an error."
+    )
+    return [
+        Table("Agents", header, work, waits_are, terminal=True, highlight=highlight),
+        Table("Sessions", endings, sessions, ends_are, terminal=True),
+    ]
 
 
 def latency_table(results: Sequence[Result]) -> Table:
@@ -81,7 +103,7 @@ def tester_table(results: Sequence[Result]) -> Table:
 
 
 def difference_table(comparison: Comparison) -> Table:
-    unit = "Goodput/s per GPU" if comparison.per_gpu else "Goodput/s"
+    unit = ("Goodput/s" if comparison.measure == "goodput_rps" else "Output tokens/s") + " per GPU" * comparison.per_gpu
     rows = [(each.against, gain(each), interval(each)) for each in comparison.differences]
     caption = "Paired by repeat. The intervals hold together, over all pairs of arms and all looks at the data."
     header = (f"{comparison.leader} against", unit, "95% interval")
@@ -125,6 +147,8 @@ def points_table(sweep: Sweep) -> Table:
     held = list(sweep.points[0].held_ms) if sweep.points else []
     header = [sweep.axis.title(), "Goodput/s", "Attainment", "By tokens", "Served"]
     header += ["TTFT p95", "TPOT p95", "Gap p99", "Refused"]
+    agents = sweep.axis == "agents"
+    header += ["Turns/min", "Hits", "Time held"] * agents
     header += [*(f"{name.upper()} {sweep.criterion.split()[0]}" for name in held), "Met"]
     rows = [
         (
@@ -133,6 +157,7 @@ def points_table(sweep: Sweep) -> Table:
             *map(percent, (point.attainment, point.token_attainment, point.served_share)),
             *map(millis, (point.ttft_ms.p95, point.tpot_ms.p95, point.max_gap_ms.p99)),
             percent(point.refused_share),
+            *(number(point.turns_per_min), percent(point.cache_hit_rate), percent(point.waiting_share)) * agents,
             *(millis(point.held_ms.get(name)) for name in held),
             "yes" if point.passed else "no",
         )
@@ -158,7 +183,7 @@ def _engine_facts(point: Point, plan: CapacityPlan) -> dict[str, str]:
 def _planning_facts(plan: CapacityPlan) -> dict[str, str]:
     facts = {}
     if plan.replicas_needed:
-        facts[f"Replicas for {number(plan.demand_rps)} requests/s"] = f"{plan.replicas_needed:,}, one of them spare"
+        facts[f"Replicas for {demand_words(plan)}"] = f"{plan.replicas_needed:,}, one of them spare"
     if plan.cost_per_million_tokens and plan.gpu_hour_price:
         facts["A million good tokens"] = (
             f"{dollars(plan.cost_per_million_tokens)} at {dollars(plan.gpu_hour_price)} a GPU-hour"
@@ -183,5 +208,6 @@ def _shares_table(
     return Table(f"By {what}", (f"Attainment by {what}", *names), rows, terminal=len(names) > 1, narrow=True)
 
 
-def _percentiles(latency: Latency) -> str:
-    return " / ".join(map(number, (latency.p50, latency.p95, latency.p99))) if latency.p50 is not None else UNKNOWN
+def _percentiles(latency: Latency, unit_ms: int = 1) -> str:
+    known = (ms / unit_ms for ms in (latency.p50, latency.p95, latency.p99) if ms is not None)
+    return " / ".join(number(value if unit_ms == 1 else round(value, 2)) for value in known) or UNKNOWN

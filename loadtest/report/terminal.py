@@ -15,7 +15,7 @@ def show(page: Page) -> None:
         for block in section.filled:
             if isinstance(block, Table) and block.terminal:
                 say("")
-                _show_table(block)
+                show_table(block)
     if page.notes:
         say("")
     for note in page.notes:
@@ -29,7 +29,7 @@ def say(text: str, *, bold: bool = False, err: bool = False) -> None:
     click.secho(printable.encode(encoding, "replace").decode(encoding), bold=bold or None, err=err)
 
 
-def _show_table(table: Table) -> None:
+def show_table(table: Table) -> None:
     rows = [table.header, *table.rows] if table.header else table.rows
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     align = str.rjust if table.header else str.ljust

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 
+from msgspec import UNSET
 from msgspec.structs import asdict
 
 from gateway.core.errors import InputError
 from loadtest.studies.findings import EarlyEnd, Findings, Keep, context_of, discard
 from loadtest.studies.loads import MOST_CLIENTS, MOST_REQUESTS
 from loadtest.studies.measure import Measurement, Subject
-from loadtest.studies.results import CapacityPlan, Point, Study, Sweep
+from loadtest.studies.offloading import offloading_notes
+from loadtest.studies.results import COUNTED, CapacityPlan, Point, Study, Sweep
 from loadtest.studies.sweep import LoadSearch, Method
 from loadtest.workload.spec import WorkloadSpec
 
@@ -51,9 +53,12 @@ def find_capacity(
         **context_of(subject, ", ".join(shown) + specs[0].callers, list(shown.values()), end.interrupted),
         kind="capacity",
         capacity_rps=sweeps[0].capacity_rps,
+        capacity_agents=int(sweeps[0].capacity_load) if sweeps[0].axis == "agents" else UNSET,
         sweeps=sweeps,
     )
     study.notes += [note for sweep in sweeps for note in _doubts(sweep)]
+    if not end.interrupted and sweeps[0].failed_load:
+        study.notes += offloading_notes(searches[0].runs[max(searches[0].runs)])
     return Findings(study, {label: run.detail() for label, run in shown.items()}, end.error), first
 
 
@@ -61,8 +66,8 @@ def plan(point: Point, replicas: int, gpus: float, needs: Needs) -> CapacityPlan
     prompt, output = point.good_input_tokens_per_s, point.good_output_tokens_per_s
     result = CapacityPlan(tokens_per_s_per_gpu=(prompt + output) / gpus, output_tokens_per_s_per_gpu=output / gpus)
     if needs.demand_rps:
-        result.demand_rps = needs.demand_rps
-        result.replicas_needed = ceil(round(needs.demand_rps / point.rate_rps * replicas, 6)) + 1
+        result.demand_rps, result.demand_agents = (None, needs.demand_rps) if point.agents else (needs.demand_rps, None)
+        result.replicas_needed = ceil(round(needs.demand_rps / (point.agents or point.rate_rps) * replicas, 6)) + 1
     if needs.gpu_hour_price is None or not prompt + output:
         return result
     cost_per_s = needs.gpu_hour_price * gpus / 3600
@@ -82,7 +87,7 @@ def _doubts(sweep: Sweep) -> list[str]:
     if any(point.passed != (point.load <= sweep.capacity_load) for point in sweep.points):
         doubts.append(f"{sweep.workload} does not pass and fail in order of load; raise --duration or --repeats.")
     if sweep.limit_found and (sweep.failed_load or 0) > max(
-        sweep.capacity_load * 1.05, sweep.capacity_load + (sweep.axis == "concurrency")
+        sweep.capacity_load * 1.05, sweep.capacity_load + (sweep.axis in COUNTED)
     ):
         doubts.append(
             f"The limit of {sweep.workload} is known only to lie between {sweep.axis} {sweep.capacity_load:g} and"

@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from loadtest.studies.findings import EarlyEnd, Findings, Keep, context_of, discard
 from loadtest.studies.measure import Measurement, Subject, measure, pooled
+from loadtest.studies.offloading import offloading_notes
 from loadtest.studies.results import ComparedArm, Comparison, Study
 from loadtest.studies.verdict import LIGHT, judge_arms, settled
 from loadtest.studies.warmup import default_warmup
@@ -47,6 +48,8 @@ class Compare:
         if self._complete:
             study.comparison = self._judge()
             study.winner = study.comparison.leader if study.comparison.verdict == "winner" else None
+            leading = next(runs[0] for runs in self._by_arm() if runs[0].subject.name == study.comparison.leader)
+            study.notes += [] if end.interrupted else offloading_notes(leading)
         study.target = "; ".join(dict.fromkeys(subject.target.label for subject in self.subjects))
         study.notes += [] if self._closed_loop else _underloaded(study.arms)
         return Findings(study, {runs[0].subject.name: runs[0].detail() for runs in self._by_arm() if runs}, end.error)

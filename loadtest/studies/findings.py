@@ -58,7 +58,7 @@ def context_of(subject: Subject, workload: str, runs: Sequence[Measurement], int
     notes = notes_of(runs)
     if interrupted:
         notes.insert(0, "Stopped early: this is what had been measured by then.")
-    if not subject.has_slo:
+    if not subject.has_slo and not runs[0].tally:
         notes.append(f"No SLO applies, so every whole response counts as good; {subject.slo_hint}.")
     return {
         "simulated": any(run.subject.target.simulated for run in runs),

@@ -17,10 +17,16 @@ class Goal:
     attainment: float = 0.9
     percentile: float | None = None
     token_attainment: float | None = None
+    agents: bool = False  # a session that waits for minutes misses with one turn only, so their time is held to it too
+
+    @property
+    def most_waiting(self) -> float:
+        return 1 - (self.percentile / 100 if self.percentile else self.attainment)
 
     def __str__(self) -> str:
         text = f"p{self.percentile:g} within the SLO" if self.percentile else f"{self.attainment * 100:g}% attainment"
-        return f"{text} and {self.token_attainment * 100:g}% by tokens" if self.token_attainment else text
+        text += f" and {self.token_attainment * 100:g}% by tokens" if self.token_attainment else ""
+        return text + f" and at most {self.most_waiting * 100:.3g}% of their time held" * self.agents
 
     def margin(self, run: Measurement) -> float:
         """Zero or more if the run meets the goal."""
@@ -29,6 +35,8 @@ class Goal:
             limited = (timings for by_name in _timings(run).values() for timings in by_name.values())
             used = (percentile(sorted(each.used for each in timings), self.percentile) for timings in limited)
             margin = min((1 - share for share in used), default=margin)
+        if self.agents:
+            margin = min(margin, self.most_waiting - (run.result.waiting_share or 0.0))
         return min(margin, run.result.token_attainment - self.token_attainment) if self.token_attainment else margin
 
     def held_ms(self, run: Measurement) -> dict[str, float]:

@@ -87,6 +87,9 @@ class LiveTarget:
             notes=(*self.server.notes, *result.health.warnings()),
         )
 
+    def with_host_cache(self, tokens: float) -> None:
+        return None
+
     def manifest(self) -> dict[str, Any]:
         return {
             "urls": list(self.endpoint.urls),

@@ -9,7 +9,7 @@ from loadtest.studies.search import OutOfRange
 from loadtest.studies.target import Target
 from loadtest.studies.warmup import repeated
 from loadtest.workload.model import Workload
-from loadtest.workload.spec import DEFAULT_DURATION_S, WorkloadSpec
+from loadtest.workload.spec import AGENTS_DURATION_S, DEFAULT_DURATION_S, WorkloadSpec
 
 MOST_REQUESTS = 200_000  # at one load point, unless the trace itself is longer
 MOST_CLIENTS = 16_384
@@ -17,6 +17,7 @@ FEWEST_REQUESTS = 10
 FEWEST_IN_TWIN = 1500  # unless the user set a duration; with 500, chance moved a capacity by 5%
 # A first guess only: what a replica carries is within a factor of three of this for models from 8B to 30B on an H100.
 TYPICAL_TOKENS_PER_S, OUTPUT_TOKEN_WEIGHT = 14_000, 3
+FIRST_AGENTS, AGENTS_IN_TWIN_S = 4, 3600.0
 GENTLE_RATE, GENTLE_CLIENTS = 8, 8  # a replica, for a live target that might be small
 
 
@@ -24,7 +25,9 @@ class Loads:
     def __init__(self, spec: WorkloadSpec, target: Target, by_concurrency: bool) -> None:
         self._spec, self._target = spec, target
         self.axis: LoadAxis = "rate"
-        if spec.concurrency or (by_concurrency and not spec.rate and spec.speed == 1):
+        if spec.agents or spec.only_for_agents:
+            self.axis = "agents"
+        elif spec.concurrency or (by_concurrency and not spec.rate and spec.speed == 1):
             self.axis = "concurrency"
         elif spec.timed and not spec.rate:
             self.axis = "speed"
@@ -32,6 +35,10 @@ class Loads:
     def first_loads(self) -> tuple[float, float]:
         """Where a search starts, and a guess to try next. A load that the user gave is the start."""
         spec, target = self._spec, self._target
+        if self.axis == "agents":
+            start = spec.agents or FIRST_AGENTS * target.replicas
+            self.build(start, 0, 0.0).within(target.context_limit)
+            return start, start
         sample = (
             spec if self.axis == "speed" else replace(spec, rate=10.0, duration_s=100.0, concurrency=None)
         ).build()
@@ -50,6 +57,11 @@ class Loads:
         if self.axis == "concurrency":
             return self._closed_loop(int(load), seed, least_s)
         spec = self._spec
+        if self.axis == "agents":
+            if load > MOST_CLIENTS:
+                raise OutOfRange
+            duration_s = spec.duration_s or (AGENTS_DURATION_S if self._target.live else AGENTS_IN_TWIN_S)
+            return replace(spec, agents=int(load), duration_s=duration_s).build(seed)
         if self.axis == "speed":
             workload = spec.build(seed).faster(load / spec.speed)
         elif spec.limit or (spec.trace and not spec.duration_s):

@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from math import inf
 from statistics import fmean
+from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
@@ -13,10 +15,12 @@ from gateway.core.slo import Slo
 from loadtest.studies.detail import Detail, detail
 from loadtest.studies.engines import EngineUse, engine_use
 from loadtest.studies.results import Result
+from loadtest.studies.sessions import AgentTally, agent_figures, tally
 from loadtest.studies.summary import output_rate, summarize
 from loadtest.studies.target import Run, Target
-from loadtest.studies.warmup import warmed, warmed_by_sessions, without_warmup
-from loadtest.workload.model import Workload
+from loadtest.studies.warmup import Window, between, warmed, warmed_by_sessions, without_warmup
+from loadtest.workload.agents import AgentWorkload
+from loadtest.workload.model import Workload, end_s
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,14 @@ class Subject:
         return f"give one, such as --slo ttft=1s,tpot=50ms{configured}"
 
 
+class Rerun(NamedTuple):
+    """What `measure` needs to give agents the same run on another target."""
+
+    workload: AgentWorkload
+    seed: int
+    warmup_s: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Measurement:
     subject: Subject
@@ -56,6 +68,8 @@ class Measurement:
     drawn: int = 0
     notes: Sequence[str] = ()
     carried: Sequence[Record] = ()  # over from the warm-up
+    tally: AgentTally | None = None
+    rerun: Rerun | None = None
 
     def require_records(self) -> None:
         if not self.records and self.interrupted:
@@ -77,6 +91,8 @@ def measure(
     steady: bool = False,
 ) -> Measurement:
     """Sessions start slowly and trail off. `steady` measures the turns that fall into the window, and not all."""
+    if isinstance(workload, AgentWorkload):
+        return _measure_agents(subject, Rerun(dataclasses.replace(workload, requests=[]), seed, warmup_s), label)
     target, settings = subject.target, subject.settings
     workload = workload.within(target.context_limit).classed(subject.tenant_classes)
     if steady and not workload.concurrency and any(request.follows is not None for request in workload.requests):
@@ -85,9 +101,34 @@ def measure(
         )
     else:
         run = target.run(warmed(workload, warmup_s), settings, seed, label)
-    records, start_s, window_s, carried = without_warmup(run.records, run.window_s, warmup_s, workload.concurrency)
+    window = without_warmup(run.records, run.window_s, warmup_s, workload.concurrency)
+    return _summed_up(subject, workload, run, window, paced=bool(warmup_s))
+
+
+def _measure_agents(subject: Subject, rerun: Rerun, label: str | None) -> Measurement:
+    """Their warm-up is the run's own opening, since sessions take long to grow."""
+    (planned, seed, warmup_s), target = rerun, subject.target
+    workload = dataclasses.replace(planned, duration_s=planned.duration_s + warmup_s).within(target.context_limit)
+    run = target.run(workload.classed(subject.tenant_classes), subject.settings, seed, label)
+    lasted_s = max(map(end_s, run.records), default=0.0)
+    ran_out = any(record.session == workload.requests[-1].main_session for record in run.records)
+    stop_s = min(workload.duration_s, lasted_s) if ran_out or run.interrupted else workload.duration_s
+    window = between(run.records, warmup_s, stop_s)
+    found = _summed_up(subject, workload, run, window, paced=True)
+    counted = tally(run.records, workload, warmup_s, warmup_s + window.length_s)
+    notes = list(found.notes)
+    if ran_out and not workload.limit and workload.duration_s < inf:
+        notes.append("The agents used up the sessions that were prepared, so some stood idle; --limit prepares more.")
+    if subject.slo and subject.slo.whole_limit(2) == inf and not all(record.stream for record in window.records):
+        notes.append("Turns that are not streamed have no TTFT, so all that are served pass; add tpot or e2e to --slo.")
+    result = replace(found.result, **agent_figures([counted]))
+    return dataclasses.replace(found, result=result, notes=notes, tally=counted, rerun=rerun)
+
+
+def _summed_up(subject: Subject, workload: Workload, run: Run, window: Window, *, paced: bool) -> Measurement:
+    (records, start_s, window_s, carried), target, settings = window, subject.target, subject.settings
     summary = summarize(records, settings, window_s)
-    if warmup_s:  # the engine was at full pace from the window's start, partly on requests of the warm-up
+    if paced:  # the engine was at full pace from the window's start, partly on requests of the warm-up
         summary.output_tokens_per_s = output_rate(run.records, start_s, start_s + window_s)
     result = Result(
         **asdict(summary),
@@ -120,7 +161,8 @@ def pooled(runs: Sequence[Measurement]) -> Result:
     tester = max(testers, key=lambda each: (each.bottleneck, each.lag_p99_ms), default=None)
     goodputs = [result.goodput_rps for result in results]
     errors = sum(result.policy_errors for result in results)
-    return replace(results[0], **asdict(summary), goodputs=goodputs, engine=engine, tester=tester, policy_errors=errors)
+    figures = asdict(summary) | agent_figures([run.tally for run in runs if run.tally])
+    return replace(results[0], **figures, goodputs=goodputs, engine=engine, tester=tester, policy_errors=errors)
 
 
 def notes_of(runs: Iterable[Measurement]) -> list[str]:

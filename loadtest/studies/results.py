@@ -5,13 +5,16 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType, field
 
 from loadtest.studies.engines import EngineUse
-from loadtest.studies.summary import Summary
+from loadtest.studies.sessions import SessionCounts
+from loadtest.studies.summary import Latency, Summary
 from loadtest.studies.target import Tester
 
 FORMAT_VERSION = 1
 
 Verdict = Literal["winner", "no_winner", "too_light", "too_heavy", "one_run"]
-LoadAxis = Literal["rate", "speed", "concurrency"]
+LoadAxis = Literal["rate", "speed", "concurrency", "agents"]
+COUNTED = ("concurrency", "agents")  # the axes whose loads are whole numbers
+Measure = Literal["goodput_rps", "output_tokens_per_s"]
 
 
 class Result(Summary, kw_only=True):
@@ -24,6 +27,14 @@ class Result(Summary, kw_only=True):
     engine: EngineUse = field(default_factory=EngineUse)
     tester: Tester | None = None
     policy_errors: int = 0  # times that an outside policy failed, over all repeats
+    # Only agents have these.
+    agents: int | None = None
+    turns_per_min: float | None = None
+    session_wait_ms: Latency | None = None  # of each turn, at the gateway
+    longest_wait_ms: float | None = None
+    waiting_share: float | None = None  # of the agents' time
+    session_time_ms: Latency | None = None
+    sessions: SessionCounts | None = None
 
 
 class ComparedArm(Result, kw_only=True):
@@ -32,13 +43,13 @@ class ComparedArm(Result, kw_only=True):
 
 
 class Difference(Struct, kw_only=True):
-    """The leader's goodput less another arm's, paired by repeat. One repeat gives no interval."""
+    """The leader's measure less another arm's, paired by repeat. One repeat gives no interval."""
 
     against: str
     mean: float
     low: float | None = None
     high: float | None = None
-    base: float = 0.0  # the other arm's goodput
+    base: float = 0.0  # the other arm's
 
 
 class Comparison(Struct, kw_only=True):
@@ -46,6 +57,7 @@ class Comparison(Struct, kw_only=True):
     leader: str
     repeats: int
     per_gpu: bool = False
+    measure: Measure = "goodput_rps"
     differences: list[Difference] = field(default_factory=list)  # the runner-up first
 
 
@@ -67,6 +79,7 @@ class CapacityPlan(Struct, kw_only=True):
     tokens_per_s_per_gpu: float
     output_tokens_per_s_per_gpu: float
     demand_rps: float | None = None
+    demand_agents: float | None = None
     replicas_needed: int | None = None  # with one spare
     gpu_hour_price: float | None = None
     cost_per_million_tokens: float | None = None
@@ -114,4 +127,5 @@ class Study(Result, kw_only=True):
     arms: list[ComparedArm] = field(default_factory=list)
 
     capacity_rps: float | UnsetType = UNSET  # of the first workload
+    capacity_agents: int | UnsetType = UNSET
     sweeps: list[Sweep] = field(default_factory=list)

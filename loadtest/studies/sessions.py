@@ -2,13 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec import Struct
 
 from gateway.core.record import Record
-from loadtest.studies.summary import Latency, latency
+from loadtest.studies.summary import latency, ratio
 from loadtest.workload.agents import AgentWorkload
-from loadtest.workload.model import end_s
+from loadtest.workload.model import end_s, main_session
 
 
 class SessionCounts(Struct):
@@ -19,41 +21,55 @@ class SessionCounts(Struct):
     abandoned: int = 0  # a turn was refused or failed
 
 
-class AgentFigures(Struct, kw_only=True):
-    agents: int | None = None
-    turns_per_min: float | None = None
-    session_wait_ms: Latency | None = None
-    session_time_ms: Latency | None = None
-    sessions: SessionCounts | None = None
+@dataclass
+class AgentTally:
+    """One window of one run."""
+
+    agents: int
+    window_s: float
+    turns: int = 0
+    waited_s: float = 0.0
+    waits_ms: list[float] = field(default_factory=list)
+    sessions_ms: list[float] = field(default_factory=list)
+    endings: Counter[str] = field(default_factory=Counter)
 
 
-def agent_figures(records: Sequence[Record], workload: AgentWorkload, start_s: float, stop_s: float) -> AgentFigures:
-    """`records` are the whole run's. A turn counts where it ends, and a wait wherever it touches the window."""
-    touching = [record for record in records if end_s(record) >= start_s and record.arrival_s <= stop_s]
-    turns = sum(record.outcome == "ok" and end_s(record) <= stop_s for record in touching)
-    planned = Counter(_root(request.session) for request in workload.requests)
+def tally(records: Sequence[Record], workload: AgentWorkload, start_s: float, stop_s: float) -> AgentTally:
+    """`records` are the whole run's. A turn counts where it ends, and a wait wherever its turn touches the window."""
+    found = AgentTally(workload.concurrency or 1, stop_s - start_s)
     played: dict[str, list[Record]] = defaultdict(list)
     for record in records:
-        played[_root(record.session)].append(record)
-    counts, times = SessionCounts(), []
+        played[main_session(record.session)].append(record)
+        found.turns += record.outcome == "ok" and start_s <= end_s(record) <= stop_s
+        if record.queue_ms is not None and end_s(record) >= start_s and record.arrival_s <= stop_s:
+            found.waits_ms.append(record.queue_ms)
+            sent_s = record.arrival_s + record.queue_ms / 1000
+            found.waited_s += max(min(sent_s, stop_s) - max(record.arrival_s, start_s), 0.0)
+    planned = Counter(request.main_session for request in workload.requests)
     for name, own in played.items():
         outcomes, last = {record.outcome for record in own}, max(map(end_s, own))
         if not start_s <= last <= stop_s or "cancelled" in outcomes:
             continue
         if outcomes != {"ok"}:
-            counts.abandoned += 1
+            found.endings["abandoned"] += 1
         elif len(own) == planned[name]:
-            counts.at_context += name in workload.cut
-            counts.finished += name not in workload.cut
-            times.append((last - min(record.arrival_s for record in own)) * 1000)
-    return AgentFigures(
-        agents=workload.concurrency,
-        turns_per_min=60 * turns / (stop_s - start_s) if stop_s > start_s else 0.0,
-        session_wait_ms=latency(record.queue_ms for record in touching),
-        session_time_ms=latency(times),
-        sessions=counts,
-    )
+            found.endings["at_context" if name in workload.cut else "finished"] += 1
+            found.sessions_ms.append((last - min(record.arrival_s for record in own)) * 1000)
+    return found
 
 
-def _root(session: str | None) -> str:
-    return (session or "").partition("/")[0]
+def agent_figures(tallies: Sequence[AgentTally]) -> dict[str, Any]:
+    """The fields of a Result, over one run or several."""
+    if not tallies:
+        return {}
+    window_s, waits = sum(each.window_s for each in tallies), [ms for each in tallies for ms in each.waits_ms]
+    waiting_share = min(ratio(sum(each.waited_s for each in tallies), tallies[0].agents * window_s), 1.0)
+    return {
+        "agents": tallies[0].agents,
+        "turns_per_min": 60 * ratio(sum(each.turns for each in tallies), window_s),
+        "session_wait_ms": latency(waits),
+        "longest_wait_ms": max(waits, default=None),
+        "waiting_share": waiting_share if waits else None,
+        "session_time_ms": latency(ms for each in tallies for ms in each.sessions_ms),
+        "sessions": SessionCounts(**sum((each.endings for each in tallies), Counter())),
+    }

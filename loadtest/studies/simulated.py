@@ -1,8 +1,8 @@
 """The twin as a target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import inf
+from dataclasses import dataclass, replace
+from math import ceil, inf, log2
 from time import monotonic
 from typing import Any
 
@@ -11,12 +11,14 @@ import msgspec
 from gateway.core.record import Record
 from gateway.core.request import Request
 from gateway.core.settings import Settings
+from gateway.fleet.offloading import GIB
 from gateway.fleet.scrape import Scrape
 from loadtest.live.progress import Counts, ProgressLine
 from loadtest.studies.engines import TimedScrape
 from loadtest.studies.target import Run
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import ReplicaSpec
+from loadtest.twin.profile import MOST_HOST_GIB
 from loadtest.twin.replica import SimReplica
 from loadtest.twin.simulation import PLAIN, Simulation
 from loadtest.workload.model import Workload
@@ -75,6 +77,18 @@ class SimTarget:
             progress.clear()
         read(simulation.clock.now)
         return Run(records, workload.window(records), readings=readings, policy_errors=simulation.policy_errors)
+
+    def with_host_cache(self, tokens: float) -> "tuple[SimTarget, int] | None":
+        """A power of two, and at least twice what a replica holds now, since the host copies the GPU's blocks."""
+        profiles = [spec.profile for spec in self.fleet]
+        if not all(profile.kv_bytes_per_token for profile in profiles):
+            return None
+        needed = max(
+            max(tokens / self.replicas, 2 * each.kv_tokens, 2 * each.host_tokens) * (each.kv_bytes_per_token or 0)
+            for each in profiles
+        )
+        gib = min(2 ** max(ceil(log2(needed / GIB)), 0), MOST_HOST_GIB)
+        return replace(self, fleet=[spec.with_flags(kv_offloading_size=gib) for spec in self.fleet]), gib
 
     def manifest(self) -> dict[str, Any]:
         return {

@@ -11,7 +11,7 @@ from loadtest.studies.findings import Keep, discard
 from loadtest.studies.goal import Goal
 from loadtest.studies.loads import Loads
 from loadtest.studies.measure import Measurement, Subject, measure
-from loadtest.studies.results import Point, Sweep
+from loadtest.studies.results import COUNTED, Point, Sweep
 from loadtest.studies.search import MAX_POINTS, OutOfRange, find_limit
 from loadtest.studies.summary import judge, ratio
 from loadtest.studies.warmup import default_warmup
@@ -55,7 +55,7 @@ class LoadSearch:
 
     def run(self) -> None:
         start, guess = self._first_loads
-        whole = self._loads.axis == "concurrency"
+        whole = self._loads.axis in COUNTED
         limit = find_limit(self._margin, start, guess=guess, ceiling=self._method.max_load, whole=whole)
         self._bracket = limit.load, limit.failed
         for multiple in SURROUNDINGS if limit.bracketed else ():
@@ -126,6 +126,8 @@ class LoadSearch:
                 self.latest = run
             if run.interrupted:
                 raise KeyboardInterrupt
+            if run.tally:  # a session may well outlast the run
+                break
             self._wave_s = _wave_s(run, workload)
             warm = method.warmup_s is not None or workload.concurrency or warmup_s >= self._wave_s
             if warm and workload.duration_s >= WAVES * self._wave_s:

@@ -65,5 +65,8 @@ class Target(Protocol):
     def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
         """Each run starts with a cold prefix cache and a new dispatcher. With a `label` it shows progress."""
 
+    def with_host_cache(self, tokens: float) -> "tuple[Target, int] | None":
+        """The same with room for this many tokens in its hosts, and the GiB of each. Only the twin can try that."""
+
     def manifest(self) -> dict[str, Any]:
         """The engines' versions and settings. Never a key."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from math import comb, sqrt
 from statistics import fmean, stdev
 
-from loadtest.studies.results import Comparison, Difference, Result, Verdict
+from loadtest.studies.results import Comparison, Difference, Measure, Result, Verdict
 
 ERROR = 0.05
 LEAST_GAIN = 0.01  # the twin can be exact enough to prove a gain that is of no use to anyone
@@ -25,8 +25,18 @@ def judge_arms(arms: Sequence[Sequence[Result]], looks: int = 1, closed_loop: bo
     differences = [_difference(leader, other, per_gpu, error) for other in others]
     verdict = _verdict(leader, others, differences, closed_loop)
     return Comparison(
-        verdict=verdict, leader=leader[0].name, repeats=len(leader), per_gpu=per_gpu, differences=differences
+        verdict=verdict,
+        leader=leader[0].name,
+        repeats=len(leader),
+        per_gpu=per_gpu,
+        measure=measure_of(leader[0]),
+        differences=differences,
     )
+
+
+def measure_of(result: Result) -> Measure:
+    """Agents are ranked by their output, since turns can be won by favouring the short ones."""
+    return "output_tokens_per_s" if result.agents else "goodput_rps"
 
 
 def settled(comparison: Comparison) -> bool:
@@ -37,7 +47,7 @@ def settled(comparison: Comparison) -> bool:
 def _verdict(
     leader: Sequence[Result], others: Sequence[Sequence[Result]], differences: Sequence[Difference], closed_loop: bool
 ) -> Verdict:
-    if _attainment(leader) < HEAVY:
+    if _attainment(leader) < HEAVY and not leader[0].agents:
         return "too_heavy"
     # An open loop caps goodput at the load offered, so an arm that met all of it has not shown what it can do.
     capped = [other for other in others if _attainment(other) >= LIGHT and not closed_loop]
@@ -59,6 +69,8 @@ def _difference(leader: Sequence[Result], other: Sequence[Result], per_gpu: bool
     if len(gaps) > 1:
         # Counts are whole numbers, so a few repeats can agree exactly by chance. They are never surer than one request.
         one_request = 1 / max(other[0].window_s, 1e-3) / _divisor(other[0], per_gpu)
+        if other[0].agents and other[0].turns_per_min:
+            one_request *= other[0].output_tokens_per_s / other[0].turns_per_min * 60
         spread = max(stdev(gaps), one_request)
         reach = float(stdtrit(len(gaps) - 1, 1 - error / 2)) * spread / sqrt(len(gaps))
         difference.low, difference.high = difference.mean - reach, difference.mean + reach
@@ -74,7 +86,7 @@ def _same(difference: Difference) -> bool:
 
 
 def _scores(arm: Sequence[Result], per_gpu: bool) -> list[float]:
-    return [result.goodput_rps / _divisor(result, per_gpu) for result in arm]
+    return [getattr(result, measure_of(result)) / _divisor(result, per_gpu) for result in arm]
 
 
 def _divisor(result: Result, per_gpu: bool) -> float:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace as changed
 
 from gateway.core.record import Record
+from loadtest.workload.agents import AgentWorkload
 from loadtest.workload.model import Arrival, Workload, end_s, subset
 
 LONGEST_DEFAULT_S = 30.0
@@ -19,6 +20,8 @@ SEAM_S = 0.002  # no warm-up request is due this close to the window, so roundin
 
 
 def default_warmup(workload: Workload) -> float:
+    if isinstance(workload, AgentWorkload):
+        return workload.duration_s / 3 if workload.duration_s < inf else 0.0
     return min(workload.duration_s / 5, LONGEST_DEFAULT_S) if workload.duration_s < inf else SEAM_S
 
 
@@ -72,6 +75,13 @@ def without_warmup(records: Sequence[Record], run_s: float, seconds: float, conc
             if end_s(record) > start_s
         ],
     )
+
+
+def between(records: Sequence[Record], start_s: float, stop_s: float) -> Window:
+    running = (record for record in records if record.arrival_s >= start_s or end_s(record) > start_s)
+    moved = [changed(record, arrival_s=round(record.arrival_s - start_s, 6)) for record in running]
+    first = bisect_left(moved, 0.0, key=lambda record: record.arrival_s)
+    return Window(moved[first:], start_s, max(stop_s - start_s, SEAM_S), moved[:first])
 
 
 def repeated(workload: Workload, plays: int) -> Workload:

@@ -28,11 +28,11 @@ class Clients:
             self._open_session(0.0)
 
     def ended(self, index: int, now: float, *, served: bool = True) -> None:
-        turns, over = self._agenda.ended(index, served=served)
+        turns, pause_s = self._agenda.ended(index, served=served)
         for turn in turns:
             self._schedule(turn, now + max(self._workload.requests[turn].think_s, ROUND_TRIP_S))
-        if over and self._workload.concurrency:
-            self._open_session(now + ROUND_TRIP_S)
+        if pause_s is not None and self._workload.concurrency:
+            self._open_session(now + max(pause_s, ROUND_TRIP_S))
 
     def unsent(self) -> list[Arrival]:
         return [request for request, sent in zip(self._workload.requests, self._sent, strict=True) if not sent]

@@ -18,7 +18,7 @@ from loadtest.twin.clock import Clock
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.replica import SimReplica
 from loadtest.twin.sequence import Blocks, Sequence, chain_blocks
-from loadtest.workload.model import Arrival
+from loadtest.workload.model import Arrival, main_session
 
 BYTES_PER_TOKEN = {"prose": 4.0, "cjk": 3.0, "code": 2.2, "dense": 1.4}  # of the kinds that a gateway tells apart
 
@@ -40,7 +40,7 @@ def _name(session: str | None) -> SessionName | None:
     """Claude Code names the main session beside a subagent."""
     if session is None:
         return None
-    main = session.partition("/")[0]
+    main = main_session(session)
     return SessionName(session, None if main == session else main)
 
 

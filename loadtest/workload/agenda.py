@@ -4,6 +4,8 @@ from collections import defaultdict
 
 from loadtest.workload.model import Workload
 
+RESTART_S = 1.0  # an agent stops at an error, and is started on another session this much later
+
 
 class Agenda:
     def __init__(self, workload: Workload) -> None:
@@ -21,15 +23,16 @@ class Agenda:
                 if request.joins:
                     self._awaited[index] = 1 + len(request.joins)
 
-    def ended(self, index: int, *, served: bool) -> tuple[list[int], bool]:
-        """The turns whose think time begins now, and whether the session is over. An agent stops at an error."""
+    def ended(self, index: int, *, served: bool) -> tuple[list[int], float | None]:
+        """The turns whose think time begins now, and if the session is over, the pause before its client's next."""
         opener = self._opener.get(index, index)
         if not served and self._requests[index].session:
             self._abandoned.add(opener)
         due = [] if opener in self._abandoned else list(filter(self._released, self._waiting.get(index, ())))
         if running := self._running.pop(opener, 1) - 1 + len(due):
             self._running[opener] = running
-        return due, not running
+            return due, None
+        return due, RESTART_S if opener in self._abandoned else 0.0
 
     def _released(self, index: int) -> bool:
         if left := self._awaited.pop(index, 1) - 1:

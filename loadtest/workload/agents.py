@@ -13,6 +13,7 @@ from loadtest.workload.scripts import Script
 BLOCK_TOKENS = 128  # what a gateway hashes at a time
 SMALL_BLOCK_TOKENS, SMALL_PROMPT_TOKENS = 32, 16_384
 MOST_TURNS = 200_000  # unless --limit asks for more
+REFUSED = 200  # sessions to spare for agents that are turned away
 FASTEST_TURN_S, FASTEST_TOKEN_S = 0.005, 0.0005
 
 
@@ -86,7 +87,7 @@ class AgentWorkload(Workload):
         if self.duration_s == inf and not self.limit:
             yield from playable
             return
-        busy_s, spare = agents * self.duration_s, 2 * agents
+        busy_s, spare = agents * self.duration_s, 2 * agents + min(round(agents * min(self.duration_s, 1e6)), REFUSED)
         for script, turns in cycle(playable):
             yield script, turns
             main = (turn for turn in script.turns[:turns] if not turn.thread)
@@ -136,6 +137,8 @@ class _Writer:
                     joins=tuple(first + joined for joined in turn.joins),
                     think_s=turn.think_s,
                     session=name + turn.thread,
+                    base=None if turn.base is None else first + turn.base,
+                    repeated=repeated,
                     answer_ids=own[prompt_blocks - len(head) :],
                 )
             )

@@ -3,14 +3,16 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from pathlib import Path
 
 from loadtest.workload.formats import ReadOptions
 from loadtest.workload.model import Arrival, TooManyRequestsError
+from loadtest.workload.published import SESSIONS, holds_sessions, read_published
 from loadtest.workload.rows import UNKNOWN
+from loadtest.workload.scripts import Script
 from loadtest.workload.trace import Scan, TraceSlice, has_times, read_trace, scan_trace
 
 MOST_HELD = 250_000  # requests; a longer slice is described as it streams past
@@ -129,6 +131,8 @@ def describe(path: Path, part: TraceSlice, options: ReadOptions, speed: float, c
     def tally_all(scan: Scan) -> Census:
         return Census(chain.from_iterable(scan), speed, context)
 
+    if holds_sessions(path):
+        return _of_sessions(read_published(path), context)
     timed = has_times(path, options)
     try:
         trace = read_trace(path, part if part.limit else replace(part, most=MOST_HELD), options)
@@ -145,6 +149,18 @@ def describe(path: Path, part: TraceSlice, options: ReadOptions, speed: float, c
     if unknown := tally.by_second.total() - tally.inputs.total():
         notes += (f"The token figures leave out {unknown:,} rows of unknown length.",)
     return tally.description(scan.rows.sheet.format.name, timed, 0, notes)
+
+
+def _of_sessions(scripts: Sequence[Script], context: int | None) -> Description:
+    turns = [turn for script in scripts for turn in script.turns]
+    tally = Census((Arrival(0.0, turn.input_tokens, turn.output_tokens) for turn in turns), 1.0, context)
+    notes = [f"It has {len(scripts):,} session{'s' * (len(scripts) > 1)}."]
+    if context:
+        short = sum(script.fitting(context) < len(script.turns) for script in scripts)
+        notes.append(f"{short:,} would end at a turn beyond the context.")
+    repeated = sum(turn.repeated for turn in turns if turn.base is not None)
+    found = tally.description(SESSIONS, False, 0, (" ".join(notes),))
+    return replace(found, reusable_share=round(repeated / found.input_tokens, 4))
 
 
 def _total(lengths: Counter[int]) -> int:

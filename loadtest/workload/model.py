@@ -38,6 +38,12 @@ class Arrival(msgspec.Struct, frozen=True, gc=False):
     session: str | None = None  # a subagent's is its parent's, a slash and a number
     joins: tuple[int, ...] = ()  # indices of subagents' last turns, which it waits for as for `follows`
     answer_ids: Sequence[int] = ()  # the blocks after `hash_ids` that its answer completes
+    base: int | None = None  # index of the turn whose prompt and answer it begins with; else it begins with tools
+    repeated: int = 0  # tokens of those
+
+    @property
+    def main_session(self) -> str:
+        return main_session(self.session)
 
     @property
     def recorded_ids(self) -> list[int] | None:
@@ -108,6 +114,11 @@ class Workload:
         if len(records) < len(self.requests) and self.duration_s < float("inf"):
             return self.duration_s
         return min(self.duration_s, max(map(end_s, records), default=0.0)) or 1.0
+
+
+def main_session(session: str | None) -> str:
+    """The one that a subagent works for, or itself."""
+    return (session or "").partition("/")[0]
 
 
 def end_s(record: Record) -> float:

@@ -13,11 +13,10 @@ from gateway.core.errors import InputError
 from loadtest.workload.cells import MAX_TOKENS
 from loadtest.workload.files import open_text, trace_files
 from loadtest.workload.model import MAX_REQUESTS
-from loadtest.workload.scripts import Script, ScriptWriter, Turn
+from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptWriter, Turn
 from loadtest.workload.sheets import MAX_DOCUMENT_CHARS
 
-FORMAT = "agent sessions"
-MOST_BLOCKS = 50_000_000  # in one session
+SESSIONS = "agent sessions"
 MOST_DEPTH = 8  # of subagents within subagents
 _HEAD_CHARS = 1 << 16
 _MARKS = (re.compile(r'(?<!\\)"requests"\s*:\s*\['), re.compile(r'(?<!\\)"(block_size|hash_id_scope|in)"\s*:'))

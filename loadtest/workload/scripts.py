@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 NEARLY_ALL_BLOCKS = 2  # a turn that drops no more of the one before is not compared with any other
 MOST_COMPARED = 64
+MOST_BLOCKS = 50_000_000  # ids held at a time while reading
 
 
 class Turn(Struct, frozen=True, gc=False, kw_only=True):
@@ -56,10 +57,10 @@ class ScriptWriter:
 
     def __init__(self) -> None:
         self.turns: list[Turn] = []
-        self._blocks: list[list[int]] = []
+        self._blocks: list[Sequence[int]] = []
         self._latest: dict[str, int] = {}
 
-    def add(self, turn: Turn, blocks: list[int], block_tokens: int) -> int:
+    def add(self, turn: Turn, blocks: Sequence[int], block_tokens: int) -> int:
         """`blocks` are the prompt's whole ones. Without any, a turn that is no shorter continues its thread."""
         before = self._latest.get(turn.thread)
         if blocks:
@@ -78,7 +79,7 @@ class ScriptWriter:
         self._blocks.append(blocks)
         return len(self.turns) - 1
 
-    def _closest(self, blocks: list[int], before: int | None) -> tuple[int | None, int]:
+    def _closest(self, blocks: Sequence[int], before: int | None) -> tuple[int | None, int]:
         best, most = before, 0 if before is None else _common(self._blocks[before], blocks)
         if before is None or most < len(self._blocks[before]) - NEARLY_ALL_BLOCKS:
             for at in range(len(self._blocks))[: -MOST_COMPARED - 1 : -1]:

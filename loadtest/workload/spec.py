@@ -16,11 +16,14 @@ from loadtest.workload.agents import AgentWorkload
 from loadtest.workload.arrivals import Arrivals, lay_out
 from loadtest.workload.files import trace_files
 from loadtest.workload.formats import ReadOptions
+from loadtest.workload.generated import AGENT, generated
+from loadtest.workload.logged import read_logged
 from loadtest.workload.model import MAX_REQUESTS, Arrival, TooManyRequestsError, Workload
 from loadtest.workload.published import holds_sessions, read_published
 from loadtest.workload.trace import TraceSlice, has_times, read_trace
 
 DEFAULT_DURATION_S = 60.0
+AGENTS_DURATION_S = 600.0
 MOST_CLOSED_LOOP_TURNS = 100_000  # unless --limit asks for more; each takes some 700 bytes before it is sent
 
 
@@ -64,11 +67,14 @@ class WorkloadSpec:
         """How they differ from the default, to follow a description."""
         retries = f"up to {self.retries} {'retry' if self.retries == 1 else 'retries'}"
         traits = ["not streamed"] * self.no_stream + [retries] * bool(self.retries)
+        traits += [f"scale {self.scale:g}"] * (self.scale != 1)
+        traits += [f"speed {self.speed:g}"] * (self.speed != 1 and bool(self.agents))
+        traits += [] if self.think_cap_s is None else [f"pauses up to {self.think_cap_s:g} s"]
         return f" ({', '.join(traits)})" if traits else ""
 
     @property
     def only_for_agents(self) -> bool:
-        return self.trace is not None and holds_sessions(self.trace)
+        return holds_sessions(self.trace) if self.trace else self.name == AGENT
 
     @property
     def timed(self) -> bool:
@@ -89,7 +95,7 @@ class WorkloadSpec:
         if self.agents:
             return self._for_agents(seed)
         if self.only_for_agents:
-            raise InputError(f"{self.label} holds agents' sessions: give --agents N")
+            raise InputError(f"{self.label} is sessions of agents: give --agents N")
         if not (self.rate or self.concurrency or self.timed):
             why = "has no times of its own" if self.trace and not self.arrivals else "needs a load"
             raise InputError(f"{self.label} {why}: give --rate or --concurrency")
@@ -102,14 +108,21 @@ class WorkloadSpec:
         return replace(workload, retries=self.retries)
 
     def _for_agents(self, seed: int) -> AgentWorkload:
-        assert self.trace
+        rng, notes = random.Random(seed), tuple[str, ...]()
+        if not self.trace:
+            written = generated(rng)
+        elif self.only_for_agents:
+            written = list(read_published(self.trace))
+        else:
+            written, notes = read_logged(self.trace)
         cap_s = inf if self.think_cap_s is None else self.think_cap_s
-        scripts = [script.scaled(self.scale, self.speed, cap_s) for script in read_published(self.trace)]
-        random.Random(seed).shuffle(scripts)
+        scripts = [script.scaled(self.scale, self.speed, cap_s) for script in written]
+        rng.shuffle(scripts)
         return AgentWorkload(
             [],
-            self.duration_s or inf,
+            self.duration_s or (inf if self.trace or self.limit else AGENTS_DURATION_S),
             self.agents,
+            notes=notes,
             retries=self.retries,
             scripts=scripts,
             limit=self.limit,

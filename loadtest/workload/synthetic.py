@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import count, islice, repeat
 
 from gateway.core.errors import InputError
+from loadtest.workload.generated import AGENT
 from loadtest.workload.model import Arrival
 
 NAMED = {
@@ -19,6 +20,7 @@ NAMED = {
     "doc-l": (131072, 2048),
     "batch-d": (4096, 8192),
 }
+NAMES = (*NAMED, AGENT)
 
 
 def lengths(name: str) -> tuple[int, int]:
@@ -27,7 +29,7 @@ def lengths(name: str) -> tuple[int, int]:
     if explicit := re.fullmatch(r"([1-9]\d{0,6}) ?[x\u00d7] ?([1-9]\d{0,6})", clean):
         return int(explicit[1]), int(explicit[2])
     if clean not in NAMED:
-        raise InputError(f"unknown workload {name!r}; give INxOUT, such as 1024x256, or one of {', '.join(NAMED)}")
+        raise InputError(f"unknown workload {name!r}; give INxOUT, such as 1024x256, or one of {', '.join(NAMES)}")
     return NAMED[clean]
 
 

@@ -39,6 +39,15 @@ def test_a_url_is_measured_and_no_secret_is_kept(weir, fleet):
     assert not any("hunter2" in file.read_text() for file in run.folder.iterdir())
 
 
+@pytest.mark.parametrize(("api", "kind"), [("completions", "s"), ("chat", "n"), ("messages", "s"), ("responses", "s")])
+def test_an_agents_turn_finds_the_answer_before_it_in_the_cache(weir, fleet, tmp_path, api, kind):
+    turns = [{"type": kind, "in": tokens, "out": 160 if tokens < 500 else 1} for tokens in (200, 500)]
+    (tmp_path / "one.json").write_text(json.dumps({"requests": turns}))
+    first, second = weir(f"bench --url {fleet.urls[0]} --api {api} --trace one.json --agents 1").rows()
+    assert (first["session"], second["session"], first["stream"]) == ("s0", "s0", kind == "s")
+    assert second["cached_tokens"] > 200 + 160 - 80 and abs(second["input_tokens"] - 500) < 16
+
+
 def test_backends_are_compared_behind_gateways_that_then_end(weir, fleet, monkeypatch):
     monkeypatch.setenv("WEIR_API_KEY", "the production gateway's")
     before = set(psutil.Process().children(recursive=True))
@@ -81,12 +90,14 @@ def test_ctrl_c_keeps_what_was_measured(fleet, tmp_path):
 
 
 def test_the_demo_compares_policies_on_a_trace_that_it_leaves(weir, monkeypatch):
-    for name, value in {"WINDOW_S": 1.0, "WARMUP_S": 0.2, "CONVERSATIONS_PER_S": 3.0}.items():
+    for name, value in {"WINDOW_S": 1.0, "WARMUP_S": 0.2, "CONVERSATIONS_PER_S": 3.0, "AGENT_MINUTES": 1}.items():
         monkeypatch.setattr(demo, name, value)
     run = weir("demo")
     assert [arm["policy"] for arm in run.summary["arms"]] == list(demo.POLICIES)
     assert all(arm["requests"] == len(run.rows("trace.jsonl")) > 0 for arm in run.summary["arms"])
     assert run.summary["simulated"] and "failed" not in run.summary["outcomes"]
+    assert [arm["agents"] for arm in run.json("agents/summary.json")["arms"]] == [demo.AGENTS] * 2
+    assert "Turns/min" in run.stdout
     suggested = re.search(r"weir (compare .*)", run.stdout)[1]
     assert weir(suggested, out="next").summary["comparison"]["repeats"] >= 3
 

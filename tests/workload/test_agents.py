@@ -5,12 +5,17 @@ from math import inf
 import pytest
 
 from gateway.core.errors import InputError
+from gateway.core.record import Record
 from gateway.core.settings import Settings
+from loadtest.live.conversations import Conversations, answer_text
+from loadtest.live.endpoint import Counting, Endpoint, ServedModel
+from loadtest.live.payload import payload
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import parse_fleet
 from loadtest.twin.simulation import Simulation
 from loadtest.workload.model import end_s
 from loadtest.workload.published import read_published
+from loadtest.workload.records import write_records
 from loadtest.workload.spec import WorkloadSpec
 
 
@@ -135,3 +140,68 @@ def test_a_refused_turn_is_retried_or_ends_its_session(tmp_path, retries, outcom
 
     assert workload.duration_s == inf
     assert sorted(record.outcome for record in records) == outcomes
+
+
+def test_scale_and_speed_shrink_tokens_and_pauses(tmp_path):
+    requests = WorkloadSpec(trace=saved(tmp_path, PLAIN), agents=1, scale=0.25, speed=2, think_cap_s=9).build().requests
+
+    assert [(r.input_tokens, r.output_tokens, r.think_s) for r in requests] == [
+        (5120, 160, 0),
+        (5440, 160, 3.5),
+        (5760, 160, 9),
+    ]
+
+
+def test_a_request_log_gives_its_conversations_with_their_pauses(tmp_path):
+    def row(time, session, tokens, ids, **fields):
+        sizes = {"input_tokens": tokens, "output_tokens": 100, "block_tokens": 128}
+        return Record(arrival_s=0, time=time, session=session, hash_ids=ids, total_ms=2000, **sizes, **fields)
+
+    rows = [
+        row(1030, "a", 600, [1, 7, 8, 9, 10], tenant="t"),
+        row(1000, "a", 300, [1, 2, 33], tenant="t"),
+        row(1005, "alone", 300, [4, 5, 6]),
+        row(1006, "a", 500, [1, 2, 3, 44], tenant="t", outcome="refused"),
+        row(1009, "a", 500, [1, 2, 3, 44], tenant="t", stream=False),
+    ]
+    write_records(tmp_path / "log.jsonl", rows)
+
+    workload = WorkloadSpec(trace=tmp_path / "log.jsonl", agents=1).build()
+
+    played = [(r.input_tokens, r.think_s, r.repeated, r.stream, r.tenant) for r in workload.requests]
+    assert played == [(300, 0, 0, True, "t"), (500, 7, 400, False, "t"), (600, 19, 128, True, "t")]
+    assert workload.notes[0].startswith("Left out 2 of 5 rows")
+
+
+def test_a_prompts_text_repeats_the_turn_before_and_what_the_server_said(tmp_path):
+    conversations = Conversations(
+        WorkloadSpec(trace=saved(tmp_path, PLAIN), agents=1).build().requests, b"", Counting()
+    )
+    [opening] = conversations.prompt(0)
+    said = answer_text(b'data: {"choices": [{"delta": {"content": "a \\"b"}}]}\n\ndata: [DONE]\n\n', streamed=True)
+    conversations.answered(0, Record(arrival_s=0, input_tokens=20_480, output_tokens=640), said)
+
+    again, answer, added = conversations.prompt(1)
+
+    assert (again, answer) == (opening, {"role": "assistant", "content": 'a "b'})
+    assert len(added["content"].split()) == 21_760 - 20_480 - 640
+
+
+def test_a_subagent_may_begin_before_the_one_whose_head_it_shares(tmp_path):
+    twins = session(request(0, 640), subagent(9, 5000, 3, tool_tokens=3200), subagent(9, 5000, 1, tool_tokens=3200))
+    requests = WorkloadSpec(trace=saved(tmp_path, twins), agents=1).build().requests
+    conversations = Conversations(requests, b"", Counting())
+
+    [second], [first] = conversations.prompt(4), conversations.prompt(1)
+
+    assert first["content"].split()[:3200] == second["content"].split()[:3200]
+
+
+def test_sessions_are_named_in_headers_only_if_asked(tmp_path):
+    subagents = WorkloadSpec(trace=saved(tmp_path, DELEGATING), agents=1).build().requests[1]
+    servers = (ServedModel(Endpoint(("http://127.0.0.1:1",), name_sessions=named), "m") for named in (False, True))
+
+    assert [payload(subagents, 1, server, b"run").headers for server in servers] == [
+        b"",
+        b"x-claude-code-session-id: run-s0\r\nx-claude-code-agent-id: 1\r\n",
+    ]
