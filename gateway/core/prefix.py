@@ -21,10 +21,10 @@ class PrefixHasher:
     def chain(self, scope: bytes, prompt: bytes, block: int = BLOCK_BYTES) -> list[int]:
         """One hash a block, the last partial. Each covers `scope` (model, salt) and all of the prompt up to it."""
         state = xxh3_64(b"%d:%b" % (len(scope), scope), self._seed)
-        hashes = []
+        hashes, update, digest = [], state.update, state.intdigest
         for start in range(0, len(prompt), block):
-            state.update(prompt[start : start + block])
-            hashes.append(state.intdigest() >> 16)  # 48 bits survive any JSON reader
+            update(prompt[start : start + block])
+            hashes.append(digest() >> 16)  # 48 bits survive any JSON reader
         return hashes
 
 

@@ -15,7 +15,7 @@ AUDIO_BYTES_PER_TOKEN = 640  # 16 kHz PCM at Whisper's 50 frames a second
 IMAGE_BYTES_PER_TOKEN = 160  # a JPEG in base64, at 28 x 28 pixels a token
 LINKED_TOKENS, FEWEST_IMAGE_TOKENS, MOST_IMAGE_TOKENS = 768.0, 64.0, 2048.0
 SAMPLE = 384  # bytes; times the greatest weight it must stay under Adler-32's modulus
-CODE, DENSE = 0.29, 0.55  # tokens a byte from which ASCII is no longer prose, and no longer code
+CODE, DENSE = 0.29, 0.45  # tokens a byte from which ASCII is no longer prose, and no longer code
 VOTES = 31
 LEAST_SHARE = 0.25  # a smaller part of a prompt is drowned by the error in the rest
 WIDEST = 64.0  # the most that a correction may be, either way
@@ -23,7 +23,7 @@ WIDEST = 64.0  # the most that a correction may be, either way
 
 def _weight(char: str) -> int:
     """Hundredths of a token."""
-    for chars, weight in ((ascii_lowercase, 22), (ascii_uppercase, 90), (digits, 110), (" \t", 4), ("\n", 150)):
+    for chars, weight in ((ascii_lowercase, 22), (ascii_uppercase, 55), (digits, 150), (" \t", 4), ("\n", 100)):
         if char in chars:
             return weight
     return 55

@@ -27,6 +27,9 @@ class Backend:
     rank: int | None = None
     from_dns: bool = False  # stands for every address of `host`
 
+    def __hash__(self) -> int:
+        return hash(self.host) + self.port  # each request takes three, and all the fields cost far more
+
     @property
     def url(self) -> str:
         """The server's root, which has /health and /v1 below it."""

@@ -55,7 +55,7 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
     """Raises Rejected."""
     if http.refusal:
         raise Rejected.of(http.refusal)
-    if http.header.get(b"content-encoding", b"identity").lower() != b"identity":
+    if b"content-encoding" in http.header and http.header[b"content-encoding"].lower() != b"identity":
         raise Rejected(415, "bad_encoding", "A request body with a Content-Encoding is not supported; send it plain.")
     body, places, data, salt = None, [], b"", ""
     tokens, choices, max_tokens, stream = 0, 1, None, False
@@ -72,10 +72,13 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
     else:
         body = Body(http.body, proxy.limits)
         model = _find_model(proxy, tenant, body.get("model"))
-        for name in ENGINE_CONTROLS.intersection(body.fields):
-            body.remove(name)
+        if not ENGINE_CONTROLS.isdisjoint(body.fields):
+            for name in ENGINE_CONTROLS:
+                body.remove(name)
         if not route.weightless:
-            prompt, salt = Prompt(body, route.prompt), _salt(tenant, body)
+            prompt = Prompt(body, route.prompt)
+            if tenant.cache_salt or "cache_salt" in body.fields:
+                salt = _salt(tenant, body)
             tokens = proxy.dispatcher.sizes.estimate(model, prompt.parts) + len(prompt.token_ids) or 1
             data, choices = prompt.data, prompt.sequences if route is COMPLETIONS else 1
             if not RESIZING.isdisjoint(body.fields) and any(map(body.get, RESIZING)):
@@ -84,7 +87,9 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
             elif not prompt.token_ids and (prompt.sequences == 1 or not route.generates):
                 parts = prompt.parts
         if route.generates:
-            stream, choices = is_true(body.get("stream")), min(choices * (body.number("n") or 1), MOST_CHOICES)
+            stream = is_true(body.get("stream"))
+            if choices > 1 or "n" in body.fields:
+                choices = min(choices * (body.number("n") or 1), MOST_CHOICES)
             for name in LENGTH_CAPS:
                 if name in body.fields:
                     max_tokens = max_tokens or body.number(name) or None
@@ -97,7 +102,7 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
         parts=parts,
         body_bytes=http.size,
         blocks=proxy.hasher.chain(f"{model}\0{salt}".encode(), data[:MOST_HASHED]) if data else (),
-        block_tokens=tokens * BLOCK_BYTES / max(len(data), BLOCK_BYTES),
+        block_tokens=tokens * BLOCK_BYTES / len(data) if len(data) > BLOCK_BYTES else float(tokens),
         max_tokens=max_tokens,
         choices=choices,
         stream=stream,

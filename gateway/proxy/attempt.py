@@ -96,7 +96,11 @@ class Attempt:
             self._on_first_output(meter)
         if meter.fault:
             self._on_fault(meter, meter.fault)
-        elif self._exchange.http.http11 and (template := meter.template()):
+        elif (
+            meter.finishes < self._call.request.choices
+            and self._exchange.http.http11
+            and (template := meter.template())
+        ):
             self._upstream.splice = Splice(*template, meter, self._client.transport)
 
     def on_end(self) -> None:
@@ -156,7 +160,8 @@ class Attempt:
 
     def _relay(self, data: bytes) -> None:
         if data:
-            self._send_head(Trigger.SEND_HEAD)
+            if self._exchange.phase not in HEAD_SENT:
+                self._send_head(Trigger.SEND_HEAD)
             self._client.write(data)
 
     def _send_head(self, trigger: Trigger) -> None:

@@ -10,6 +10,7 @@ from msgspec import Raw
 from gateway.proxy.dialects.base import UNREADABLE
 from gateway.proxy.limits import Limits, Rejected
 
+_decode_values = msgspec.json.Decoder(dict).decode
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_number = msgspec.json.Decoder(int, strict=False).decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}",'))
@@ -20,42 +21,64 @@ _TRUE = ("true", "t", "yes", "y", "on", "1", "1.0")
 class Body:
     """A JSON object. As in the engine, escapes in a key are decoded and the last of two equal keys counts."""
 
+    __slots__ = ("_added", "_data", "_rewritten", "fields")
+
     def __init__(self, data: bytes | bytearray, limits: Limits) -> None:
         self._data = data[3:] if data.startswith(BOM_UTF8) else data
-        self._edited = False
+        self._added: dict[str, Any] = {}
+        self._rewritten = False  # a field that the client sent is changed or gone
         if len(data) > limits.max_json_nodes or _openings(data) > limits.max_json_depth:
             _check_shape(bytes(data), limits)
         try:
-            self.fields = _decode_fields(self._data)
-        except UNREADABLE as error:
-            raise _malformed(error) from None
+            self.fields: dict[str, Any] = _decode_values(self._data)
+        except UNREADABLE:  # the engine may take what this decoder does not, so only a field that is read must pass
+            self.fields = self._raw()
 
     def get(self, name: str) -> Any:
-        raw = self.fields.get(name)
+        value = self.fields.get(name)
         try:
-            return None if raw is None else msgspec.json.decode(raw)
+            return msgspec.json.decode(value) if type(value) is Raw else value
         except UNREADABLE as error:
             raise _malformed(error) from None
 
     def number(self, name: str) -> int | None:
         """A count, however the engine would accept it. What is not one is left for the engine to refuse."""
-        if name not in self.fields:
+        value = self.fields.get(name)
+        if value is None:
             return None
         try:
-            value = _decode_number(self.fields[name])
+            count = value if type(value) is int else _decode_number(msgspec.json.encode(value))
         except UNREADABLE:
             return None
-        return value if 0 <= value < 1 << 31 else None
+        return count if 0 <= count < 1 << 31 else None
 
     def set(self, name: str, value: Any) -> None:
-        self.fields[name] = Raw(msgspec.json.encode(value))
-        self._edited = True
+        self._rewritten |= name in self.fields or not self.fields
+        self.fields[name] = self._added[name] = value
 
     def remove(self, name: str) -> None:
-        self._edited |= self.fields.pop(name, None) is not None
+        self._rewritten |= name in self.fields
+        self.fields.pop(name, None)
+
+    def shrink(self) -> None:
+        """Keep the client's bytes in place of decoded values, which may take many times the memory."""
+        fields = self._raw() | self._added
+        self.fields = {name: fields[name] for name in self.fields}
+
+    def _raw(self) -> dict[str, Raw]:
+        try:
+            return _decode_fields(self._data)
+        except UNREADABLE as error:
+            raise _malformed(error) from None
 
     def encode(self) -> bytes | bytearray:
-        return msgspec.json.encode(self.fields) if self._edited else self._data
+        if self._rewritten:
+            self.shrink()
+            return msgspec.json.encode(self.fields)
+        if self._added:
+            kept = memoryview(self._data)[: self._data.rindex(b"}")]
+            return b"".join((kept, b",", msgspec.json.encode(self._added)[1:]))
+        return self._data
 
 
 def is_true(value: Any) -> bool:

@@ -13,7 +13,7 @@ from gateway.proxy.proxy import Proxy
 from gateway.proxy.reader import HttpRequest, RequestReader
 
 SLOWEST_UPLOAD = 64 << 10  # each such part of a body earns its sender another second
-_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATUS_LINES = {each.value: b"HTTP/1.1 %d %b\r\n" % (each.value, each.phrase.encode()) for each in HTTPStatus}
 
 
 class Client(asyncio.Protocol):
@@ -151,8 +151,8 @@ class Client(asyncio.Protocol):
         assert self.request
         if self._proxy.draining:
             self.request.keep_alive = False
-        closing = b"" if self.request.keep_alive else b"connection: close\r\n"
-        return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (status, _PHRASES.get(status, b""), headers, closing)
+        line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        return line + headers + (b"\r\n" if self.request.keep_alive else b"connection: close\r\n\r\n")
 
     def _send(self, data: bytes) -> None:
         if not self.transport.is_closing():

@@ -49,6 +49,7 @@ def end(exchange: Exchange, outcome: Outcome, reason: str | None = None, usage: 
     record = _record(exchange, outcome, reason, usage, now)
     if request:
         del proxy.exchanges[request]
+    if request and exchange.tenant.name is not None:
         had_output = exchange.meter.outputs if exchange.meter else exchange.status == 200
         ran = request.placement.attempts and not request.weightless and (outcome in ("ok", "cancelled") or had_output)
         used = (record.input_tokens or 0) + (record.output_tokens or 0) if ran else 0
@@ -91,7 +92,7 @@ def _add_call(record: Record, call: Call, usage: Usage | None) -> None:
     request, placement = call.request, call.request.placement
     record.model, record.policy, record.choices = request.model, placement.policy, request.choices
     record.replica = placement.replica
-    record.attempts, record.queue_ms = placement.attempts, _ms(placement.queued)
+    record.attempts, record.queue_ms = placement.attempts, placement.queued and _ms(placement.queued)
     if usage and usage.input_tokens:
         record.input_tokens, record.output_tokens, record.cached_tokens = usage
     else:
@@ -99,7 +100,8 @@ def _add_call(record: Record, call: Call, usage: Usage | None) -> None:
         record.output_tokens = usage.output_tokens if usage else None
     if request.blocks:
         record.hash_ids = list(request.blocks)
-        record.block_tokens = max(ceil((record.input_tokens or 0) * min(BLOCK_BYTES / call.prompt_bytes, 1.0)), 1)
+        share = BLOCK_BYTES / call.prompt_bytes if call.prompt_bytes > BLOCK_BYTES else 1.0
+        record.block_tokens = ceil((record.input_tokens or 0) * share) or 1
 
 
 def _add_stream(record: Record, meter: Meter, start: float) -> None:
@@ -113,4 +115,4 @@ def _add_stream(record: Record, meter: Meter, start: float) -> None:
 
 
 def _ms(seconds: float) -> float:
-    return int(seconds * 1e6 + 0.5) / 1000
+    return (seconds * 1e6 + 0.5) // 1.0 / 1000

@@ -1,9 +1,8 @@
 """Which headers cross the gateway, and the ones it adds."""
 
 import re
-from binascii import hexlify
 from collections.abc import Iterable
-from random import randbytes
+from random import getrandbits
 
 from gateway.core.request import Placement
 
@@ -39,7 +38,7 @@ def lines(headers: list[Header]) -> bytes:
 
 def request_id(offered: bytes | None) -> bytes:
     """The client's own, if it is fit for a header and a log."""
-    return offered if offered and _REQUEST_ID.fullmatch(offered) else hexlify(randbytes(16))
+    return offered if offered and _REQUEST_ID.fullmatch(offered) else getrandbits(128).to_bytes(16).hex().encode()
 
 
 def retries(offered: bytes) -> int:
@@ -51,4 +50,5 @@ def own(request_id: bytes, placement: Placement | None = None) -> bytes:
     if placement is None:
         return b"x-request-id: %b\r\n" % request_id
     replica = b"x-weir-replica: %b\r\n" % placement.replica.encode() if placement.replica else b""
-    return b"x-request-id: %b\r\nx-weir-queue-ms: %.1f\r\n%b" % (request_id, placement.queued * 1000, replica)
+    queued = b"%.1f" % (placement.queued * 1000) if placement.queued else b"0.0"
+    return b"x-request-id: %b\r\nx-weir-queue-ms: %b\r\n%b" % (request_id, queued, replica)

@@ -46,8 +46,11 @@ class Meter:
 
     def feed(self, data: bytes, now: float) -> bytes:
         self.heard = now
-        if not self._partial and (token := self._take_token(data, now)):
-            return token
+        if not self._partial and len(self._preamble) + len(data) <= LARGEST_EVENT:
+            if token := self._take_token(data, now):
+                return token
+            if data.partition(b"\n")[2] == b"\n":  # one event of one line, as most reads are
+                return self._take(data, now)
         partial, passed, start = self._partial, [], 0
         searched = max(len(partial) - 2, 0)
         partial += data
@@ -71,7 +74,7 @@ class Meter:
         self._overdue = True
         preamble = bytes(self._preamble)
         self._preamble.clear()
-        self.position += len(_DATA.findall(preamble))
+        self.position += preamble.startswith(b"data:") + preamble.count(b"\ndata:")
         return preamble
 
     def release_fault(self) -> bytes:
@@ -124,7 +127,8 @@ class Meter:
         return b"" if reading.usage_only and self._hide_usage else self._pass(event, reading)
 
     def _read(self, event: bytes) -> Reading:
-        data = b"\n".join(_DATA.findall(event)).strip()
+        line, _, rest = event.partition(b"\n")
+        data = (line[5:] if rest == b"\n" and line[:5] == b"data:" else b"\n".join(_DATA.findall(event))).strip()
         try:
             return self._dialect.read_event(data) if data else Reading()
         except UNREADABLE:

@@ -51,9 +51,18 @@ class Prompt:
         if name == "tools" and value:  # a schema's keys are prompt text too
             self._text.append(msgspec.json.encode(value).decode())
             return
-        if isinstance(value, list) and value and isinstance(value[0], str | list):
+        if type(value) is not list or not value or isinstance(value[0], int):
+            self._add(value)
+            return
+        if type(value[0]) in (str, list):
             self.sequences = max(self.sequences, len(value))
-        self._add(value)
+        text = self._text
+        for item in value:  # a plain message is by far the commonest, and is spared the walk
+            if type(item) is dict and len(item) == 2 and "role" in item and type(item.get("content")) is str:
+                text += (f"\n{item['role']}\n", item["content"])
+                self._templated = True
+            else:
+                self._add(item)
 
     def _add(self, value: Any) -> None:
         if isinstance(value, str):
@@ -71,7 +80,7 @@ class Prompt:
         if "role" in value:
             self._text.append(f"\n{value['role']}\n")
             self._templated = True
-        if len(value) == 2 and "role" in value and "content" in value:  # by far the commonest
+        if len(value) == 2 and "role" in value and "content" in value:
             self._add(value["content"])
         elif value.get("type") in ("image", "base64") or not _MEDIA_KEYS.isdisjoint(value):
             self._add_media(value)

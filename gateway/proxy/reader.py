@@ -57,6 +57,7 @@ class RequestReader:
         self.stopped = False
         self._gate = gate
         self._parser = httptools.HttpRequestParser(self)
+        self._headers: list[Header] | None = None  # None after the head, so that a trailer is dropped
         self._head_bytes = 0
         self._pending_bytes = 0  # read since the last progress; the parser buffers an unfinished header
 
@@ -92,8 +93,8 @@ class RequestReader:
         del self._parser  # it refers back to this reader
 
     def on_message_begin(self) -> None:
-        self.current = HttpRequest(self._gate)
-        self._head_bytes = 0
+        self.current = request = HttpRequest(self._gate)
+        self._headers, self._head_bytes = request.headers, 0
         if len(self.ready) >= MOST_PIPELINED:
             raise Rejected(429, "pipeline_full", f"More than {MOST_PIPELINED} requests are waiting on this connection.")
 
@@ -102,16 +103,14 @@ class RequestReader:
         self.current.target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        request = self.current
-        assert request
-        if not request.method:  # after the head it is a trailer
-            request.headers.append((name.lower(), value.rstrip()))
+        if (headers := self._headers) is not None:
+            headers.append((name.lower(), value.rstrip()))
             self._head_bytes += len(name) + len(value) + 4
 
     def on_headers_complete(self) -> None:
         request, parser = self.current, self._parser
         assert request
-        self._pending_bytes = 0
+        self._headers, self._pending_bytes = None, 0
         request.method = parser.get_method()
         request.path = request.target.partition(b"?")[0]
         request.header = header = dict(request.headers)

@@ -37,13 +37,14 @@ def can_resume(route: Route, body: Body) -> bool:
 
 
 def _prompts_for_answer(body: Body) -> bool:
-    return body.get("add_generation_prompt") in (None, True) and bytes(body.fields.get("messages", b""))[:1] == b"["
+    return body.get("add_generation_prompt") in (None, True) and isinstance(body.get("messages"), list)
 
 
 class Transcript:
     """What the client has so far. Every chunk is asked to carry usage, since one chunk may hold several tokens."""
 
     def __init__(self, route: Route, body: Body, *, hide_running_usage: bool) -> None:
+        body.shrink()
         self.plain = True  # nothing but answer text so far
         self.tokens = 0
         self._route, self._body, self._hide_running_usage = route, body, hide_running_usage

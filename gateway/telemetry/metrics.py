@@ -76,7 +76,7 @@ class Histograms:
             cached = round(input_tokens * (1 - new_share))
         self.input_tokens += input_tokens
         self.output_tokens += record.output_tokens or 0
-        self.cached_tokens += max(cached, 0)
+        self.cached_tokens += cached if cached > 0 else 0
 
 
 class Metrics:

@@ -83,7 +83,8 @@ class Telemetry:
 
     def _judge(self, record: Record, request: Request | None) -> str | None:
         """Either "good" or why not; None if the request does not count as offered. Notes the SLO in the record."""
-        slo = request.slo if request else self.dispatcher.settings.slo_for(record.model, record.service_class)
+        settings = self.dispatcher.settings
+        slo = request.placement.slo if request else settings.slo_for(record.model, record.service_class)
         if slo is not self._slo:  # even hashing one would cost every request
             self._slo, self._slo_text = slo, recorded(slo)
         record.slo = self._slo_text

@@ -49,7 +49,7 @@ class RequestLog:
             self.dropped += 1
             return
         if record.time is not None:
-            record.arrival_s = round(record.time - self._origin, 6)
+            record.arrival_s = round((record.time - self._origin) * 1e6) / 1e6  # far cheaper than rounding to digits
         row = self._encoder.encode(record) + b"\n"
         self._accepted += len(row)
         self._rows.append(row)

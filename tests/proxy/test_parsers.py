@@ -143,3 +143,10 @@ def test_token_ids_are_counted_exactly_and_media_apart():
 
     one, other = with_image("A" * 100_000), with_image("A" * 99_999 + "B")
     assert one.prompt_tokens < 1000 and one.blocks != other.blocks
+
+
+@pytest.mark.parametrize("more", [b"", b',"priority":1', b',"stream_options":{}', b',"x":1e999'])
+def test_an_edit_leaves_other_values_their_bytes(more):
+    kept = b'"seed":1.50e1,"messages":[{"role":"user","content":"\\u00e9}"}]'
+    sent = call_for(b'{"model":"m","stream":true,%b%b} \n' % (kept, more)).body
+    assert kept in sent and json.loads(sent)["stream_options"]["include_usage"] and b"priority" not in sent

@@ -83,5 +83,6 @@ def _read_usage(usage: Any) -> Usage | None:
         prompt = count(usage, "total_tokens")  # all that rerank reports
     if prompt is None:
         return None
-    cached = count(usage.get("prompt_tokens_details"), "cached_tokens")
+    details = usage.get("prompt_tokens_details")
+    cached = count(details, "cached_tokens") if details else None
     return Usage(prompt, count(usage, "completion_tokens") or 0, cached)
