@@ -44,6 +44,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False, rename={"service_class": "c
     tenant: str | None = None
     session: str | None = None
     service_class: str | None = None
+    user: str | None = None  # as the client gave it
+    user_agent: str | None = None
     simulated: bool = False
     slo: str | None = None  # the one that applied
 

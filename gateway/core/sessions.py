@@ -4,19 +4,21 @@ Only whole prompts are remembered, so a head that many share joins nobody. Each 
 before its last: a later prompt holds that block too, whereas the last is partial and will have grown.
 """
 
+from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from itertools import chain, count, islice
+from operator import attrgetter
 from typing import NamedTuple
 
-from msgspec import Struct, field
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
 
 from gateway.core.prefix import BLOCK_BYTES
 
 CAPACITY = 16_384  # first turns, and as many later ones, so that one-off requests cannot push conversations out
 MOST_ANCHORS = 4  # tried for one prompt
-MOST_SIZES = 64  # lengths of last block tried at one anchor, the newest
+MOST_NEIGHBOURS = 4  # tried at one anchor: only its other continuations sort between a prompt and one that continues it
 MOST_EDITS = 2  # a prompt that is continued in still more ways is a shared document
 SIDE_RATIO = 4  # an unrelated prompt this many times smaller than its session's is a side request
 MOST_STRAYS = 2  # prompts out of line that a cache key is forgiven
@@ -50,8 +52,7 @@ class _Seen(Struct, eq=False, gc=False):
     first: int
     anchor: int
     last: int
-    size: int  # bytes in the last block, or 0 if the text was not at hand
-    digest: int  # of those bytes
+    rest: bytes  # the last block's text, if that was at hand
     before: int | None  # `last` of the prompt that it continued
     beside: int | None = None  # for a side request, `last` of its session's latest prompt at the time
     continued: int = 0
@@ -61,7 +62,10 @@ class _Seen(Struct, eq=False, gc=False):
 class _Anchor(Struct):
     start: int  # of the next block, in bytes
     only: _Seen | None  # None once a second prompt has ended here
-    by_size: dict[int, dict[int, _Seen]] = field(default_factory=dict)  # and then by digest
+    prompts: list[_Seen]  # in the order of their `rest`
+
+
+_REST = attrgetter("rest")
 
 
 class Sessions:
@@ -81,8 +85,8 @@ class Sessions:
         self, tenant: str | None, blocks: Sequence[int], text: bytes = b"", name: SessionName | None = None
     ) -> Turn:
         """Ask once for each request. Without the `text` behind `blocks`, a last block is taken on trust."""
-        if name and (session := _id(tenant, "name", name.own)) not in self._shared_keys:
-            parent = None if name.parent is None else _id(tenant, "name", name.parent)
+        if name and (session := named_session(tenant, name.own)) not in self._shared_keys:
+            parent = None if name.parent is None else named_session(tenant, name.parent)
             if turn := self._named(Turn(session, 0, parent, True), blocks or [ROOT], text, name.cache_key):
                 return turn
         if not blocks:
@@ -91,7 +95,7 @@ class Sessions:
         if same := self._recall(scope, blocks[-1]):
             return same.turn
         earlier = self._continued(scope, blocks, text)
-        if earlier is None or earlier.continued > (MOST_EDITS if earlier.size or earlier.turn.turn else 0):
+        if earlier is None or earlier.continued > (MOST_EDITS if earlier.rest or earlier.turn.turn else 0):
             turn, earlier = Turn(self._new_id(scope, blocks)), None
         elif self._in_line(earlier):
             turn = Turn(earlier.turn.session, earlier.turn.turn + 1)
@@ -100,8 +104,8 @@ class Sessions:
         return self._file(turn, scope, blocks, text, earlier).turn
 
     def resume(self, session: str, blocks: Sequence[int]) -> Turn:
-        """A turn whose history the replica has stored, so that `blocks` are only what it adds."""
-        blocks, latest = blocks or [ROOT], self._latest.get(session)
+        """A turn whose history the replica has stored, so that `blocks` only tell it from a retry."""
+        latest = self._latest.get(session)
         if same := self._recall(session, blocks[-1]):
             return same.turn
         turn = Turn(session, latest.turn.turn + 1, latest.turn.parent, True) if latest else Turn(session, 1, None, True)
@@ -163,11 +167,12 @@ class Sessions:
             anchor = anchors[block]
             if text:
                 rest = text[anchor.start : anchor.start + BLOCK_BYTES]
-                for size in sorted(islice(reversed(anchor.by_size), MOST_SIZES), reverse=True):
-                    if size and (seen := anchor.by_size[size].get(xxh3_64_intdigest(rest[:size]))):
+                place = bisect_right(anchor.prompts, rest, key=_REST)
+                for seen in reversed(anchor.prompts[max(place - MOST_NEIGHBOURS, 0) : place]):
+                    if seen.rest and rest.startswith(seen.rest):
                         return seen
             only = anchor.only
-            if only and not (text and only.size) and 1 < only.length < len(blocks):
+            if only and not (text and only.rest) and 1 < only.length < len(blocks):
                 return only
         return None
 
@@ -181,8 +186,7 @@ class Sessions:
     def _file(self, turn: Turn, scope: str, blocks: Sequence[int], text: bytes, earlier: _Seen | None) -> _Seen:
         start = (len(blocks) - 1) * BLOCK_BYTES
         rest, block = text[start : start + BLOCK_BYTES], blocks[-2] if len(blocks) > 1 else ROOT
-        digest, before = xxh3_64_intdigest(rest) if rest else blocks[-1], earlier.last if earlier else None
-        seen = _Seen(turn, scope, len(blocks), blocks[0], block, blocks[-1], len(rest), digest, before)
+        seen = _Seen(turn, scope, len(blocks), blocks[0], block, blocks[-1], rest, earlier.last if earlier else None)
         if earlier:
             earlier.continued += 1
             if earlier.before is not None:  # two prompts a session are enough to tell an edit
@@ -190,11 +194,11 @@ class Sessions:
         anchors = self._anchors.setdefault(scope, {})
         if anchor := anchors.get(block):
             anchor.only = None
+            insort(anchor.prompts, seen, key=_REST)
         else:
-            anchor = anchors[block] = _Anchor(start, seen)
-        alike = anchor.by_size[seen.size] = anchor.by_size.pop(seen.size, {})
+            anchors[block] = _Anchor(start, seen, [seen])
         table = self._later if turn.turn else self._openers
-        alike[digest] = table[scope, seen.last] = self._latest[turn.session] = seen
+        table[scope, seen.last] = self._latest[turn.session] = seen
         if len(table) > self._capacity:
             self._forget(*next(iter(table)))
         return seen
@@ -204,16 +208,17 @@ class Sessions:
             return
         if self._latest.get(seen.turn.session) is seen:
             del self._latest[seen.turn.session]
-        anchors = self._anchors.get(scope, {})
-        # Two models' prompts of one block may have the same text, and then the newer has taken this place.
-        if (anchor := anchors.get(seen.anchor)) and anchor.by_size.get(seen.size, {}).get(seen.digest) is seen:
-            del anchor.by_size[seen.size][seen.digest]
-            if not anchor.by_size[seen.size]:
-                del anchor.by_size[seen.size]
-            if not anchor.by_size:
-                del anchors[seen.anchor]
-            if not anchors:
-                del self._anchors[scope]
+        anchors = self._anchors[scope]
+        prompts = anchors[seen.anchor].prompts
+        del prompts[prompts.index(seen, bisect_left(prompts, seen.rest, key=_REST))]
+        if not prompts:
+            del anchors[seen.anchor]
+        if not anchors:
+            del self._anchors[scope]
+
+
+def named_session(tenant: str | None, name: Hashable) -> str:
+    return _id(tenant, "name", name)
 
 
 def _id(*parts: Hashable) -> str:

@@ -83,6 +83,10 @@ class Fleet:
     def backend(self, replica: str) -> Backend:
         return self._members[replica].backend
 
+    def generated(self, replica: str) -> float:
+        """When its own counters last showed work."""
+        return member.progress.generated if (member := self._members.get(replica)) else 0.0
+
     def succeeded(self, replica: str) -> None:
         if member := self._members.get(replica):
             member.health.succeeded()

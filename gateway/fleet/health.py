@@ -87,6 +87,7 @@ class Liveness:
     """How long a replica has held our requests with nothing advancing."""
 
     advanced: float = 0.0
+    generated: float = 0.0  # when its counters last moved
     held_since: float | None = None  # outlives single requests, whose clients may give up before the stall timeout
     stream_stalled: float = 0.0  # when a stream last timed out between two outputs
 

@@ -63,6 +63,7 @@ class Member:
     def scraped(self, page: Scrape, now: float) -> None:
         if page.has_load and self.page.has_load and page.progress != self.page.progress:
             self.progress.advance(now)
+            self.progress.generated = now
         idle = page.has_load and not page.running and not page.waiting
         self.idle_scrapes = self.idle_scrapes + 1 if idle else 0
         self.page = page

@@ -7,7 +7,9 @@ from typing import Any
 from gateway.access.tenant import Tenant
 from gateway.core.prefix import BLOCK_BYTES
 from gateway.core.request import Refusal, Request
+from gateway.core.sessions import Turn, named_session
 from gateway.core.sizes import AUDIO_BYTES_PER_TOKEN, Part
+from gateway.proxy import naming
 from gateway.proxy.body import Body, is_true
 from gateway.proxy.ending import refuse
 from gateway.proxy.exchange import Call, Exchange, ProxyParts, Trigger
@@ -60,6 +62,7 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
     body, places, data, salt = None, [], b"", ""
     tokens, choices, max_tokens, stream = 0, 1, None, False
     parts: Sequence[Part] = ()
+    previous = ""
     if route is GET_RESPONSE or route is CANCEL_RESPONSE:
         places = proxy.stored.places(http.path.split(b"/")[3].decode(), tenant, proxy.dispatcher.replicas)
         model = max(proxy.dispatcher.replicas[places[0]].models, key=tenant.allows)
@@ -93,15 +96,19 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
             for name in LENGTH_CAPS:
                 if name in body.fields:
                     max_tokens = max_tokens or body.number(name) or None
-        if route is CREATE_RESPONSE and isinstance(previous := body.get("previous_response_id"), str) and previous:
+        if route is CREATE_RESPONSE and isinstance(offered := body.get("previous_response_id"), str) and offered:
+            previous = offered
             places = proxy.stored.places(previous, tenant, proxy.dispatcher.replicas, model)
+    hashed = data[:MOST_HASHED]
+    blocks = proxy.hasher.chain(f"{model}\0{salt}".encode(), hashed) if data else ()
+    turn = _turn(proxy, http, tenant, body, blocks, hashed, previous) if body and route.generates else Turn()
     request = Request(
         arrived=now,
         model=model,
         prompt_tokens=tokens,
         parts=parts,
         body_bytes=http.size,
-        blocks=proxy.hasher.chain(f"{model}\0{salt}".encode(), data[:MOST_HASHED]) if data else (),
+        blocks=blocks,
         block_tokens=tokens * BLOCK_BYTES / len(data) if len(data) > BLOCK_BYTES else float(tokens),
         max_tokens=max_tokens,
         choices=choices,
@@ -110,6 +117,10 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
         weightless=route.weightless,
         retries=http.retries,
         tenant=tenant.name,
+        session=turn.session,
+        turn=turn.turn,
+        parent=turn.parent,
+        named=turn.named,
         service_class=tenant.service_class,
     )
     call = Call(request, http.body, len(data))
@@ -118,9 +129,21 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
     if body:
         if stream and route.optional_usage:
             _ask_for_usage(call, route, body, resumable=proxy.limits.resume_streams and can_resume(route, body))
+        call.user = naming.user(body)
         call.stores = route is CREATE_RESPONSE and body.get("store") is not False
         call.body, call.names_itself = body.encode(), "request_id" in body.fields
     return call
+
+
+def _turn(
+    proxy: ProxyParts, http: HttpRequest, tenant: Tenant, body: Body, blocks: Sequence[int], text: bytes, previous: str
+) -> Turn:
+    sessions, name = proxy.dispatcher.sessions, naming.session_name(http.header, body, proxy.hasher)
+    if not previous:
+        return sessions.identify(tenant.name, blocks, text, name)
+    step = proxy.hasher.chain(previous.encode(), repr(blocks[-1:]).encode())  # turns may all add the same words
+    own = name.own if name and not name.cache_key else step[0]
+    return sessions.resume(proxy.stored.session(previous) or named_session(tenant.name, own), step)
 
 
 def _find_model(proxy: ProxyParts, tenant: Tenant, name: Any) -> str:

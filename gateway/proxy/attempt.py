@@ -16,6 +16,7 @@ from gateway.proxy.upstream import request_head
 
 MOST_BUFFERED = 8 << 20  # a larger response is relayed as it comes, and then cannot be retried
 BYTES_PER_TOKEN = 4  # for an answer without usage
+MOST_SILENT_TIMEOUTS = 20  # stall timeouts of silence after which even a working engine has lost a stream
 LINGER = 1.0  # seconds for a replica to end its response after the last event
 # What each failure says of the replica. Those that are missing, such as an idle socket it closed, say nothing.
 BLAME: dict[str, Failure] = {
@@ -139,6 +140,12 @@ class Attempt:
             # vLLM goes on sending keep-alive comments when its engine has frozen.
             replica = self._exchange.proxy.dispatcher.replicas.get(self._replica)
             heard = max(heard, meter.last or meter.heard, meter.heard if replica and replica.usable else 0.0)
+            # A tool parser may withhold a whole call, and a preempted stream pauses, while the engine works.
+            if (
+                not self._had_last_event
+                and limits.stall_timeout < now - heard < MOST_SILENT_TIMEOUTS * limits.stall_timeout
+            ):
+                heard = max(heard, self._exchange.proxy.fleet.generated(self._replica))
         if heard and now - heard > (LINGER if self._had_last_event else limits.stall_timeout):
             self.on_broken("stream_stalled")
 
@@ -286,7 +293,8 @@ class Attempt:
 
     def _remember(self, response_id: str | None) -> None:
         if self._call.stores and response_id:
-            self._exchange.proxy.stored.store(response_id, Holder(self._replica, self._exchange.tenant.name))
+            holder = Holder(self._replica, self._exchange.tenant.name)
+            self._exchange.proxy.stored.store(response_id, holder, self._call.request.session)
 
 
 def _clients_fault(status: int) -> bool:

@@ -1,5 +1,6 @@
 """A request's body, read for the few fields that routing needs. Values that are not edited keep their bytes."""
 
+import re
 from codecs import BOM_UTF8
 from itertools import accumulate
 from typing import Any
@@ -15,6 +16,8 @@ _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_number = msgspec.json.Decoder(int, strict=False).decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}",'))
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_CHARACTER = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
 _TRUE = ("true", "t", "yes", "y", "on", "1", "1.0")
 
 
@@ -32,6 +35,7 @@ class Body:
         try:
             self.fields: dict[str, Any] = _decode_values(self._data)
         except UNREADABLE:  # the engine may take what this decoder does not, so only a field that is read must pass
+            self._data = _mended(self._data)
             self.fields = self._raw()
 
     def get(self, name: str) -> Any:
@@ -84,6 +88,13 @@ class Body:
 def is_true(value: Any) -> bool:
     """The engine's validation also takes 1 and "true"."""
     return value is True or (bool(value) and isinstance(value, str | int | float) and str(value).lower() in _TRUE)
+
+
+def _mended(data: bytes | bytearray) -> bytes | bytearray:
+    """Half an emoji, left where an agent cut a tool's output, becomes U+FFFD, which any tokenizer takes."""
+    if b"\xff" in data:  # never in UTF-8, so it can stand for an escaped backslash
+        return data
+    return _HALF_CHARACTER.sub(rb"\\ufffd", data.replace(b"\\\\", b"\xff")).replace(b"\xff", b"\\\\")
 
 
 def _openings(data: bytes | bytearray) -> int:

@@ -6,7 +6,7 @@ from time import monotonic, time
 from gateway.core.prefix import BLOCK_BYTES
 from gateway.core.record import Outcome, Record
 from gateway.core.request import Refusal, Usage
-from gateway.proxy import answers, headers
+from gateway.proxy import answers, headers, naming
 from gateway.proxy.exchange import HEAD_SENT, Call, Exchange, Phase, Trigger
 from gateway.proxy.meter import Meter
 
@@ -75,6 +75,7 @@ def _record(exchange: Exchange, outcome: Outcome, reason: str | None, usage: Usa
         request_id=exchange.id.decode(),
         route=exchange.route.path,
         tenant=tenant.name,
+        user_agent=naming.user_agent(exchange.http.header),
         service_class=tenant.service_class,
     )
     if call:
@@ -91,7 +92,8 @@ def _record(exchange: Exchange, outcome: Outcome, reason: str | None, usage: Usa
 def _add_call(record: Record, call: Call, usage: Usage | None) -> None:
     request, placement = call.request, call.request.placement
     record.model, record.policy, record.choices = request.model, placement.policy, request.choices
-    record.replica = placement.replica
+    record.replica, record.user = placement.replica, call.user
+    record.session = request.session if request.named else request.parent or request.session  # as its client sees it
     record.attempts, record.queue_ms = placement.attempts, placement.queued and _ms(placement.queued)
     if usage and usage.input_tokens:
         record.input_tokens, record.output_tokens, record.cached_tokens = usage

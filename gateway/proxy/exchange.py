@@ -88,6 +88,7 @@ class Call(Struct):
     hide_usage: bool = False  # the gateway asked for usage and the client did not
     names_itself: bool = False  # its body has a request id, which a header would override
     stores: bool = False
+    user: str | None = None
     transcript: Transcript | None = None
     pinned: str | None = None  # the only replica that can serve it
     other_places: list[str] = []  # others that may hold the response it refers to

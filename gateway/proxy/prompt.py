@@ -21,6 +21,7 @@ _MEDIA_KEYS = frozenset(
 )
 _NOT_PROMPT = frozenset(("role", "type", "id", "status", "cache_control", "annotations", "logprobs"))
 _LINK = re.compile(rb'"(?:https?|file)://|"file_id"')
+BILLING_LINE = "x-anthropic-billing-header"
 LONGEST_LINK = 8192
 
 
@@ -51,6 +52,8 @@ class Prompt:
         if name == "tools" and value:  # a schema's keys are prompt text too
             self._text.append(msgspec.json.encode(value).decode())
             return
+        if name == "system" and isinstance(value, list):  # Claude Code may change it each time, and vLLM drops it
+            value = [b for b in value if not (isinstance(b, dict) and str(b.get("text")).startswith(BILLING_LINE))]
         if type(value) is not list or not value or isinstance(value[0], int):
             self._add(value)
             return

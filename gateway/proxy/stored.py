@@ -20,13 +20,20 @@ class Holder(NamedTuple):
 class StoredResponses:
     def __init__(self) -> None:
         self._holders: OrderedDict[str, Holder] = OrderedDict()
+        self._sessions: dict[str, str | None] = {}  # of those made through this gateway
         self.on_stored: Callable[[str, Holder], None] = lambda response_id, holder: None  # to tell other gateways
 
-    def store(self, response_id: str, holder: Holder) -> None:
+    def store(self, response_id: str, holder: Holder, session: str | None = None) -> None:
         """A response was made through this gateway."""
         if len(response_id) <= LONGEST_ID and self._holders.get(response_id) != holder:
             self.remember(response_id, holder)
             self.on_stored(response_id, holder)
+            if self._holders[response_id] == holder:
+                self._sessions[response_id] = session
+
+    def session(self, response_id: str) -> str | None:
+        """Ask `places` first, which refuses another tenant's response."""
+        return self._sessions.get(response_id)
 
     def remember(self, response_id: str, holder: Holder) -> None:
         # A client may choose its response's id, which must not take over another tenant's.
@@ -34,7 +41,7 @@ class StoredResponses:
             self._holders[response_id] = holder
             self._holders.move_to_end(response_id)
             if len(self._holders) > CAPACITY:
-                self._holders.popitem(last=False)
+                self._sessions.pop(self._holders.popitem(last=False)[0], None)
 
     def places(self, response_id: str, tenant: Tenant, replicas: Mapping[str, Replica], model: str = "") -> list[str]:
         """Where to look for it. One that another gateway made, or this one before a restart, may be anywhere."""

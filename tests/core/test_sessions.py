@@ -116,5 +116,5 @@ def test_the_table_is_bounded_and_one_offs_evict_no_conversation(sessions, ask):
     for n in range(3000):
         prompts.append(random.choice(["", *prompts[-9:]])[:9000] + f"{n} " * random.choice([1, 200]))
         ask(prompts[-1], random.choice([None, SessionName(n // 9, cache_key=n % 2 == 0)]))
-    filed = [alike for each in sessions._anchors.values() for at in each.values() for alike in at.by_size.values()]
+    filed = [anchor.prompts for anchors in sessions._anchors.values() for anchor in anchors.values()]
     assert len(sessions._latest) <= sum(map(len, filed)) == len(sessions) <= 200 and all(filed)
