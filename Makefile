@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint test-services test-vllm test-install chaos mutants
+.PHONY: demo test lint test-services test-agents test-vllm test-install chaos mutants
 
 demo: .venv/.weir
 	$(BIN)/weir demo
@@ -20,6 +20,10 @@ lint: .venv/.dev
 # Needs redis-server, prometheus, promtool, helm, docker-compose and chromium on PATH; .ci/run installs them.
 test-services: .venv/.dev
 	$(BIN)/pytest -q -m "services and not vllm"
+
+# Installs Claude Code and Codex (750 MB). HOLD_S=120 holds their first turns for that long.
+test-agents: .venv/.test .venv-agents/.installed
+	$(BIN)/pytest -q -m agents tests/agents
 
 # Installs vLLM for the CPU (2.4 GB) and downloads a 135M model.
 test-vllm: .venv/.test .venv-vllm/.installed
@@ -47,4 +51,8 @@ $(BIN)/python:
 
 .venv-vllm/.installed: tests/vllm/install.sh
 	tests/vllm/install.sh .venv-vllm
+	@touch $@
+
+.venv-agents/.installed: tests/agents/requirements.txt | $(BIN)/python
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv-agents -r $<
 	@touch $@
