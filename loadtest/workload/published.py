@@ -14,7 +14,7 @@ from loadtest.workload.cells import MAX_TOKENS
 from loadtest.workload.files import open_text, trace_files
 from loadtest.workload.model import MAX_REQUESTS
 from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptWriter, Turn
-from loadtest.workload.sheets import MAX_DOCUMENT_CHARS
+from loadtest.workload.sheets import ASIDES, MAX_DOCUMENT_CHARS
 
 SESSIONS = "agent sessions"
 MOST_DEPTH = 8  # of subagents within subagents
@@ -63,8 +63,12 @@ def read_published(path: Path) -> tuple[Script, ...]:
 
 def _looks_like_sessions(file: Path) -> bool:
     with open_text(file) as text:
-        head = text.read(_HEAD_CHARS).lstrip()
+        head = "".join(filter(_has_data, text.read(_HEAD_CHARS).splitlines())).lstrip()
     return head.startswith(("{", "[")) and all(mark.search(head) for mark in _MARKS)
+
+
+def _has_data(line: str) -> bool:
+    return bool(start := line.lstrip()) and not start.startswith(ASIDES)
 
 
 @lru_cache(maxsize=1)
@@ -89,12 +93,12 @@ def _documents(file: Path) -> Iterator[tuple[str, str]]:
     """Each line if the first is a whole object, and else the file."""
     with open_text(file) as text:
         lines = enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARS), ""), 1)
-        filled = ((f"{file}, line {number}", line) for number, line in lines if line.strip())
+        filled = ((f"{file}, line {number}", line) for number, line in lines if _has_data(line))
         where, first = next(filled, ("", ""))
         if first.rstrip().endswith("}") and first.count("{") == first.count("}"):
             yield from chain([(where, first)], filled)
         else:
-            yield str(file), first + text.read(MAX_DOCUMENT_CHARS)
+            yield str(file), first + "".join(filter(_has_data, text.read(MAX_DOCUMENT_CHARS).split("\n")))
 
 
 class _Replay:

@@ -16,7 +16,7 @@ from loadtest.workload.formats import Format, ReadOptions, fold, recognise, unkn
 MAX_TITLE_LINES = 100
 MAX_DOCUMENT_CHARS = 1 << 30
 _DELIMITERS = ",;\t|"
-_ASIDES = ("#", "//", "```")
+ASIDES = ("#", "//", "```")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
@@ -88,7 +88,7 @@ class DelimitedSheet(Sheet):
 
     def is_filler(self, row: list[str]) -> bool:
         text = "".join(row).strip()
-        comment = text.startswith("# ") or (text.startswith(_ASIDES) and len(row) < len(self.names))  # not #DIV/0!
+        comment = text.startswith("# ") or (text.startswith(ASIDES) and len(row) < len(self.names))  # not #DIV/0!
         return not text or comment or fold(text) == fold("".join(self.names))
 
 
@@ -150,7 +150,7 @@ def _lines(lines: Iterator[str], first_line: int) -> Iterator[tuple[int, Any]]:
             yield number, msgspec.json.decode(line)
         except (msgspec.DecodeError, RecursionError):
             text = line.strip().lstrip("\ufeff")  # files that were joined keep their byte order marks
-            if text and not text.startswith(_ASIDES):
+            if text and not text.startswith(ASIDES):
                 yield number, _decode_slowly(text.removesuffix(","))
 
 

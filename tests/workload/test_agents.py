@@ -60,7 +60,7 @@ def test_a_folder_a_file_a_list_and_packed_lines_hold_the_same_sessions(tmp_path
     (folder := tmp_path / "folder").mkdir()
     scripts = read_published(saved(folder, PLAIN, DELEGATING))
     (tmp_path / "list.json").write_text(json.dumps([PLAIN, DELEGATING], indent=2))
-    (tmp_path / "one.json").write_text(json.dumps(PLAIN, indent=2))
+    (tmp_path / "one.json").write_text(f"// a note\n{json.dumps(PLAIN, indent=2)}\n# another")
     packed = session(*({**row, "hash_ids": None, "hash_runs": [[1, row["in"] // 64]]} for row in PLAIN["requests"]))
     (tmp_path / "packed.jsonl.gz").write_bytes(
         gzip.compress(f"{json.dumps(packed)}\n{json.dumps(DELEGATING)}".encode())
