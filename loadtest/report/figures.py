@@ -53,6 +53,18 @@ def sweep_figures(sweeps: Sequence[tuple[str, Sweep]], slo: Slo) -> list[Figure]
     def curves(x: Callable[[Point], float | None], y: Callable[[Point], float]) -> list[Series]:
         return [Series(name, [(at, y(p)) for p in sweep.points if (at := x(p))], "both") for name, sweep in sweeps]
 
+    if all(sweep.axis == "agents" for _, sweep in sweeps):  # their rate falls again once the cache overflows
+        most = [Mark("capacity", x=sweep.capacity_load, colour=GREY) for _, sweep in sweeps[:1] if sweep.limit_found]
+        shown: dict[Axis, Callable[[Point], float]] = {
+            Axis("Turns a minute"): lambda point: point.turns_per_min or 0.0,
+            share_axis("Attainment"): lambda point: point.attainment,
+            share_axis("Cache hits"): lambda point: point.cache_hit_rate or 0.0,
+            share_axis("Time held"): lambda point: point.waiting_share or 0.0,
+        }
+        return [
+            Figure(f"{axis.label} by agents", line_chart(curves(lambda p: p.load, y), Axis("Agents"), axis, most))
+            for axis, y in shown.items()
+        ]
     found = [sweep.capacity_rps for _, sweep in sweeps if sweep.limit_found]
     marks = [Mark(f"capacity {number(rate)}", x=rate, colour=GREY) for rate in found if len(sweeps) == 1]
     attainment = curves(lambda point: point.rate_rps, lambda point: point.attainment)

@@ -1,10 +1,8 @@
 """Whether a cache in the host's memory would help agents: by a second run in the twin, and else by an estimate."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from gateway.core.record import Record
 from loadtest.studies.measure import Measurement, measure
 from loadtest.studies.summary import ratio
 
@@ -15,16 +13,19 @@ WORTHWHILE = 1.05
 
 def offloading_notes(run: Measurement) -> list[str]:
     result, served = run.result, [record for record in run.records if record.outcome == "ok"]
-    if not run.rerun or run.interrupted or not served or result.cache_hit_rate is None:
+    if not run.rerun or not run.tally or run.interrupted or not served or result.cache_hit_rate is None:
         return []
-    hits, possible = result.cache_hit_rate, _reusable(served)
+    hits, possible = result.cache_hit_rate, run.tally.reusable
     if not run.rerun.workload.prefix_reuse or (possible - hits < LOST_HITS and (result.waiting_share or 0) < WAITING):
         return []
     tokens = SPARE * (result.agents or 1) * fmean(record.input_tokens or 0 for record in served)
     subject = run.subject
     if larger := subject.target.with_host_cache(tokens):
         target, gib = larger
-        other = measure(replace(subject, target=target), *run.rerun).result
+        second = measure(replace(subject, target=target), *run.rerun)
+        if second.interrupted:
+            return []
+        other = second.result
         gain = ratio(other.output_tokens_per_s, result.output_tokens_per_s)
         verdict = "would help" if gain >= WORTHWHILE else "would not help"
         return [
@@ -41,15 +42,3 @@ def offloading_notes(run: Measurement) -> list[str]:
         f" {round(tokens, -4):,.0f} tokens in all (vLLM's --kv-offloading-size) would {' and '.join(gains)}, if each"
         " session stays on one replica."
     ]
-
-
-def _reusable(records: Sequence[Record]) -> float:
-    """The share of prompt tokens that repeat the session's turn before."""
-    latest: dict[str | None, Record] = {}
-    repeated = 0
-    for record in records:
-        before, tokens = latest.get(record.session), record.input_tokens or 0
-        if before and tokens > (before.input_tokens or 0):
-            repeated += min((before.input_tokens or 0) + (before.output_tokens or 0), tokens - 1)
-        latest[record.session] = record
-    return ratio(repeated, sum(record.input_tokens or 0 for record in records))

@@ -28,6 +28,7 @@ class AgentTally:
     agents: int
     window_s: float
     turns: int = 0
+    reusable: float = 0.0  # the share of prompt tokens that repeat their session's turn before
     waited_s: float = 0.0
     waits_ms: list[float] = field(default_factory=list)
     sessions_ms: list[float] = field(default_factory=list)
@@ -36,7 +37,7 @@ class AgentTally:
 
 def tally(records: Sequence[Record], workload: AgentWorkload, start_s: float, stop_s: float) -> AgentTally:
     """`records` are the whole run's. A turn counts where it ends, and a wait wherever its turn touches the window."""
-    found = AgentTally(workload.concurrency or 1, stop_s - start_s)
+    found = AgentTally(workload.concurrency or 1, stop_s - start_s, reusable=_reusable(records, start_s))
     played: dict[str, list[Record]] = defaultdict(list)
     for record in records:
         played[main_session(record.session)].append(record)
@@ -56,6 +57,19 @@ def tally(records: Sequence[Record], workload: AgentWorkload, start_s: float, st
             found.endings["at_context" if name in workload.cut else "finished"] += 1
             found.sessions_ms.append((last - min(record.arrival_s for record in own)) * 1000)
     return found
+
+
+def _reusable(records: Sequence[Record], start_s: float) -> float:
+    latest: dict[str | None, Record] = {}
+    repeated = prompts = 0
+    for record in (record for record in records if record.outcome == "ok"):
+        before, tokens = latest.get(record.session), record.input_tokens or 0
+        latest[record.session] = record
+        if record.arrival_s >= start_s:
+            prompts += tokens
+            if before and tokens > (before.input_tokens or 0):
+                repeated += min((before.input_tokens or 0) + (before.output_tokens or 0), tokens - 1)
+    return ratio(repeated, prompts)
 
 
 def agent_figures(tallies: Sequence[AgentTally]) -> dict[str, Any]:

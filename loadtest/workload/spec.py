@@ -58,7 +58,8 @@ class WorkloadSpec:
     @property
     def description(self) -> str:
         if self.agents:
-            return f"{self.label} with {self.agents} agent{'s' * (self.agents > 1)}{self.callers}"
+            sessions = self.label if self.trace else "Generated sessions"
+            return f"{sessions} with {self.agents} agent{'s' * (self.agents > 1)}{self.callers}"
         load = f"{self.rate:g} requests/s" if self.rate else f"speed {self.speed:g}"
         return f"{self.label} at {f'concurrency {self.concurrency}' if self.concurrency else load}{self.callers}"
 

@@ -70,6 +70,7 @@ def test_capacity_is_the_agents_that_fit(weir, trace):
     run = weir(f"capacity {SIM} {trace} {options}")
 
     assert run.summary["capacity_agents"] == 4 and run.stdout.startswith("Capacity is 4 agents")
+    assert "Turns a minute by agents" in run.page and "Offloading would help 8 agents" in run.stdout
     assert run.summary["sweeps"][0]["plan"]["replicas_needed"] == 3 + 1
 
 
