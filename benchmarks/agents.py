@@ -37,7 +37,7 @@ HOST_GIB = 128  # 1,048,576 tokens, or some 14 sessions
 WAITS = {"unlimited": inf, "default": Settings().session_wait}
 
 
-class Fleet(NamedTuple):
+class AgentFleet(NamedTuple):
     replicas: int
     agents: int  # a replica
     host_gib: int = 0  # of offloading, for each replica
@@ -57,18 +57,18 @@ class Done(NamedTuple):
     abandoned: int  # sessions, after a refusal
 
 
-CROWDED = [Fleet(replicas, agents) for replicas in (1, 4) for agents in (8, 16)]
+CROWDED = [AgentFleet(replicas, agents) for replicas in (1, 4) for agents in (8, 16)]
 GROUPS = {
     "crowded": CROWDED,
-    "roomy": [Fleet(1, 3), Fleet(4, 3)],
-    "host-fits": [Fleet(1, 8, HOST_GIB), Fleet(4, 8, HOST_GIB)],
-    "host-full": [Fleet(1, 24, HOST_GIB), Fleet(4, 24, HOST_GIB)],
+    "roomy": [AgentFleet(1, 3), AgentFleet(4, 3)],
+    "host-fits": [AgentFleet(1, 8, HOST_GIB), AgentFleet(4, 8, HOST_GIB)],
+    "host-full": [AgentFleet(1, 24, HOST_GIB), AgentFleet(4, 24, HOST_GIB)],
 }
 
 
 def simulation(
     sessions: Path,
-    fleet: Fleet,
+    fleet: AgentFleet,
     settings: Settings,
     half: Half = "tune",
     seed: int = 0,
@@ -103,7 +103,7 @@ def done(run: Simulation, workload: AgentWorkload) -> Done:
     )
 
 
-def measured(kept: Kept, sessions: Path, fleet: Fleet, name: str, half: Half, seeds: int) -> Done:
+def measured(kept: Kept, sessions: Path, fleet: AgentFleet, name: str, half: Half, seeds: int) -> Done:
     """`name` is a published policy, or one of slack's WAITS. The mean over the seeds."""
     side = "slack" if name in WAITS else "rivals"
     settings = Settings(policy="slack", session_wait=WAITS[name]) if name in WAITS else Settings(policy=name)
@@ -117,7 +117,7 @@ def measured(kept: Kept, sessions: Path, fleet: Fleet, name: str, half: Half, se
     return Done(*map(fmean, zip(*runs, strict=True)))  # type: ignore[arg-type]
 
 
-def rivals(fleet: Fleet) -> list[str]:
+def rivals(fleet: AgentFleet) -> list[str]:
     """None of them holds a request back, so on one replica they are all the same."""
     return list(PUBLISHED) if fleet.replicas > 1 else ["lmetric"]
 
@@ -125,7 +125,7 @@ def rivals(fleet: Fleet) -> list[str]:
 def table(kept: Kept, sessions: Path, group: str, half: Half, seeds: int) -> Iterator[str]:
     """The rival is the best on the very half that is shown. What has not been measured is left out."""
 
-    def known(side: str, fleet: Fleet, names: list[str]) -> dict[str, Done]:
+    def known(side: str, fleet: AgentFleet, names: list[str]) -> dict[str, Done]:
         keys = (f"{side}|{fleet}|{half} {seed}|{name}" for name in names for seed in range(seeds))
         whole = all(key in kept.results for key in keys)
         return {name: measured(kept, sessions, fleet, name, half, seeds) for name in names if whole}
@@ -148,7 +148,7 @@ def table(kept: Kept, sessions: Path, group: str, half: Half, seeds: int) -> Ite
             yield f"| Geometric mean | ratio, wait {name} | **{turns:.2f}** | **{tokens:.2f}** | | | | | |"
 
 
-def _line(fleet: Fleet, title: str, run: Done) -> str:
+def _line(fleet: AgentFleet, title: str, run: Done) -> str:
     rates = f"{run.turns_per_min:.1f} | {run.output_tokens_per_s:.0f} | {run.cache_hit_rate:.0%}"
     times = f"{run.wait_p99_s:.0f} s, {run.longest_wait_s:.0f} s | {run.session_p50_s:,.0f} s"
     return f"| {fleet} | {title} | {rates} | {run.mean_prompt:,.0f} | {times} | {run.abandoned:g} |"

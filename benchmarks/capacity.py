@@ -14,7 +14,7 @@ from typing import NamedTuple
 import click
 
 from benchmarks.cases import CASES
-from benchmarks.tuning import STEP, Aim, Kept, Knob, Setup, Trial, choice, knob, rung_of
+from benchmarks.tuning import STEP, Aim, Kept, Knob, Trial, TuningCase, choice, knob, rung_of
 from gateway.policies.loading import PUBLISHED
 from loadtest.twin.conditions import Conditions
 
@@ -62,7 +62,7 @@ ROWS = {  # slack's search, and the rivals' searches of which the best counts, s
 
 
 class Found(NamedTuple):
-    setup: Setup
+    setup: TuningCase
     tuned: float  # its capacity on the first half
     reported: list[float]  # on the second, for each seed
 
@@ -84,9 +84,11 @@ def find(traces: Path, kept: Kept, key: str, side: str, name: str, seeds: int) -
     search, start = SEARCHES[side][name], CASES[key].start
     trial = Trial(key, traces, kept, search.aim)
     if side == "slack":
-        setup, rung = trial.best(Setup("slack"), rung_of(2 * start), [knob("budget", BUDGETS)])
+        setup, rung = trial.best(TuningCase("slack"), rung_of(2 * start), [knob("budget", BUDGETS)])
     else:
-        first = find(traces, kept, key, side, search.after, seeds) if search.after else Found(Setup("lmetric"), 0, [])
+        first = (
+            find(traces, kept, key, side, search.after, seeds) if search.after else Found(TuningCase("lmetric"), 0, [])
+        )
         setup, rung = trial.best(first.setup, rung_of(first.tuned or start), knobs(key, search))
     reports = (replace(trial, half="report", seed=seed + 1) for seed in range(seeds))
     found = Found(setup, trial.load(rung), [trial.load(report.highest(setup, rung, 4)) for report in reports])
@@ -112,7 +114,7 @@ def table(kept: Kept, keys: tuple[str, ...]) -> Iterator[str]:
 
     def results(side: str, name: str) -> list[Found | None]:
         stored = (kept.results.get(f"{side}|{key}|{name}") for key in keys)
-        return [Found(Setup(*each[0]), *each[1:]) if each else None for each in stored]
+        return [Found(TuningCase(*each[0]), *each[1:]) if each else None for each in stored]
 
     def line(title: str, cells: list[str], last: str = "") -> str:
         return f"| {' | '.join([title, *cells, last])} |"

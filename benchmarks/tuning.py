@@ -29,7 +29,7 @@ class Aim(NamedTuple):
     by_tokens: bool = False
 
 
-class Setup(NamedTuple):
+class TuningCase(NamedTuple):
     """What an operator may tune. Zero turns a cap or a window off."""
 
     policy: str
@@ -50,13 +50,13 @@ class Setup(NamedTuple):
         return ", ".join(part for part in parts if part)
 
 
-Knob = Callable[[Setup, bool], list[Setup]]  # the setups one change away, or only the nearest of them
+Knob = Callable[[TuningCase, bool], list[TuningCase]]  # the setups one change away, or only the nearest of them
 
 
 def knob(name: str, values: Sequence[Any]) -> Knob:
     """`values` are in order. A knob that is off tries them all once; else those within two places, then within one."""
 
-    def turn(setup: Setup, near: bool) -> list[Setup]:
+    def turn(setup: TuningCase, near: bool) -> list[TuningCase]:
         if now := getattr(setup, name):
             at, reach = values.index(now), 1 if near else 2
         else:
@@ -112,7 +112,7 @@ class Trial:
     half: Half = "tune"
     seed: int = 0
 
-    def run(self, setup: Setup, load: float, conditions: Conditions) -> Summary | None:
+    def run(self, setup: TuningCase, load: float, conditions: Conditions) -> Summary | None:
         """None if it was given up."""
         case, aim = CASES[self.key], self.aim
         settings = Settings(policy=setup.policy, slo=case.slo_at(aim.target), shedding=aim.shedding)
@@ -132,13 +132,13 @@ class Trial:
         records = simulation.run()
         return None if simulation.gave_up else summarize(records, settings, workload.duration_s)
 
-    def name(self, setup: Setup, what: str) -> str:
+    def name(self, setup: TuningCase, what: str) -> str:
         side, aim = "rivals" if setup.policy in PUBLISHED else "slack", self.aim
         if side == "rivals" and not (setup.queued or setup.inflight):  # nothing is ever refused
             aim = Aim(aim.target, by_tokens=aim.by_tokens)
         return f"{side}|{self.key}|{self.half} {self.seed}|{' '.join(map(str, aim))}|{setup}|{what}"
 
-    def passes(self, setup: Setup, rung: int) -> bool:
+    def passes(self, setup: TuningCase, rung: int) -> bool:
         def attainment() -> float:
             allowed, by_tokens = 1 - self.aim.target, self.aim.by_tokens
             conditions = Conditions(give_up_tokens=allowed) if by_tokens else Conditions(give_up=allowed)
@@ -147,7 +147,7 @@ class Trial:
 
         return bool(self.kept.get(self.name(setup, f"at {STEP**rung:.4g}"), attainment) >= self.aim.target)
 
-    def highest(self, setup: Setup, rung: int, stride: int = 1) -> int:
+    def highest(self, setup: TuningCase, rung: int, stride: int = 1) -> int:
         """The top rung that passes: ever longer strides from `rung`, then halving. Under `floor` if none does."""
         if self.passes(setup, rung):
             while self.passes(setup, rung + stride):
@@ -163,7 +163,7 @@ class Trial:
             rung, failed = (middle, failed) if self.passes(setup, middle) else (rung, middle)
         return rung
 
-    def best(self, setup: Setup, rung: int, knobs: Sequence[Knob]) -> tuple[Setup, int]:
+    def best(self, setup: TuningCase, rung: int, knobs: Sequence[Knob]) -> tuple[TuningCase, int]:
         """One knob at a time, widely at first and then by single places, until none helps.
 
         A challenger that fails one rung above the leader needs no search of its own.

@@ -3,7 +3,7 @@
 from math import log
 from random import Random
 
-from loadtest.workload.scripts import Script, Turn
+from loadtest.workload.scripts import Script, ScriptedTurn
 
 AGENT = "agent"
 SESSIONS = 200
@@ -21,13 +21,13 @@ THINK_S = (8.0, 1.0, 300.0)
 def generated(rng: Random) -> list[Script]:
     scripts = []
     for _ in range(SESSIONS):
-        turns: list[Turn] = []
+        turns: list[ScriptedTurn] = []
         _thread(turns, "", None, rng)
         scripts.append(Script(tuple(turns)))
     return scripts
 
 
-def _thread(turns: list[Turn], name: str, last: int | None, rng: Random) -> int | None:
+def _thread(turns: list[ScriptedTurn], name: str, last: int | None, rng: Random) -> int | None:
     """Adds its turns, and returns the last."""
     base, repeated = None, SUBAGENT_TOOLS if name else TOOLS
     joins: tuple[int, ...] = ()
@@ -38,7 +38,7 @@ def _thread(turns: list[Turn], name: str, last: int | None, rng: Random) -> int 
         if prompt + output > CONTEXT:
             break
         turns.append(
-            Turn(
+            ScriptedTurn(
                 input_tokens=prompt,
                 output_tokens=output,
                 thread=name,

@@ -10,14 +10,14 @@ from gateway.core.record import Record
 from loadtest.workload.cells import MAX_TOKENS
 from loadtest.workload.model import MAX_REQUESTS
 from loadtest.workload.records import read_records
-from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptWriter, Turn
+from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptedTurn, ScriptWriter
 
 
-class _Row(Record):
+class _LoggedRow(Record):
     repeat: int | None = None  # with `arm`, it tells apart the runs of a study
 
 
-Logged = tuple[_Row, "array[int]"]  # with the ids of its prompt's whole blocks
+Logged = tuple[_LoggedRow, "array[int]"]  # with the ids of its prompt's whole blocks
 
 
 def read_logged(path: Path) -> tuple[list[Script], tuple[str, ...]]:
@@ -40,9 +40,9 @@ def read_logged(path: Path) -> tuple[list[Script], tuple[str, ...]]:
     return scripts, (note,) * bool(left_out)
 
 
-def _rows(path: Path) -> Iterator[_Row]:
+def _rows(path: Path) -> Iterator[_LoggedRow]:
     try:
-        yield from read_records(path, _Row)
+        yield from read_records(path, _LoggedRow)
     except InputError as error:
         raise InputError(f"{error}; --agents replays published sessions, or weir's records as JSON Lines") from None
 
@@ -50,7 +50,7 @@ def _rows(path: Path) -> Iterator[_Row]:
 def _script(turns: list[Logged]) -> Script:
     writer, answered = ScriptWriter(), 0.0
     for at, (row, blocks) in enumerate(sorted(turns, key=lambda turn: _began(turn[0]))):
-        turn = Turn(
+        turn = ScriptedTurn(
             input_tokens=row.input_tokens or 1,
             output_tokens=max(1, (row.output_tokens or 1) // max(row.choices, 1)),
             stream=row.stream,

@@ -13,7 +13,7 @@ from gateway.core.errors import InputError
 from loadtest.workload.cells import MAX_TOKENS
 from loadtest.workload.files import open_text, trace_files
 from loadtest.workload.model import MAX_REQUESTS
-from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptWriter, Turn
+from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptedTurn, ScriptWriter
 from loadtest.workload.sheets import ASIDES, MAX_DOCUMENT_CHARS
 
 SESSIONS = "agent sessions"
@@ -130,7 +130,7 @@ class _Replay:
                 raise ValueError("a request needs `in` and `out`")
             joins = {turn: time for turn, time in reported.items() if turn != last and (row.t or time) >= time}
             think_s = _between(answered, row.t) if row.think_time is None else max(row.think_time, 0.0)
-            turn = Turn(
+            turn = ScriptedTurn(
                 input_tokens=max(1, row.input_tokens),
                 output_tokens=max(1, row.output_tokens),
                 stream=row.type == "s",

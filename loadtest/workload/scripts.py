@@ -13,7 +13,7 @@ MOST_COMPARED = 64
 MOST_BLOCKS = 50_000_000  # ids held at a time while reading
 
 
-class Turn(Struct, frozen=True, gc=False, kw_only=True):
+class ScriptedTurn(Struct, frozen=True, gc=False, kw_only=True):
     """Other turns are named by their place in the script, and come before this one."""
 
     input_tokens: int
@@ -29,7 +29,7 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True):
 
 @dataclass(frozen=True)
 class Script:
-    turns: tuple[Turn, ...]
+    turns: tuple[ScriptedTurn, ...]
     tenant: str | None = None
     service_class: str | None = None
 
@@ -56,11 +56,11 @@ class ScriptWriter:
     """Finds from block ids which earlier turn each one repeats."""
 
     def __init__(self) -> None:
-        self.turns: list[Turn] = []
+        self.turns: list[ScriptedTurn] = []
         self._blocks: list[Sequence[int]] = []
         self._latest: dict[str, int] = {}
 
-    def add(self, turn: Turn, blocks: Sequence[int], block_tokens: int) -> int:
+    def add(self, turn: ScriptedTurn, blocks: Sequence[int], block_tokens: int) -> int:
         """`blocks` are the prompt's whole ones. Without any, a turn that is no shorter continues its thread."""
         before = self._latest.get(turn.thread)
         if blocks:

@@ -11,7 +11,7 @@ from loadtest.studies.measure import Measurement, Subject
 from loadtest.studies.results import Result
 from loadtest.studies.sessions import agent_figures, tally
 from loadtest.workload.agents import AgentWorkload
-from loadtest.workload.scripts import Script, Turn
+from loadtest.workload.scripts import Script, ScriptedTurn
 
 SIM = "--sim llama-8b-h100"
 
@@ -25,7 +25,7 @@ def trace(tmp_path):
 
 
 def test_figures_count_turns_where_they_end_and_sessions_by_how():
-    turns = tuple(Turn(input_tokens=tokens, output_tokens=1, follows=None) for tokens in (10, 500))
+    turns = tuple(ScriptedTurn(input_tokens=tokens, output_tokens=1, follows=None) for tokens in (10, 500))
     workload = AgentWorkload([], float("inf"), 2, scripts=[Script(turns[:1]), Script(turns), Script(turns[:1])])
     records = [
         Record(arrival_s=0, session="s0", queue_ms=40_000, total_ms=50_000),

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.capacity import Found, find, overload, table
-from benchmarks.tuning import STEP, Kept, Setup, Trial
+from benchmarks.tuning import STEP, Kept, Trial, TuningCase
 from loadtest.studies.summary import Summary
 
 
@@ -48,5 +48,5 @@ def test_goodput_under_overload_is_set_against_its_peak(monkeypatch):
         return Summary(goodput_rps={20: 100.0, 30: 80.0}.get(load, 50.0))
 
     monkeypatch.setattr(Trial, "run", run)
-    overload(Path(), kept := Kept(None), "poisson", Found(Setup("slack"), 9.0, [10.0]))
+    overload(Path(), kept := Kept(None), "poisson", Found(TuningCase("slack"), 9.0, [10.0]))
     assert any(line.endswith("of its peak | 80% |  |") for line in table(kept, ("poisson",)))

@@ -11,7 +11,7 @@ from scipy.optimize import Bounds, differential_evolution, least_squares
 from loadtest.twin.api_server import MERGING
 from loadtest.twin.fit.limits import peaks
 from loadtest.twin.fit.replay import replay
-from loadtest.twin.fit.stretch import Stretch, Timing
+from loadtest.twin.fit.stretch import RequestTiming, Stretch
 from loadtest.twin.profile import Costs, Profile
 
 Vector = NDArray[np.float64]
@@ -20,7 +20,7 @@ FLOORS = {"weights_ms": 0.001, "overlap": 1.0}
 CEILINGS = {"weights_ms": 1e6, "overlap": 8.0, "launch_share": 1.0}
 SPREADS = {"weights_ms": 0.03, "token_us": 0.08, "overlap": 0.3, "context_ns": 0.3}  # left in doubt by the descent
 EFFORT = 160_000  # requests replayed for each member of the population
-WEIGHTS = Timing(ttft=1.0, tpot=2.0, e2e=2.0)
+WEIGHTS = RequestTiming(ttft=1.0, tpot=2.0, e2e=2.0)
 BANDS = 6  # a group of like requests is compared at this many points of its distribution
 PULL = 0.01  # towards the first guess; it decides only what the records leave open
 NOISE = 0.03  # a relative error well beyond this counts as an outlier
@@ -117,7 +117,7 @@ class Objective:
         modelled = self._bands([replay(profile, stretch) for stretch in self._stretches])
         return np.concatenate([modelled - self._measured, PULL * (self._vector(profile.costs) - self._guess)])
 
-    def _bands(self, timings: list[list[Timing]]) -> Vector:
+    def _bands(self, timings: list[list[RequestTiming]]) -> Vector:
         bands = []
         for groups, stretch in zip(self._groups, timings, strict=True):
             for (metric, _), members in groups.items():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loadtest.twin.engine import Engine
-from loadtest.twin.fit.stretch import Sent, Stretch, Timing
+from loadtest.twin.fit.stretch import RequestTiming, Sent, Stretch
 from loadtest.twin.profile import Profile
 from loadtest.twin.sequence import Sequence
 
@@ -30,7 +30,7 @@ class Miss(NamedTuple):
         return self.modelled / self.measured - 1
 
 
-def replay(profile: Profile, stretch: Stretch) -> list[Timing]:
+def replay(profile: Profile, stretch: Stretch) -> list[RequestTiming]:
     """The model's timing for each request that has a measured one, and an empty timing for the others."""
     engine, origin = Engine(profile), stretch.sent[0].at
     sequences = [
@@ -48,7 +48,9 @@ def replay(profile: Profile, stretch: Stretch) -> list[Timing]:
             engine.add(sequences[index], time - origin)
     _run(engine, sys.float_info.max, firsts, lasts)
     return [
-        _timing(request, firsts[sequence] + origin, lasts[sequence] + origin) if any(request.measured) else Timing()
+        _timing(request, firsts[sequence] + origin, lasts[sequence] + origin)
+        if any(request.measured)
+        else RequestTiming()
         for request, sequence in zip(stretch.sent, sequences, strict=True)
     ]
 
@@ -59,7 +61,7 @@ def misses(profile: Profile, stretches: Listing[Stretch]) -> list[Miss]:
     modelled = np.array([timing for stretch in stretches for timing in replay(profile, stretch)], dtype=float)
     return [
         Miss(metric, q, float(np.nanpercentile(real, q)), float(np.nanpercentile(model, q)))
-        for metric, real, model in zip(Timing._fields, measured.T, modelled.T, strict=True)
+        for metric, real, model in zip(RequestTiming._fields, measured.T, modelled.T, strict=True)
         if not np.isnan(real).all()
         for q in (50, 95)
     ]
@@ -75,8 +77,8 @@ def _run(engine: Engine, until: float, firsts: dict[Sequence, float], lasts: dic
             engine.coast(until)
 
 
-def _timing(request: Sent, first: float, last: float) -> Timing:
+def _timing(request: Sent, first: float, last: float) -> RequestTiming:
     if request.measured.e2e:
-        return Timing(e2e=1000 * (last - request.at))
+        return RequestTiming(e2e=1000 * (last - request.at))
     tpot = 1000 * (last - first) / (request.output - 1) if request.measured.tpot else None
-    return Timing(1000 * (first - request.at), tpot)
+    return RequestTiming(1000 * (first - request.at), tpot)

@@ -27,7 +27,7 @@ class Row(Record, kw_only=True):
         return self.scenario or (None if self.repeat is None else f"{self.arm} #{self.repeat}")
 
 
-class Timing(NamedTuple):
+class RequestTiming(NamedTuple):
     """Milliseconds. A streamed response has the first two, and any other the last."""
 
     ttft: float | None = None
@@ -46,7 +46,7 @@ class Sent(NamedTuple):
     cached: int
     whole: bool  # else it was aborted at `until`
     first: float | None
-    measured: Timing  # empty if it only adds load
+    measured: RequestTiming  # empty if it only adds load
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,9 @@ def _windows(name: str, sent: list[Sent], size: int | None) -> Iterable[Stretch]
         before = sent[max(0, start - LEAD_IN_ROWS) : start]
         opened = min((request.at for request in before if request.until > own[0].at), default=own[0].at)
         closed = max(request.until for request in own)
-        lead_in = [request._replace(measured=Timing()) for request in before if request.until > opened]
+        lead_in = [request._replace(measured=RequestTiming()) for request in before if request.until > opened]
         after = sent[start + size : start + size + LEAD_IN_ROWS]
-        lead_out = [request._replace(measured=Timing()) for request in after if request.at < closed]
+        lead_out = [request._replace(measured=RequestTiming()) for request in after if request.at < closed]
         label = name if len(own) == len(sent) else f"{name} from {own[0].at - sent[0].at:.0f} s".strip()
         yield Stretch(label, lead_in + own + lead_out)
 
@@ -118,12 +118,12 @@ def _sent(row: Row, start: float) -> list[Sent]:
         return []
     if not (0 < row.input_tokens <= MOST_TOKENS and row.output_tokens <= MOST_TOKENS and 0 < row.choices <= 1024):
         return []
-    measured = Timing()
+    measured = RequestTiming()
     if row.outcome == "ok" and row.choices == 1 and (row.attempts or 1) == 1:
         if row.ttft_ms is None or not row.stream:
-            measured = Timing(e2e=ended_ms - held_ms)
+            measured = RequestTiming(e2e=ended_ms - held_ms)
         elif row.ttft_ms > held_ms:
-            measured = Timing(row.ttft_ms - held_ms, row.tpot_ms if (row.tpot_ms or 0.0) > 0 else None)
+            measured = RequestTiming(row.ttft_ms - held_ms, row.tpot_ms if (row.tpot_ms or 0.0) > 0 else None)
     hash_ids = row.hash_ids if row.cached_tokens is None else None  # a known hit beats a modelled one
     request = Sent(
         at=start + held_ms / 1000,

@@ -18,7 +18,7 @@ MOST_STORED = 100_000
 MOST_STORED_BYTES = 64 << 20
 
 
-class Conversations:
+class ResponseHistory:
     """Each finished response's messages, as tokens. The oldest go first."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from loadtest.twin.server.metrics import EngineMetrics
 from loadtest.twin.server.pacer import Pacer
 from loadtest.twin.server.replies import WORD, Embeddings, Generation, Reply, Stream
 from loadtest.twin.server.requests import ApiError, SimBody, check_length
-from loadtest.twin.server.responses import Conversations, ResponseReply, ResponseStream
+from loadtest.twin.server.responses import ResponseHistory, ResponseReply, ResponseStream
 from loadtest.twin.server.template import chat_prompt, render, token_count, token_ids
 
 COMPLETION_TOKENS = 16  # the API's default cap on /v1/completions
@@ -31,7 +31,7 @@ class Routes:
         self._model = model
         self._metrics = EngineMetrics(engine, model)
         self._pacer = Pacer(engine, self._metrics)
-        self._conversations = Conversations()
+        self._conversations = ResponseHistory()
         card = {
             "id": model,
             "object": "model",
