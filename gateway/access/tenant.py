@@ -13,6 +13,7 @@ class Tenant:
     requests_per_minute: float | None = None
     tokens_per_minute: float | None = None
     cache_salt: str | None = field(default=None, repr=False)
+    external: bool = True  # its requests may leave the fleet
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
 
-from gateway.access.tenant import Tenant, hex_salt
+from gateway.access.tenant import Tenant
 from gateway.config.experiment import ExperimentSpec
+from gateway.config.tenants import TenantConfig
 from gateway.config.values import (
     BlankIsUnset,
     ConfigSection,
     Count,
     Duration,
-    Key,
     Keys,
     Name,
     OneOrMore,
@@ -55,27 +55,6 @@ class ClassConfig(ConfigSection):
     slo: SloLimits | None = None
     priority: int = 0
     queue_timeout: Duration | None = None
-
-
-class TenantConfig(ConfigSection):
-    api_keys: Annotated[Keys, Field(min_length=1)]
-    models: Annotated[tuple[Name, ...], Field(min_length=1), OneOrMore] | None = None
-    service_class: Name | None = Field(None, alias="class")
-    share: float = Field(1.0, ge=0.001, le=1e6)
-    requests_per_minute: float | None = Field(None, ge=1)
-    tokens_per_minute: float | None = Field(None, ge=1)
-    cache_salt: Key | None = Field(None, repr=False)
-
-    def tenant(self, name: str) -> Tenant:
-        return Tenant(
-            name=name,
-            keys=self.api_keys,
-            models=None if self.models is None else frozenset(self.models),
-            service_class=self.service_class,
-            requests_per_minute=self.requests_per_minute,
-            tokens_per_minute=self.tokens_per_minute,
-            cache_salt=self.cache_salt and hex_salt(self.cache_salt),
-        )
 
 
 class LimitsConfig(ConfigSection):
