@@ -6,7 +6,7 @@ it decided: those placed on a `replica` are to be sent there, and those with a `
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import chain, islice
 from math import inf
 from random import Random
 
@@ -23,10 +23,12 @@ from gateway.core.sizes import Sizes
 
 TICK = 0.02
 SWEEP = 0.25  # seconds between looks for stale news
-QUEUE_TIMEOUT = 30.0  # for a request with no limit of its own
+QUEUE_TIMEOUT = 30.0  # for a late request, and one with no limit of its own
+LONGEST_WAIT = 600.0  # when nothing is to be shed; the official SDKs give up then
 PASS_GAP = 0.015  # while a policy holds requests, its queue is gone through at most this often
-PASS_WORK = 512  # pairs of held request and replica that one pass looks at, so a deep queue costs no more
-LEAST_REACH = 8  # held requests that it looks at in the largest pool
+PASS_WORK = 256  # pairs of held request and replica that one pass looks at, so a deep queue costs no more
+BACK_OFF = 0.03  # of its wait so far, for which a request behind the first is not looked at again
+LEAST_REACH = 8  # held requests that it looks at in the largest pool, and late ones in any
 LOOK_AHEAD = 32  # requests at the head of the queue that an arrival may have to yield to
 
 NO_REPLICA = Refusal("no_replica", "No healthy replica serves this model.")
@@ -42,14 +44,15 @@ class Dispatcher:
     ) -> None:
         self.settings, self.predictor = settings, predictor
         self.replicas: dict[str, Replica] = {}
-        self.waiting: dict[Request, Pool] = {}
+        self.waiting: dict[Request, Queue] = {}
         self.sizes = Sizes()
         self.policy_errors: Counter[str] = Counter()
         self._make_picker, self._random = make_picker, Random(seed)
         self.peers = Peers(self._random.getrandbits(53), self.replicas, predictor)
         self.sessions = Sessions(self.peers.gateway)
+        self._context = Context(settings, self._random, predictor, self.policy_errors)
         self._placed: dict[Request, Replica] = {}
-        self._nowhere = self._new_pool()  # for names that no replica has
+        self._nowhere = Pool(self._context)  # for names that no replica has
         self.pools = [self._nowhere]
         self._pool_of: dict[str, Pool] = {}  # by model
         self._last_sweep = -inf
@@ -60,10 +63,10 @@ class Dispatcher:
 
     def configure(self, settings: Settings) -> None:
         """What has been learned stays; requests already here keep their SLO and deadline."""
-        self.settings = settings
+        self.settings = self._context.settings = settings
         for pool in self.pools:
-            pool.context.settings = settings
-            pool.queue.set_shares(settings.shares)
+            for queue in pool.queues:
+                queue.set_shares(settings.shares)
 
     def add_replica(
         self, name: str, models: Iterable[str], kv_tokens: int | None = None, max_model_len: int | None = None
@@ -121,7 +124,7 @@ class Dispatcher:
         decided = []
         for pool in self.pools:
             decided += self._dispatch(pool, now)
-            for request in pool.queue.expired(now):
+            for request in chain(pool.queue.expired(now), pool.late.expired(now)):
                 message = f"No replica had room for this request in {now - request.placement.entered:.1f} s."
                 refusal = request.placement.hold.why or Refusal("queue_timeout", message)
                 decided.append(self._refuse(request, refusal, now))
@@ -140,45 +143,54 @@ class Dispatcher:
         request.placement.entered = now
         pool = self._home(request)
         decided = self._dispatch(pool, now)  # those that waited go first
-        if request.weightless or not pool.queue:
-            if self._decide(pool, request, {}, now):
-                return [*decided, request]
+        ahead: Ahead = {}
+        if pool.queue and not request.weightless:
             self._join_queue(pool, request, now)
-        else:
-            self._join_queue(pool, request, now)
-            ahead: Ahead = {}
             for other in islice(pool.queue.in_order(), LOOK_AHEAD):
                 if other is request or len(ahead) == len(pool.queue.models):
                     break
                 _note(ahead, other)
-            if self._decide(pool, request, ahead, now):
-                decided.append(request)
+        if self._decide(pool, request, ahead, now):
+            decided.append(request)
+        elif request not in self.waiting:
+            self._join_queue(pool, request, now)
         while refusal := self._overflow():
-            _, shed = max((each.queue.most_expendable() for each in self.pools if each.queue), key=lambda pair: pair[0])
-            decided.append(self._refuse(shed, refusal, now))
+            decided.append(self._refuse(self._most_expendable(), refusal, now))
         return decided
 
     def _overflow(self) -> Refusal | None:
-        if self.queued > self.settings.max_queue:
-            return QUEUE_FULL
-        return QUEUE_BYTES if sum(pool.queue.bytes for pool in self.pools) > self.settings.max_queued_bytes else None
+        if not self.waiting or self.queued > self.settings.max_queue:
+            return QUEUE_FULL if self.waiting else None
+        held = sum(queue.bytes for pool in self.pools for queue in pool.queues)
+        return QUEUE_BYTES if held > self.settings.max_queued_bytes else None
+
+    def _most_expendable(self) -> Request:
+        """Of the lowest priority, a late one sooner than one that can still be good."""
+        last = [queue.most_expendable() for pool in self.pools for queue in pool.queues if queue]
+        return max(last, key=lambda pair: (pair[1].placement.priority, pair[1].placement.hold.late, pair[0]))[1]
 
     def _dispatch(self, pool: Pool, now: float) -> list[Request]:
-        """Serve the head of the queue until one has to stay, and then see who may overtake it."""
-        if not pool.queue or (pool.holding and now - pool.passed < PASS_GAP):
-            return []
-        pool.passed, pool.holding = now, False
         decided: list[Request] = []
-        while (first := next(pool.head(1), None)) and self._decide(pool, first, {}, now):
-            decided.append(first)
-        if first:
+        if self.waiting and not (pool.holding and now - pool.passed < PASS_GAP):
+            pool.passed, pool.holding = now, False
             ahead: Ahead = {}
-            for request in list(pool.head(max(PASS_WORK // len(pool.replicas), LEAST_REACH))):
-                if request is not first and self._decide(pool, request, ahead, now):
-                    decided.append(request)
-                else:
-                    _note(ahead, request)
+            self._pass(pool, pool.queue, max(PASS_WORK // (len(pool.replicas) or 1), LEAST_REACH), ahead, decided, now)
+            self._pass(pool, pool.late, LEAST_REACH, ahead, decided, now)
         return decided
+
+    def _pass(self, pool: Pool, queue: Queue, reach: int, ahead: Ahead, decided: list[Request], now: float) -> None:
+        """Serve the head of a queue until one has to stay, and then see who may overtake it."""
+        while first := next(pool.head(queue, 1), None) if queue else None:
+            if self._decide(pool, first, ahead, now):
+                decided.append(first)
+            elif first in queue:
+                for request in list(pool.head(queue, reach)):
+                    due = now - request.placement.considered >= BACK_OFF * (now - request.placement.entered)
+                    if due and request is not first and self._decide(pool, request, ahead, now):
+                        decided.append(request)
+                    elif request in queue:
+                        _note(ahead, request)
+                return
 
     def _decide(self, pool: Pool, request: Request, ahead: Ahead, now: float) -> bool:
         """Place or refuse it, unless it has to wait."""
@@ -190,23 +202,29 @@ class Dispatcher:
         else:
             rival = None
             for model, other in ahead.items():
-                if pool.queue.must_yield(request, other):
+                if self.waiting[request].must_yield(request, other):
                     able = [replica for replica in able if model not in replica.models]
                 elif not rival and any(model in replica.models for replica in able):
                     rival = other
             if not (candidates := pool.with_room(able, now)):
                 return False
-            name, request.placement.considered = self.settings.policy, now
-            picker = pool.pickers.get(name) or pool.pickers.setdefault(name, self._make_picker(name, pool.context))
-            decision = picker.pick(request, candidates, rival, now)
+            request.placement.considered = now
+            decision = self._picker(pool).pick(request, candidates, rival, now)
         if isinstance(decision, Hold):
+            moves = decision.late != request.placement.hold.late
             request.placement.hold, pool.holding = decision, True
+            if moves and request in self.waiting:
+                self._file(pool, request)
             return False
         if isinstance(decision, Refusal):
             self._refuse(request, decision, now)
         else:
             self._send(request, decision, now)
         return True
+
+    def _picker(self, pool: Pool) -> Picker:
+        name = self.settings.policy
+        return pool.pickers.get(name) or pool.pickers.setdefault(name, self._make_picker(name, self._context))
 
     def _send(self, request: Request, replica: Replica, now: float) -> None:
         if request in self.waiting:
@@ -241,24 +259,32 @@ class Dispatcher:
         return request
 
     def _join_queue(self, pool: Pool, request: Request, now: float) -> None:
-        own, slo = self.settings.class_of(request.service_class).queue_timeout, request.slo.at(request.prompt_tokens)
-        timeouts = (own, self.settings.queue_timeout, slo.ttft, slo.e2e, QUEUE_TIMEOUT)
-        request.placement.deadline = now + next(timeout for timeout in timeouts if timeout is not None)
-        self.waiting[request] = pool
-        pool.queue.push(request)
+        timeout = self.settings.timeout_for(request.service_class)
+        if timeout is None:
+            slo = request.slo.at(request.prompt_tokens)
+            timeout = slo.ttft or slo.e2e or QUEUE_TIMEOUT
+            if self.settings.shedding == "none":
+                timeout = max(timeout, LONGEST_WAIT)
+            elif self._picker(pool).serves_late:
+                timeout = max(timeout, QUEUE_TIMEOUT)
+        request.placement.deadline = now + timeout
+        self._file(pool, request)
+
+    def _file(self, pool: Pool, request: Request) -> None:
+        queue, before = pool.late if request.placement.hold.late else pool.queue, self.waiting.get(request)
+        if queue is not before:
+            if before:
+                before.remove(request)
+            queue.push(request)
+            self.waiting[request] = queue
 
     def _leave_queue(self, request: Request, now: float, served: bool = False) -> None:
-        self.waiting.pop(request).queue.remove(request, served)
+        self.waiting.pop(request).remove(request, served)
         request.placement.queued += now - request.placement.entered
 
     def _home(self, request: Request) -> Pool:
         holder = self.replicas.get(request.placement.pinned or "")
         return self._pool_of.get(min(holder.models, default="") if holder else request.model, self._nowhere)
-
-    def _new_pool(self) -> Pool:
-        queue = Queue()
-        queue.set_shares(self.settings.shares)
-        return Pool(Context(self.settings, queue, self._random, self.predictor, self.policy_errors))
 
     def _regroup(self) -> None:
         """A pool lives on, with its queue and its policies' state, as long as one of its names does."""
@@ -266,15 +292,12 @@ class Dispatcher:
         for replicas in competing(self.replicas.values()):
             models = sorted({model for replica in replicas for model in replica.models})
             kept = (before[model] for model in models if model in before and before[model] not in self.pools)
-            pool = next(kept, None) or self._new_pool()
+            pool = next(kept, None) or Pool(self._context)
             pool.replicas = replicas
             self.pools.append(pool)
             self._pool_of |= dict.fromkeys(models, pool)
-        for request, pool in self.waiting.items():
-            if (home := self._home(request)) is not pool:
-                pool.queue.remove(request)
-                home.queue.push(request)
-                self.waiting[request] = home
+        for request in self.waiting:
+            self._file(self._home(request), request)
 
     def _sweep(self, now: float) -> None:
         """Drop what others told us too long ago."""
@@ -287,5 +310,5 @@ class Dispatcher:
 
 
 def _note(ahead: Ahead, held: Request) -> None:
-    if not held.placement.hold.late and not held.placement.pinned:
+    if not held.placement.pinned:
         ahead.setdefault(held.model, held)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from random import Random
 from typing import Protocol
 
-from gateway.core.queue import Queue
 from gateway.core.replica import Replica
 from gateway.core.request import Hold, Refusal, Request
 from gateway.core.settings import Settings
@@ -23,6 +22,8 @@ class Policy:
 
 class Picker(Protocol):
     """A policy in full: it may also refuse, and is told the time and the first request held before this one."""
+
+    serves_late: bool  # whether a request is worth keeping past its limits
 
     def pick(self, request: Request, replicas: list[Replica], ahead: Request | None, now: float) -> Decision: ...
 
@@ -44,10 +45,9 @@ class Predictor(Protocol):
 
 @dataclass(slots=True)
 class Context:
-    """One pool's."""
+    """One dispatcher's."""
 
     settings: Settings
-    queue: Queue
     random: Random
     predictor: Predictor
     errors: Counter[str]  # by policy

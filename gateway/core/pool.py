@@ -1,9 +1,10 @@
-"""Replicas that serve the same weights, with the one queue of all that competes for them."""
+"""Replicas that serve the same weights, with one queue for all that competes for them, and late requests behind it."""
 
 from collections.abc import Iterable, Iterator
 from math import inf
 
 from gateway.core.policy import Context, Picker
+from gateway.core.queue import Queue
 from gateway.core.replica import Replica
 from gateway.core.request import Request
 
@@ -13,7 +14,8 @@ FIRST_SHARE = 0.2  # and the part that it begins with
 
 class Pool:
     def __init__(self, context: Context) -> None:
-        self.context, self.queue = context, context.queue
+        self.context = context
+        self.queue, self.late = self.queues = Queue(context.settings.shares), Queue(context.settings.shares)
         self.replicas: list[Replica] = []
         self.pickers: dict[str, Picker] = {}  # one keeps its state while an experiment's other arm runs
         self.passed = -inf  # when the queue was last gone through
@@ -45,11 +47,11 @@ class Pool:
                     passed_over.append(replica)
         return preferred or passed_over
 
-    def head(self, reach: int) -> Iterator[Request]:
+    def head(self, queue: Queue, reach: int) -> Iterator[Request]:
         """The first `reach` that wait under each name, in order, but for names whose replicas are all at their cap."""
-        wanted = {model: min(waiting, reach) for model, waiting in self.queue.models.items() if not self._full(model)}
+        wanted = {model: min(waiting, reach) for model, waiting in queue.models.items() if not self._full(model)}
         left = sum(wanted.values())
-        for request in self.queue.in_order() if left else ():
+        for request in queue.in_order() if left else ():
             if wanted.get(request.model):
                 wanted[request.model] -= 1
                 yield request

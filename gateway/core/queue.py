@@ -41,10 +41,10 @@ class Lane:
 
 
 class Queue:
-    def __init__(self) -> None:
+    def __init__(self, shares: Mapping[str | None, float]) -> None:
         self.bytes = 0
         self.models: Counter[str] = Counter()  # how many wait under each name
-        self._shares: Mapping[str | None, float] = {}
+        self._shares = shares
         self._numbers = count()
         self._lanes: dict[tuple[Rank, str | None], Lane] = {}  # none is empty
         self._lane_of: dict[Request, Lane] = {}
@@ -110,9 +110,9 @@ class Queue:
 
     def must_yield(self, request: Request, ahead: Request) -> bool:
         """Whether `request` may not overtake `ahead`, which is held: it has a lower priority, or has had its turns."""
-        lane, other = self._lane_of[request], self._lane_of[ahead]
-        if lane.rank != other.rank:
-            return lane.rank[0] > other.rank[0]
+        lane, other = self._lane_of[request], self._lane_of.get(ahead)
+        if not other or lane.rank != other.rank:
+            return request.placement.priority > ahead.placement.priority
         return lane.turn - other.turn > LEAD / lane.share
 
     def expired(self, now: float) -> Iterator[Request]:

@@ -29,7 +29,7 @@ class Hold(NamedTuple):
     """A policy's answer that a request has to wait."""
 
     why: Refusal | None = None  # what its caller is told if the wait runs out
-    late: bool = False  # it can no longer meet its SLO, so nothing waits behind it
+    late: bool = False  # it can no longer meet its SLO, so it waits behind those that can
 
 
 class Progress(Struct, gc=False):

@@ -33,11 +33,15 @@ class Settings:
     max_inflight: int = 8192  # per replica
     max_queue: int = 4096
     max_queued_bytes: int = 1 << 30
-    queue_timeout: float | None = None  # None takes the request's TTFT or E2E limit, else 30 s
+    queue_timeout: float | None = None  # None leaves it to the policy and the shedding
     session_wait: float = 120.0  # the longest that a session waits for room in the cache; may be infinite
 
     def class_of(self, name: str | None) -> ServiceClass:
         return self.classes.get(name or "", _NO_CLASS)
+
+    def timeout_for(self, service_class: str | None) -> float | None:
+        own = self.class_of(service_class).queue_timeout
+        return self.queue_timeout if own is None else own
 
     def slo_for(self, model: str | None, service_class: str | None) -> Slo:
         """The class's SLO, else the model's, else the gateway's."""

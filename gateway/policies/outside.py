@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class Outside:
+    serves_late = False
+
     def __init__(self, name: str, kind: type[Policy], context: Context) -> None:
         self._name, self._kind, self._errors = name, kind, context.errors
         self._policy: Policy | None = None

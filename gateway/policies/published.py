@@ -8,6 +8,8 @@ from gateway.core.request import Hold, Request
 
 
 class Published(Policy):
+    serves_late = False
+
     def __init__(self, context: Context) -> None:
         self.context = context
 

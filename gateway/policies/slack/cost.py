@@ -4,6 +4,7 @@ Busy time = weights · (steps, context tokens read, tokens decoded, tokens prefi
 """
 
 from collections.abc import Sequence
+from math import sqrt
 from operator import mul
 
 STEPS, CONTEXT, DECODED, PREFILLED, PAIRS, LAUNCHES = range(6)
@@ -15,6 +16,9 @@ SETTLED = 8  # observations after which predictions are trusted
 NOISE_S, NOISE_SHARE = 0.01, 0.05  # a window's ends are known to about a step, and equal work varies by this share
 CLIP = 3.0  # deviations. One wild window, such as a cache miss, moves little; a run of them widens the doubt
 LEAN_GAIN, MOST_LEAN = 0.3, 1.3  # two clipped surprises in a row mean that the replica has changed
+LEAST_SURE = 0.15  # the smallest models are this much faster than the prior
+SURE_ENOUGH = 0.15  # doubt up to this share of a prediction is covered by the margins
+USUAL_MEMORY = 0.98  # of the work so far, kept with each window
 # Doubt, as shares of each weight: of all moving as one, and of each by itself.
 FIRST_DOUBT = (2.0, 0.8)  # the prior may be wrong severalfold, mostly in scale
 CHANGE_DOUBT = (0.5, 0.15)  # a change of clock or a neighbour slows all work alike
@@ -26,7 +30,9 @@ class Cost:
         self.weights = list(PRIOR)
         self.launch = 0.0  # seconds that a step takes longer for having any prefill in it
         self.observations = 0
+        self.sure_prefill = self.sure_step = LEAST_SURE  # the share of a prediction that lies below its doubt
         self._covariance = [[0.0] * 6 for _ in range(6)]
+        self._usual = [0.0] * 6  # recent work, for which the doubt is worked out
         self._lean = 0.0  # recent surprises in standard deviations: far from zero when the replica has changed
         self._doubt(*FIRST_DOUBT)
 
@@ -60,6 +66,21 @@ class Cost:
         for i in range(LAUNCHES):
             self.weights[i] = max(self.weights[i], FLOOR * PRIOR[i])
         self.launch = max(self.weights[LAUNCHES], 0.0)
+        self._usual = [USUAL_MEMORY * usual + part for usual, part in zip(self._usual, work, strict=True)]
+        self.sure_step = self._sure([*self._usual[:PREFILLED], 0.0, 0.0, 0.0])
+        self.sure_prefill = self._sure([0.0, 0.0, 0.0, *self._usual[PREFILLED:]])
+
+    def pace_against(self, other: "Cost") -> float:
+        """Its time for its recent work over the other's. Single weights are known far less well than that."""
+        theirs = other.predict(self._usual)
+        return self.predict(self._usual) / theirs if theirs > 0 else 1.0
+
+    def _sure(self, work: list[float]) -> float:
+        seconds = self.predict(work)
+        if seconds <= 0:
+            return LEAST_SURE
+        spread = sqrt(max(_dot([_dot(row, work) for row in self._covariance], work), 0.0))
+        return max(min(1 + SURE_ENOUGH - spread / seconds, 2 * self.observations / SETTLED, 1.0), LEAST_SURE)
 
     def _doubt(self, together: float, apart: float) -> None:
         weights = self.weights

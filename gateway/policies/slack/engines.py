@@ -8,7 +8,6 @@ from gateway.core.settings import Settings
 from gateway.policies.slack.demand import Demand
 from gateway.policies.slack.lengths import Lengths
 from gateway.policies.slack.outlook import Outlook
-from gateway.policies.slack.timeline import Timeline
 from gateway.policies.slack.track import Track
 
 
@@ -18,28 +17,33 @@ class Engines:
         self._demand: defaultdict[str, Demand] = defaultdict(Demand)
         self._outlooks: dict[Replica, Outlook] = {}
         self._tracks: dict[Request, Track] = {}
-        self._timelines: dict[Request, Timeline] = {}  # where each was sent
+        self._sent_to: dict[Request, Outlook] = {}
 
     def outlook(self, replica: Replica) -> Outlook:
-        return self._outlooks.get(replica) or self._outlooks.setdefault(replica, Outlook(replica, self._lengths))
+        return self._outlooks.get(replica) or self._outlooks.setdefault(replica, Outlook(replica))
 
     def track(self, request: Request) -> Track:
-        return self._tracks.get(request) or self._tracks.setdefault(request, Track(request))
+        if request not in self._tracks:
+            self._tracks[request] = Track(request, self._lengths[request.model])
+        return self._tracks[request]
 
     def arrived(self, request: Request, now: float) -> None:
-        self._demand[request.model].arrived(request, now)
+        if not request.retries:
+            self._demand[request.model].arrived(request, now)
 
     def sent(self, request: Request, replica: Replica, now: float) -> float:
         track = self.track(request)
+        track.wait_in(None)
         track.sent, track.new_tokens = request.placement.sent, request.placement.new_tokens
-        timeline = self._timelines[request] = self.outlook(replica).timeline
+        outlook = self._sent_to[request] = self.outlook(replica)
+        timeline = outlook.timeline
         timeline.send(track, now)
         if not request.remote:
             self._demand[request.model].placed(request, timeline.cost)
         return track.expected - request.arrived + timeline.delays.usual
 
     def first_token(self, request: Request, now: float, told: tuple[float, float] | None = None) -> None:
-        track, timeline = self._tracks[request], self._timelines[request]
+        track, timeline = self._tracks[request], self._sent_to[request].timeline
         if told is None:
             timeline.first_token(track, now)
         elif track.first is None:
@@ -50,11 +54,14 @@ class Engines:
                 track.paced_from = track.first
 
     def ended(self, request: Request, now: float, output_tokens: int | None) -> None:
-        track, timeline = self._tracks.pop(request, None), self._timelines.pop(request, None)
-        if track and timeline:
-            timeline.end(track, now, output_tokens)
+        track, outlook = self._tracks.pop(request, None), self._sent_to.pop(request, None)
+        if track:
+            track.wait_in(None)
+        if track and outlook:
+            outlook.timeline.end(track, now, output_tokens)
             if output_tokens is not None and request.generates and not request.remote:
-                self._lengths[request.model].add(output_tokens // request.choices)
+                track.lengths.add(output_tokens // request.choices)
+                outlook.judge(track, output_tokens / request.choices, now)
 
     def scraped(self, replica: Replica, now: float) -> None:
         if replica.gauges.load:
@@ -65,7 +72,7 @@ class Engines:
 
     def decoding(self, request: Request) -> tuple[float, float] | None:
         track = self._tracks[request]
-        return None if track.first is None else (track.first, self._timelines[request].made(track))
+        return None if track.first is None else (track.first, self._sent_to[request].timeline.made(track))
 
     def backlog(self, replica: Replica, now: float) -> float:
         return self.outlook(replica).timeline.backlog(now)

@@ -4,26 +4,25 @@ A stream that has run faster than its TPOT limit has banked time. A prefill stal
 that has banked less than the stall falls into debt, and is bad if it ends before it has caught up.
 """
 
-from collections.abc import Mapping
 from math import inf
 
 from gateway.core.replica import Replica
 from gateway.policies.slack.cost import CONTEXT, DECODED, PREFILLED
-from gateway.policies.slack.lengths import Lengths
+from gateway.policies.slack.pressure import Pressure
 from gateway.policies.slack.room import Room
 from gateway.policies.slack.timeline import Timeline
 from gateway.policies.slack.track import TPOT_MARGIN, TTFT_MARGIN, Track
 
-TOKEN_BUDGET = 8192  # vLLM's tokens a step on an H100
-REPAY = 0.7  # of the time that a stream gains on its limit, the share that later prefills leave it
+REPAY = 0.6  # of the time that a stream gains on its limit, the share that later prefills leave it
+CONTENDED_REPAY = 0.15  # and when others wait to take it
 E2E_PACE = 1.1  # likewise, how much longer than a bare step its remaining tokens take
 E2E_WEIGHT = 0.4  # harm under an E2E limit counts less, since no time is banked and holding would not avoid it
 E2E_SAMPLE = 12  # that harm is spread over all streams, so it is estimated from about this many
 LAUNCH_SHARE = 0.5  # vLLM launches the next step before it hands out tokens, which takes up to this share of that step
 GROUP = 2  # held requests for which one that opens a prefill step asks room too
 GROUP_LAUNCHES = 4  # and at most this many launches' time, past which sharing one saves little
-LEAST_OBSERVATIONS = 3  # before which the costs are too much of a guess to call a request hopeless
 LEAST_PROMPT = 256  # tokens assumed for a bypassing request, whose size is unknown
+MISS_GAIN = 0.03  # misses are counted over the last 30 requests or so
 UNHURRIED = 3  # steps to spare, with which a whole response cannot be harmed
 MOST_DELAY = 0.5  # of a TTFT limit. Only requests that are sent show a delay to be over, so it must not stop them all
 
@@ -31,24 +30,25 @@ MOST_DELAY = 0.5  # of a TTFT limit. Only requests that are sent show a delay to
 class Outlook:
     """One replica's predicted state, as of the last `look`."""
 
-    def __init__(self, replica: Replica, lengths: Mapping[str, Lengths]) -> None:
+    def __init__(self, replica: Replica) -> None:
         self.replica, self.timeline = replica, Timeline(replica)
         self.room = Room(self.timeline)
         self.step = self.backlog = self.kv_used = self._delay = 0.0
-        self.too_long: dict[int, float] = {}  # by priority, a stall found to do too much damage; only saves work
-        self._lengths = lengths
+        self.too_long: dict[int, tuple[float, float]] = {}  # by priority, a stall and its least damage; saves work
+        self.missed = 0.0  # the share of recent requests, sent in time, that ended too late
         self._launches = True
-        self._now, self._changes = -inf, -1
+        self.now, self._changes = -inf, -1
 
     def look(self, now: float) -> None:
         timeline, room, bypassing = self.timeline, self.room, self.replica.gauges.bypassing
         timeline.advance(now)
         if timeline.changes != self._changes:
             self._changes, self.too_long = timeline.changes, {}
-            self.step, self.kv_used = timeline.step, room.kv_used + room.state_tokens
-        elif now == self._now:
+            self.step, self.kv_used = timeline.step * timeline.cost.sure_step, room.kv_used + room.state_tokens
+        elif now == self.now:
             return
-        self._now, self.backlog, self._launches = now, timeline.backlog(now), timeline.launches(now, self.step)
+        self.now, self._launches = now, timeline.launches(now, self.step)
+        self.backlog = timeline.backlog(now) * timeline.cost.sure_prefill
         timeline.delays.expire(now)
         self._delay = max(timeline.delays.usual, timeline.delays.intake)
         if bypassing and room.bypass_waiting:
@@ -63,66 +63,98 @@ class Outlook:
         each time. So one that opens a step asks for room for others too, which then follow it at once.
         """
         timeline, cost, step = self.timeline, self.timeline.cost, self.step
-        stall = cost.prefill(track.prompt_tokens, new) * timeline.stretch
+        stall = cost.prefill(track.prompt_tokens, new) * timeline.stretch * cost.sure_prefill
         if self._launches:
             if others_held > 0 and timeline.decoding:
                 stall += min(min(others_held, GROUP) * stall, GROUP_LAUNCHES * cost.launch)
             stall += cost.launch
         delay = min(self._delay, MOST_DELAY * track.first_limit)
-        wait = self.backlog + stall + step * (1 + new // TOKEN_BUDGET) + max(step, delay)
+        wait = (
+            self.backlog
+            + stall
+            + step * (1 + (self.replica.pending + new) // timeline.budget.tokens)
+            + max(step, delay)
+        )
         if track.generates:
-            step += (
-                cost.weights[CONTEXT] * track.prompt_tokens + cost.weights[DECODED] * track.choices
-            ) * timeline.stretch
+            added = cost.weights[CONTEXT] * track.prompt_tokens + cost.weights[DECODED] * track.choices
+            step += added * timeline.stretch * cost.sure_step
         return stall, wait, step
 
+    def judge(self, track: Track, tokens: float, now: float) -> None:
+        """Its response has ended whole."""
+        if not track.late:
+            due = min(
+                track.paced_from + track.pace / TPOT_MARGIN * max(tokens - 1, 1), track.arrived + (track.slo.e2e or inf)
+            )
+            self.missed += MISS_GAIN * ((now > due) - self.missed)
+
     def least_wait(self, track: Track, new: int) -> float:
-        """Seconds to its first token on an empty engine. Zero while the costs are only a guess."""
+        """Seconds to its first token on an empty engine."""
         cost = self.timeline.cost
-        if cost.observations < LEAST_OBSERVATIONS:
-            return 0.0
         delay = min(self.timeline.delays.usual, MOST_DELAY * track.first_limit)
-        return cost.prefill(track.prompt_tokens, new) + cost.launch + self.step_alone(track) + delay
+        return (
+            (cost.prefill(track.prompt_tokens, new) + cost.launch) * cost.sure_prefill + self.step_alone(track) + delay
+        )
 
     def step_alone(self, track: Track) -> float:
-        return self.timeline.cost.step(track.prompt_tokens, track.choices)
+        return self.timeline.cost.step(track.prompt_tokens, track.choices) * self.timeline.cost.sure_step
 
-    def e2e_risk(self, track: Track, first: float, step: float) -> float:
-        """The chance that a request yet to be sent runs past its E2E limit."""
-        return self._risk(track, 0, inf, first, step, REPAY)
+    def work(self, track: Track, new: int) -> float:
+        """The replica's time that it would take from others, if its answer is of the mean length."""
+        cost, made = self.timeline.cost, min(track.lengths.mean, track.max_tokens or inf)
+        each = cost.weights[DECODED] * track.choices + cost.weights[CONTEXT] * track.prompt_tokens
+        prefill = cost.prefill(track.prompt_tokens, new)
+        launch = min(cost.launch, prefill) * LAUNCH_SHARE
+        return (prefill + launch) * cost.sure_prefill + track.generates * made * each * cost.sure_step
 
-    def damage(self, track: Track, stall: float, slower: float, enough: float) -> float:
+    def end_risk(self, track: Track, first: float, step: float) -> float:
+        """The chance that a request yet to be sent ends too late, for its E2E limit or as a whole response."""
+        return self._risk(track, 0, track.paced_from, first, step, REPAY)
+
+    def damage(self, track: Track, new: int, stall: float, slower: float, enough: float, pressure: Pressure) -> float:
         """The expected number of requests that this one's prefill turns bad. Counting stops past `enough`."""
         timeline = self.timeline
-        total = self._damage_to_starting(track, stall, slower)
-        before = self._now + self.backlog + self.step  # when the next token comes without it
-        after = before + stall
+        # The streams get a token with each step that a prefill fills, which gains them time.
+        pending, budget = self.replica.pending, timeline.budget.tokens
+        queued, filled = pending // budget, (pending + new) // budget
+        spread, repay = (
+            E2E_WEIGHT * (pressure.strain if track.slo.ttft or track.slo.tpot else 1.0),
+            REPAY + pressure.contended * (CONTENDED_REPAY - REPAY),
+        )
+        total = self._damage_to_starting(track, stall, slower, filled, spread, repay)
         chunks, per_chunk = timeline.chunks - 1, timeline.tokens_per_chunk
         stride = 1 + len(timeline.decoding) // E2E_SAMPLE
         for place, other in enumerate(reversed(timeline.decoding)):  # the newest have banked least
             made = 1 + (chunks - other.origin) * per_chunk
-            due = other.paced_from + other.pace * made
-            if due >= after and (not other.slo.e2e or place % stride):
+            due, gain = other.paced_from + other.pace * made, min(max(other.pace - self.step, 0.0), 1e3)
+            before = self.now + self.step + max(self.backlog - queued * gain, 0.0)  # its next token, in effect
+            after = max(self.now + self.step + self.backlog + stall - filled * gain, before)
+            if other.slo.e2e and due >= after:
+                before, after = self.now + self.step + self.backlog, self.now + self.step + self.backlog + stall
+                due = inf
+            if due >= after and (not other.slo.e2e or place % stride or not spread):
                 continue
             if total > enough:
                 break
             if other.priority <= track.priority and not other.late:
-                rise = self._risk(other, made, due, after, slower, REPAY)
+                rise = self._risk(other, made, due, after, slower, repay)
                 if due < before or other.slo.e2e:
                     # Against the best case, or a stream that only restraint can save would count as lost already.
                     rise -= self._risk(other, made, due, before, self.step, 1.0)
-                total += rise if due < after else E2E_WEIGHT * stride * rise
+                total += rise if due < after else spread * stride * rise
         return total
 
-    def _damage_to_starting(self, track: Track, stall: float, slower: float) -> float:
+    def _damage_to_starting(
+        self, track: Track, stall: float, slower: float, filled: int, spread: float, repay: float
+    ) -> float:
         """These have banked nothing. One that shares a step with the new prompt gets its first token later."""
-        now, step = self._now, self.step
+        now, step = self.now, self.step
         unread = max(self.timeline.delays.intake, step)  # for so long after it is sent, a request may not have begun
-        full_step = self.timeline.cost.weights[PREFILLED] * TOKEN_BUDGET
+        full_step = self.timeline.cost.weights[PREFILLED] * self.timeline.budget.tokens
         all_done = now + self.backlog + stall + UNHURRIED * slower
         total = behind = 0.0  # `behind` is the prefill time of those sent after `other`
         for other in reversed(self.timeline.starting):
-            unhurried = not other.stream and other.paced_from > all_done and not other.slo.e2e and other.slo.tpot
+            unhurried = other.banks_ttft and other.paced_from > all_done
             if not unhurried and other.priority <= track.priority and not other.late:
                 ahead, age = max(self.backlog - behind, 0.0), now - other.sent
                 first = now + ahead + 2 * step + max(unread - step - age, 0.0)
@@ -132,11 +164,13 @@ class Outlook:
                     total += 1
                 resumes = first + behind - (max(full_step - other.prefill, 0.0) if age < step / 2 else 0.0)
                 due = (first if other.stream else other.paced_from) + other.pace
+                if due < inf:
+                    due += max(other.pace - step, 0.0) * int(filled * (behind + stall) / (self.backlog + stall))
                 after = resumes + stall + slower
                 if due < after or other.slo.e2e:
-                    rise = self._risk(other, 1, due, after, slower, REPAY)
-                    rise -= self._risk(other, 1, due, resumes + step, slower, REPAY)
-                    total += rise if due < after else E2E_WEIGHT * rise
+                    rise = self._risk(other, 1, due, after, slower, repay)
+                    rise -= self._risk(other, 1, due, resumes + step, slower, repay)
+                    total += rise if due < after else spread * rise
             behind += other.prefill
         return total
 
@@ -155,5 +189,5 @@ class Outlook:
             return 1.0
         if shortest == made and longest >= cap:
             return 0.0
-        longer = self._lengths[track.model].longer
+        longer = track.lengths.longer
         return 1 - (longer(shortest) - (longer(longest) if longest < cap else 0.0)) / longer(made)

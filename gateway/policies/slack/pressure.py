@@ -1,24 +1,127 @@
-"""Whether a pool's replicas are wanted by requests that can still be good. If not, late ones may have them."""
+"""How much a pool's replicas are wanted by requests that can still be good, and what that leaves for late ones."""
 
-from collections import deque
-from math import inf
+from math import exp, inf
 
-MEMORY = 10.0  # seconds; bursts come in runs
-SAMPLE = 8  # few, so that the rate follows a burst
-INSTANT = 0.001  # seconds that a burst sent all at once is taken to last
+MEMORY = 4.0  # seconds over which the use of the pool's time is averaged
+MOMENT = 0.1  # seconds for which a held request marks the pool as contended
+HEAVY_LOSS = 0.05  # the share lost at which any more work is taken to crowd out others
+PRICE = 4.0  # requests crowded out by a request's worth of work then, since they leave misses behind them too
+LOAD_MEMORY, LOAD_SPAN = 10.0, 3  # seconds, and E2E limits, over the longer of which the offered load is averaged
+EASY, STRAINED = 0.8, 1.0  # offered loads between which the pool goes from catching up to falling behind
+FULL = 0.85  # the offered load that fills a replica, whose steps take the rest
+LEAST_SPARE = 0.01  # of the pool's time, so that late requests always probe for room
+GRACE = 4.0  # seconds of late work that each replica is trusted to clear while few are late, as after one burst
+MANY_LATE = 0.08  # the share at which that trust is gone
+
+
+class Backlog:
+    """Requests that wait, and their seconds of a replica's time."""
+
+    def __init__(self) -> None:
+        self.requests, self.work = 0, 0.0
+
+    def add(self, sign: int, work: float) -> None:
+        self.requests += sign
+        self.work = self.work + sign * work if self.requests else 0.0
+
+
+class Proportion:
+    """Of recent requests: those of so many seconds, or so many if they come faster."""
+
+    def __init__(self, seconds: float, requests: int, calm: int) -> None:
+        self.value = 0.0
+        self._seconds, self._keep, self._calm = seconds, 1 - 1 / requests, calm
+        self._part = self._whole = 0.0
+
+    def add(self, counts: bool) -> None:
+        self._part, self._whole = self._part * self._keep + counts, self._whole * self._keep + 1
+        self.age(0.0)
+
+    def age(self, seconds: float) -> None:
+        keep = exp(-seconds / self._seconds)
+        self._part, self._whole = self._part * keep, self._whole * keep
+        self.value = self._part / (self._whole + self._calm)
 
 
 class Pressure:
+    """One priority's. Work is in seconds of one replica's time."""
+
     def __init__(self) -> None:
-        self.lost = -inf  # when a request that could have been good last ran out of time
-        self.placed: deque[float] = deque(maxlen=SAMPLE)  # when the last few were sent in time
+        self.held, self.late = Backlog(), Backlog()
+        self.replicas = 1
+        self.since = -inf  # when the present run of contention began
+        self.contended = 0.0  # the share of recent time in which a request that could be good had to wait
+        self.rate = 0.0  # requests a second that are sent in time
+        self.strain = 0.0  # from 0 to 1, as the load offered outgrows the pool
+        self._at = self._contended_until = self._cramped = -inf
+        self._timely = self._served = 0.0  # shares of the pool's recent time
+        # Losses come in runs, so they are followed closely. A few requests' worth of calm keeps one from counting much.
+        self._lost, self._lateness = Proportion(10.0, 200, calm=10), Proportion(60.0, 600, calm=50)
+        self._offered = self._span = self._load = 0.0
+        self._last_offered, self._memory = inf, LOAD_MEMORY
 
-    def high(self, now: float) -> bool:
-        """Some are being lost while others are served. If none is served, the limit is beyond reach anyway."""
-        return now - self.lost < MEMORY and bool(self.placed) and now - self.placed[-1] < MEMORY
+    @property
+    def scarcity(self) -> float:
+        """From 0, when no request that could have been good is lost, to 1."""
+        return min(self._lost.value / HEAVY_LOSS, 1.0)
 
-    def rate(self, now: float) -> float:
-        """Requests a second that are sent in time."""
-        if not self.placed:
+    def clears(self, seconds: float) -> float:
+        """The late work that would be served within this time."""
+        free = (1 - self.contended) * max(1 - self._timely, 0.0) + self._served
+        unused = FULL - self._load if self._at - self._cramped > LOAD_MEMORY else 0.0
+        grace = min(GRACE, seconds) * (1 - self._lateness.value / MANY_LATE)
+        return self.replicas * max(seconds * min(max(free, unused, LEAST_SPARE), 1.0), grace)
+
+    def displaced(self, work: float) -> float:
+        """Requests that this much late work is expected to crowd out. Under capacity, only those that wait now."""
+        if not self._timely:
             return 0.0
-        return len(self.placed) / max(now - self.placed[0], INSTANT if len(self.placed) == SAMPLE else MEMORY)
+        wanted = self.contended * (1.0 if self.held.requests else self.strain)
+        return PRICE * self.scarcity * wanted * work * self.rate / (self._timely * self.replicas)
+
+    def advance(self, now: float, replicas: int) -> None:
+        if now <= self._at:
+            return
+        keep, free = exp((self._at - now) / MEMORY), exp(min(max(self._contended_until, self._at) - now, 0.0) / MEMORY)
+        self.contended = self.contended * keep + free - keep
+        self._timely, self._served, self.rate = self._timely * keep, self._served * keep, self.rate * keep
+        self._lost.age(now - self._at)
+        self._lateness.age(now - self._at)
+        self._at, self.replicas = now, replicas
+        if now - self._last_offered > MEMORY / LOAD_SPAN:
+            self._weigh(0.0)
+
+    def offered(self, work: float, e2e: float) -> None:
+        self._memory = max(LOAD_SPAN * e2e, LOAD_MEMORY)
+        self._weigh(work)
+
+    def contend(self) -> None:
+        if self._at > self._contended_until + MEMORY:
+            self.since = self._at
+        self._contended_until = self._at + MOMENT
+
+    def cramp(self) -> None:
+        """The cache, the slots or the pace held a request back, which the offered load does not show."""
+        self._cramped = self._at
+
+    def sent(self, work: float) -> None:
+        self._lost.add(False)
+        self._lateness.add(False)
+        self._timely += work / self.replicas / MEMORY
+        self.rate += 1 / MEMORY
+
+    def went_late(self, *, lost: bool) -> None:
+        """It is `lost` if an idle pool would have served it well."""
+        self._lateness.add(True)
+        if lost:
+            self._lost.add(True)
+            self.contend()
+
+    def served_late(self, work: float) -> None:
+        self._served += work / self.replicas / MEMORY
+
+    def _weigh(self, work: float) -> None:
+        keep, self._last_offered = exp(min(self._last_offered - self._at, 0.0) / self._memory), self._at
+        self._offered, self._span = self._offered * keep + work, self._span * keep + self._memory * (1 - keep)
+        self._load = self._offered / self.replicas / max(self._span, self._memory / 2)
+        self.strain = min(max((self._load - EASY) / (STRAINED - EASY), 0.0), 1.0)

@@ -7,6 +7,7 @@ or another gateway's) be followed like the rest.
 """
 
 from gateway.core.replica import Replica
+from gateway.policies.slack.budget import Budget
 from gateway.policies.slack.cost import CONTEXT, DECODED, LAUNCHES, PAIRS, PREFILLED, SETTLED, STEPS, Cost
 from gateway.policies.slack.delays import Delays
 from gateway.policies.slack.track import Track
@@ -18,6 +19,8 @@ PIPELINE = 2  # steps that end between sending a request to a busy engine and it
 LEAST_LEFT, OVERDUE = 0.1, 0.5  # a prefill not seen to end has left this share of its time, or this of its lateness
 CHUNK_MEMORY = 0.9  # tokens a chunk follow the last ten streams or so
 STRETCH_GAIN = 0.2  # likewise the slowing by bypassing requests, over five windows
+SILENCE, SILENT_CHUNKS = 0.25, 8  # seconds and chunks, past both of which a stream is being held back
+HIDDEN = 2.0  # times its prediction, after which a prefill that no gauge shows waiting has ended unseen
 LEAST_STRETCH, MOST_STRETCH = 0.1, 20.0  # below 1 only while the costs are a guess; beyond these it is a stall
 
 
@@ -26,6 +29,7 @@ class Timeline:
         self.replica = replica
         self.cost = Cost()
         self.delays = Delays()
+        self.budget = Budget()
         self.starting: dict[Track, None] = {}  # sent, without a first token; in the order sent
         self.decoding: dict[Track, None] = {}
         self.chunks = 0.0
@@ -46,6 +50,7 @@ class Timeline:
         self._window_totals = self._totals.copy()
         self._window_busy = 0.0
         self._window_blind = False
+        self._first_chunk = 0.0  # the chunk clock at the last first token
 
     @property
     def context(self) -> float:
@@ -84,18 +89,22 @@ class Timeline:
         self.starting[track] = None
         self._count(track, 1)
         self._count_pending(track, 1)
-        track.expected, track.origin = now + self.backlog(now) + queued_step, self.chunks
+        track.chunked = self.replica.pending // self.budget.tokens
+        track.expected, track.origin = now + self.backlog(now) + queued_step + track.chunked * step, self.chunks
 
     def first_token(self, track: Track, now: float) -> None:
         self.advance(now, 0.0)
         if track not in self.starting:
             return
         if track.stream and not track.remote:
-            passed_over = max(self.chunks - track.origin - PIPELINE, 0.0) * self.tokens_per_chunk
+            if self._streams:
+                begun = max(track.origin + PIPELINE, self._first_chunk) - 0.5  # in the midst of a step
+                self.budget.observe(track.new_tokens, (self.chunks - begun) * self.tokens_per_chunk)
+            passed_over = max((self.chunks - track.origin - PIPELINE) * self.tokens_per_chunk - track.chunked, 0.0)
             self.delays.add_intake(passed_over * self.step, now)
             if self.cost.observations >= SETTLED:
                 self.delays.add_delay(now - track.expected)
-        track.late = now - track.arrived > track.first_limit
+        track.late = now - track.arrived > track.first_limit or (track.request.retries > 0 and track.late)
         self._finish_prefill(track, now)
         self._close_window(at_first=True)
 
@@ -154,9 +163,13 @@ class Timeline:
         ) * self.stretch
 
     def _chunks_in(self, elapsed: float) -> float:
-        if self._streams:
-            # Two witnesses, since one may be preempted or held back by its client.
+        while self._streams:
+            # Two witnesses, since one may be preempted, or held back by its client or a tool parser.
             old, new = next(iter(self._streams)), next(reversed(self._streams))
+            if silent := self._silent(old, self._now + elapsed) or self._silent(new, self._now + elapsed):
+                del self._streams[silent]
+                self._window_blind = True
+                continue
             return (
                 max(old.origin + old.progress.events / old.choices, new.origin + new.progress.events / new.choices)
                 - self.chunks
@@ -166,13 +179,33 @@ class Timeline:
         self._window_blind = True
         return max(elapsed - self.backlog(self._now), 0.0) / (self.step * self.tokens_per_chunk)
 
+    def _silent(self, track: Track, now: float) -> Track | None:
+        """It has fallen behind the others, or is quiet with no prefill to explain it."""
+        if track.origin + track.progress.events / track.choices < self.chunks - SILENT_CHUNKS:
+            return track
+        quiet = now - max(track.progress.last_event, self._last_first)
+        if quiet < SILENCE or self.starting or self.replica.gauges.surplus:
+            return None
+        return track if quiet > SILENT_CHUNKS * self.tokens_per_chunk * self.step else None
+
     def _assume_prefills(self, now: float) -> None:
         """A response that is not streamed shows no first token, so it is taken to have come when predicted."""
         while self.starting:
             track = next(iter(self.starting))
-            if track.stream or not track.generates or (done := self._prefill_began + track.prefill) > now:
+            if not track.generates or (done := self._prefill_began + track.prefill) > now:
                 return
+            if track.stream:
+                if not self._hidden(track, now):
+                    return
+                self._window_blind = True
             self._start_decoding(track, done)
+
+    def _hidden(self, track: Track, now: float) -> bool:
+        """Whether a stream's first output is so overdue that a parser must be holding it back."""
+        gauges = self.replica.gauges
+        if self.cost.observations < SETTLED or gauges.surplus or (gauges.load and gauges.load.waiting):
+            return False
+        return now - max(track.sent, self._last_first) > HIDDEN * (track.prefill + SILENCE + self.delays.intake)
 
     def _finish_prefill(self, track: Track, now: float) -> None:
         """The engine prefills in order, so unstreamed requests sent before this one are done too."""
@@ -190,12 +223,13 @@ class Timeline:
         if now - self._last_first > self.cost.weights[STEPS] / 2:
             totals[LAUNCHES] += 1
         self._last_first = self._prefill_began = track.first = now
+        self._first_chunk = self.chunks
         if track.stream:
             track.paced_from = now
         track.origin = self.chunks - max(track.progress.events / track.choices, 1)
         self.decoding[track] = None
         self._count_decoding(track, 1)
-        if track.stream and not track.remote:
+        if track.progress.events and not track.remote:
             self._streams[track] = None
 
     def _learn_from_answer(self, track: Track, now: float, tokens: float) -> None:

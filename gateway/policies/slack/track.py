@@ -3,31 +3,38 @@
 from math import inf
 
 from gateway.core.replica import Replica
-from gateway.core.request import Refusal, Request
+from gateway.core.request import Hold, Request
+from gateway.core.slo import Slo
+from gateway.policies.slack.lengths import Lengths
+from gateway.policies.slack.pressure import Backlog
 
 TTFT_MARGIN, TPOT_MARGIN = 0.975, 0.99  # aims lie a little inside the limits, for the way back to the client
 
 
 class Track:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, lengths: Lengths) -> None:
+        self.lengths = lengths  # of its model's answers
         # Copied, since the inner loops read them for every stream of a replica.
         self.request, self.progress, self.remote = request, request.progress, request.remote
         self.arrived, self.model, self.prompt_tokens = request.arrived, request.model, request.prompt_tokens
         self.max_tokens, self.choices = request.max_tokens, request.choices
         self.stream, self.generates = request.stream, request.generates
-        self.priority, self.slo = request.placement.priority, request.slo.at(request.prompt_tokens)
+        self.priority = request.placement.priority
+        self.slo = slo = _binding(request)
 
-        slo = self.slo
-        self.first_limit = min(slo.ttft or inf, slo.e2e or inf) if self.stream else slo.e2e or slo.ttft or inf
+        self.banks_ttft = not self.stream and bool(slo.tpot)  # only its end is seen, so its limits add up
+        self.first_limit = inf if self.banks_ttft else min(slo.ttft or inf, slo.e2e or inf)
         self.pace = TPOT_MARGIN * (slo.tpot or inf)  # seconds that each token may take
         self.paced_from = inf  # with g tokens it is on pace if the next comes by this time + g * `pace`
-        if not self.stream and slo.ttft and slo.tpot and not slo.e2e:
-            # Only its end is seen, so what it saves on its TTFT limit is banked too.
+        if self.banks_ttft and slo.ttft:
             self.paced_from = self.arrived + TTFT_MARGIN * slo.ttft
+        self.grows = bool(request.slo.ttft_per_1k)  # so it may have longer than the requests behind it
         self.late = False  # it can no longer meet its SLO
 
         # While it waits.
-        self.why: Refusal | None = None
+        self.hold = Hold()
+        self.work = 0.0  # seconds of a replica's time
+        self._backlog: Backlog | None = None
         self.uncached: dict[Replica, int] = {}
         self.matched = -inf  # when that was begun
 
@@ -37,5 +44,26 @@ class Track:
         self.expected = 0.0  # when it would come, by the engine's work alone
         self.origin = 0.0  # the replica's chunk clock one chunk before it came; until then, when it was sent
         self.prefill = 0.0  # predicted seconds
+        self.chunked = 0  # steps that its prefill and those before it fill
         self.launches = False  # its prefill does not share a step with the one before
         self.mark: list[float] | None = None  # the replica's totals when it was sent, if it is not streamed
+
+    def wait_in(self, backlog: Backlog | None) -> None:
+        if backlog is not self._backlog:
+            if self._backlog:
+                self._backlog.add(-1, self.work)
+            if backlog:
+                backlog.add(1, self.work)
+            self._backlog = backlog
+
+
+def _binding(request: Request) -> Slo:
+    """The limits that this request can miss. A response that is not streamed is judged only by when it ends."""
+    slo = request.slo.at(request.prompt_tokens)
+    if request.stream:
+        return slo
+    if not request.generates or request.max_tokens == 1:
+        return Slo(ttft=slo.e2e or slo.ttft)
+    if slo.e2e:
+        return Slo(e2e=slo.e2e)
+    return slo if slo.ttft and slo.tpot else Slo()
