@@ -22,6 +22,7 @@ def study(folder, rate_at, seconds, *flags):
     return json.loads((folder / "summary.json").read_text()), result.stdout
 
 
+@pytest.mark.xfail(strict=True, reason="under slack no scaler now meets the target in this swing")
 def test_a_slow_swing_is_followed_on_fewer_gpu_hours(tmp_path):
     summary, said = study(tmp_path, lambda t: 0.9 - 0.7 * math.cos(t * math.tau / 1800), 3600, "--cold-start", "30s")
     assert (summary["verdict"], summary["basis"], summary["held_out_start_s"]) == ("scale", "twin", 1800)

@@ -1,5 +1,7 @@
 from collections import Counter
 
+import pytest
+
 from gateway.core.gauges import Load
 from gateway.core.request import Usage
 from gateway.core.settings import ServiceClass
@@ -38,13 +40,26 @@ def test_queued_bytes_are_bounded():
     assert [bool(arrive(dispatcher, body_bytes=400).placement.refusal) for _ in range(3)] == [False, False, True]
 
 
-def test_the_deadline_is_the_ttft_limit_unless_set():
-    for settings, deadline in (({}, 30), ({"slo": Slo(ttft=2.0)}, 2), ({"slo": Slo(ttft=2.0), "queue_timeout": 5}, 5)):
-        dispatcher, _ = one_slot(**settings)
-        waiting = arrive(dispatcher)
-        assert dispatcher.tick(deadline - 0.1) == []
-        assert dispatcher.tick(deadline) == [waiting]
-        assert (waiting.placement.refusal.reason, waiting.placement.queued) == ("queue_timeout", deadline)
+@pytest.mark.parametrize(
+    ("policy", "settings", "deadline"),
+    [
+        ("least-inflight", {"slo": Slo()}, 30),
+        ("least-inflight", {}, 2),
+        ("least-inflight", {"queue_timeout": 5}, 5),
+        ("least-inflight", {"shedding": "none"}, 600),
+        ("slack", {}, 30),
+        ("slack", {"slo": Slo(ttft=45.0)}, 45),
+        ("slack", {"queue_timeout": 5}, 5),
+        ("slack", {"shedding": "none"}, 600),
+        ("slack", {"shedding": "none", "queue_timeout": 5}, 5),
+    ],
+)
+def test_the_longest_wait_goes_by_the_policy_and_the_shedding_unless_set(policy, settings, deadline):
+    dispatcher = fleet(1, policy=policy, max_inflight=1, **{"slo": Slo(ttft=2.0), **settings})
+    _, waiting = arrive(dispatcher), arrive(dispatcher)
+    assert dispatcher.tick(deadline - 0.1) == []
+    assert dispatcher.tick(deadline) == [waiting]
+    assert (waiting.placement.refusal.reason, waiting.placement.queued) == ("queue_timeout", deadline)
 
 
 def test_a_request_that_leaves_the_queue_is_never_sent():

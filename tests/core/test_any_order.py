@@ -16,7 +16,7 @@ SETTINGS = st.builds(
     Settings,
     policy=st.just("slack") | st.sampled_from(list(BUILT_IN)),
     slo=st.sampled_from([Slo(), Slo(1.0, 0.05), Slo(e2e=3.0), Slo(tpot=0.001), Slo(0.01, 0.02, 1.0)]),
-    shedding=st.sampled_from(["goodput", "size-blind"]),
+    shedding=st.sampled_from(["goodput", "size-blind", "none"]),
     classes=st.sampled_from([{}, {"batch": ServiceClass(Slo(), priority=1)}]),
     max_inflight=st.just(CAP),
     max_queue=st.just(QUEUE),
@@ -32,6 +32,7 @@ JOBS = st.fixed_dictionaries(
         "choices": st.integers(1, 3),
         "max_tokens": st.sampled_from([None, 1, 100]),
         "body_bytes": st.integers(0, 99),
+        "retries": st.sampled_from([0, 0, 1]),
         "tenant": st.sampled_from([None, "t"]),
         "service_class": st.sampled_from([None, "batch"]),
         "pinned": st.sampled_from([None] * 5 + ["a"]),
@@ -118,7 +119,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     @invariant()
     def counts_hold(self):
-        queues = [pool.queue for pool in self.dispatcher.pools]
+        queues = [queue for pool in self.dispatcher.pools for queue in pool.queues]
         assert {request for queue in queues for request in queue.in_order()} == self.waiting
         assert self.dispatcher.queued == sum(queue.models["m"] for queue in queues) == len(self.waiting) <= QUEUE
         assert sum(queue.bytes for queue in queues) == sum(request.body_bytes for request in self.waiting)
@@ -138,6 +139,9 @@ class AnyOrder(RuleBasedStateMachine):
             for replica in (*self.views, *self.peer.replicas.values()):
                 assert (replica.requests, replica.carried) == ({}, {})
                 assert replica.sequences == replica.pending == replica.shared_tokens == 0
+            for pool in self.dispatcher.pools:
+                for pressure in getattr(pool.pickers.get("slack"), "_pressures", {}).values():
+                    assert (pressure.held.requests, pressure.late.requests) == (0, 0)
             assert self.dispatcher.predictor._tracks == self.peer.predictor._tracks == {}
 
 

@@ -20,6 +20,8 @@ WHY = Refusal("why", "It was held.")
 class Scripted:
     """Holds the requests of more than `most` tokens, and notes each request with the one that was ahead of it."""
 
+    serves_late = True
+
     def __init__(self, replicas=1, **settings):
         self.most, self.hold, self.asked = 0, Hold(WHY), []
         self.dispatcher = Dispatcher(Settings(**settings), Engines(), lambda name, context: self, 0)
@@ -69,7 +71,7 @@ def test_nothing_is_kept_of_requests_and_replicas_that_are_gone():
         dispatcher.end(request, 0.0)
     dispatcher.remove_replica("a")
     engines = dispatcher.predictor
-    assert not (engines._tracks or engines._timelines or engines._outlooks or dispatcher.waiting)
+    assert not (engines._tracks or engines._sent_to or engines._outlooks or dispatcher.waiting)
 
 
 def test_a_retry_stays_pinned_or_takes_a_new_pin():
@@ -137,9 +139,19 @@ def test_a_policy_is_told_the_first_request_held_before_this_one():
     assert policy.asked[-1] == (third, first)
     policy.tick(1.0)
     assert policy.asked == [(pinned, None), (first, None), (second, first), (third, first)]
-    policy.hold = Hold(late=True)
+
+
+def test_a_late_request_waits_behind_those_that_can_still_be_good_and_is_shed_first():
+    policy = Scripted(max_queue=2)
+    policy.hold = Hold(WHY, late=True)
+    late = arrive(policy.dispatcher)
+    policy.pick = lambda request, replicas, ahead, now: (
+        policy.asked.append((request, ahead)) or Hold(WHY, request is late)
+    )
+    timely = arrive(policy.dispatcher, 1.0)
     policy.tick(2.0)
-    assert [ahead for _, ahead in policy.asked] == [None] * 4
+    assert policy.asked == [(timely, None), (late, timely)]
+    assert policy.dispatcher.arrive(job(2.0), 2.0) == [late]
 
 
 def test_a_held_request_bars_a_lower_class_only_from_replicas_that_could_serve_it():
@@ -153,8 +165,8 @@ def test_a_held_request_bars_a_lower_class_only_from_replicas_that_could_serve_i
         assert (arrive(dispatcher, tokens=1, model=model), ahead) == policy.asked[-1]
 
 
-@pytest.mark.parametrize(("replicas", "reach"), [(32, 16), (128, 8)])
-def test_a_pass_looks_at_512_pairs_but_at_least_eight_requests(replicas, reach):
+@pytest.mark.parametrize(("replicas", "reach"), [(16, 16), (128, 8)])
+def test_a_pass_looks_at_256_pairs_but_at_least_eight_requests(replicas, reach):
     policy = Scripted(replicas)
     held = [arrive(policy.dispatcher) for _ in range(20)]
     policy.tick(1.0)
@@ -215,10 +227,10 @@ def test_a_pass_skips_the_names_whose_replicas_are_all_at_their_cap():
     dispatcher = fleet(2, policy="least-inflight", max_inflight=1)
     dispatcher.replicas["a"].update(["m", "lora"], None, None)
     _, running, _, waiting = (arrive(dispatcher, model=model) for model in ("lora", "m", "lora", "m"))
-    pool = dispatcher.waiting[waiting]
-    assert list(pool.head(8)) == []
+    pool = dispatcher.pools[-1]
+    assert list(pool.head(pool.queue, 8)) == []
     dispatcher.add_replica("c", ["m"])
-    assert running.placement.replica == "b" and list(pool.head(8)) == [waiting]
+    assert running.placement.replica == "b" and list(pool.head(pool.queue, 8)) == [waiting]
 
 
 def test_a_request_is_held_to_its_models_slo():

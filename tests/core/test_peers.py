@@ -69,7 +69,7 @@ def test_a_followed_request_looks_the_same_on_the_other_clock():
     assert other.predictor.decoding(seen) is None and other.report(3601.25).flights == []
 
     stream(one, request, 1.5)
-    request.progress.events = 2 * 11
+    request.progress.events, request.progress.last_event = 2 * 11, 1.75
     timeline_of(one).advance(1.75)
     tell(one, other, 1.75)
     assert other.predictor.decoding(seen) == (3601.5, 11)

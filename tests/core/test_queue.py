@@ -12,8 +12,7 @@ def push(queue, tenant=None, now=0.0, model="m", body_bytes=0, **placement):
 
 
 def lanes(backlogs, **shares):
-    queue = Queue()
-    queue.set_shares(shares)
+    queue = Queue(shares)
     for now, tenant in enumerate(backlogs):
         push(queue, tenant, now)
     return queue
@@ -76,7 +75,7 @@ def test_a_tenant_may_overtake_anothers_held_request_four_times(share, served, y
 
 
 def test_only_a_lower_priority_yields_outright():
-    queue = Queue()
+    queue = Queue({})
     low, usual, retry = push(queue, priority=1), push(queue), push(queue, tried=("x",))
     assert [queue.must_yield(*pair) for pair in ((low, usual), (usual, low), (usual, retry))] == [True, False, False]
 
@@ -87,7 +86,7 @@ def test_the_newest_of_the_tenant_furthest_over_its_share_is_shed(backlogs, shar
 
 
 def test_it_counts_bytes_and_names():
-    queue = Queue()
+    queue = Queue({})
     first, _, other = push(queue, body_bytes=1), push(queue, body_bytes=20), push(queue, model="n", body_bytes=300)
     assert (queue.bytes, dict(queue.models)) == (321, {"m": 2, "n": 1})
     queue.remove(first)
@@ -96,7 +95,7 @@ def test_it_counts_bytes_and_names():
 
 
 def test_a_request_expires_by_its_latest_deadline_and_only_while_it_waits():
-    queue = Queue()
+    queue = Queue({})
     late, gone, again, early, *_ = (push(queue, deadline=deadline) for deadline in (3, 1, 1, 2, 9, 9))
     queue.remove(gone)
     queue.remove(again)
@@ -106,7 +105,7 @@ def test_a_request_expires_by_its_latest_deadline_and_only_while_it_waits():
 
 
 def test_requests_that_left_are_not_kept_until_their_deadline():
-    queue = Queue()
+    queue = Queue({})
     stays = push(queue, deadline=1)
     for _ in range(50):
         queue.remove(push(queue, deadline=9))

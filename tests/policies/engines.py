@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gateway.core.slo import Slo
 from gateway.policies.slack.cost import SETTLED
+from gateway.policies.slack.lengths import Lengths
 from tests.core.fleet import arrive, fleet, stream, timeline_of
 
 CHAT = Slo(ttft=1.0, tpot=0.05)
@@ -16,6 +17,7 @@ PACE = 0.0495  # what slack aims for under that TPOT limit
 def price(cost, step=0.01, context=0.0, decoded=0.0, token=1e-4, pairs=0.0, launch=0.0):
     """Its `lessons` become the work and the seconds that it is asked to learn from."""
     cost.weights, cost.launch, cost.observations = [step, context, decoded, token, pairs, launch], launch, SETTLED
+    cost.sure_prefill = cost.sure_step = 1.0
     cost.lessons = []
     cost.learn = lambda work, seconds: cost.lessons.append([*work, seconds])
     return cost
@@ -25,7 +27,29 @@ def priced(replicas=1, costs=None, **settings):
     dispatcher = fleet(replicas, **{"slo": CHAT, **settings})
     for name in dispatcher.replicas:
         price(timeline_of(dispatcher, name).cost, **costs or {})
+    dispatcher.predictor._lengths["m"] = first_guess()
     return dispatcher
+
+
+def first_guess():
+    """An answer has more than n tokens with a chance of 64 / (64 + n), with no benefit of the doubt."""
+    lengths = Lengths()
+    lengths._hope = 0.0
+    return lengths
+
+
+def pressure_of(dispatcher, now=0.0):
+    pressure = dispatcher._picker(dispatcher.pools[-1])._pressures[0]
+    pressure.advance(now, len(dispatcher.replicas))
+    return pressure
+
+
+def pressed(dispatcher, now=0.0):
+    """Many requests that could have been good have just been lost."""
+    pressure = pressure_of(dispatcher, now)
+    for _ in range(50):
+        pressure.went_late(lost=True)
+    return pressure
 
 
 def starting(dispatcher, name="a", now=0.0, **fields):
@@ -42,3 +66,7 @@ def decoding(dispatcher, name="a", now=0.0, **fields):
     request = starting(dispatcher, name, now, **fields)
     stream(dispatcher, request, now)
     return request
+
+
+def has_made(request, events, now):
+    request.progress.events, request.progress.last_event = events, now

@@ -1,4 +1,4 @@
-"""What `slack` learns from traffic: costs, answers' lengths, demand and pressure."""
+"""What `slack` learns from traffic: costs, answers' lengths and demand."""
 
 from math import e
 from random import Random
@@ -12,7 +12,6 @@ from gateway.policies.slack.cost import PRIOR, SETTLED, Cost
 from gateway.policies.slack.delays import Delays
 from gateway.policies.slack.demand import Demand
 from gateway.policies.slack.lengths import Lengths
-from gateway.policies.slack.pressure import Pressure
 from tests.core.fleet import job
 from tests.policies.engines import decoding, price, priced
 
@@ -77,11 +76,19 @@ def test_no_work_is_free():
 
 def test_lengths_are_the_last_thousand_and_a_guess():
     lengths = Lengths()
-    assert (lengths.longer(0), lengths.longer(64), lengths.mean) == (10, 5, 128)
+    assert (lengths.longer(0), lengths.longer(64), lengths.mean) == (310, 305, 128)
     for tokens in [500] * 10 + [64] * 400 + [192] * 600:
         lengths.add(tokens)
     assert [lengths.longer(tokens) for tokens in (0, 64, 192)] == [1010, 605, 2.5]
     assert lengths.mean == approx((400 * 64 + 600 * 192 + 128) / 1001)
+
+
+def test_answers_are_taken_to_be_long_until_sixty_have_ended():
+    lengths = Lengths()
+    for unseen in (75, 0):
+        for _ in range(30):
+            lengths.add(10)
+        assert lengths.longer(64) == unseen + 5
 
 
 def test_the_usual_delay_moves_by_a_millisecond_and_a_twentieth():
@@ -90,23 +97,6 @@ def test_the_usual_delay_moves_by_a_millisecond_and_a_twentieth():
         delays.add_delay(delay)
         seen.append(delays.usual)
     assert seen == approx([0.001, 0.00205, 0.0009475, 0])
-
-
-def test_pressure_needs_one_lost_and_one_served_within_ten_seconds():
-    for lost, placed, high in ((91, [50, 91], True), (90, [99], False), (99, [90], False), (99, [], False)):
-        pressure = Pressure()
-        pressure.lost = lost
-        pressure.placed += placed
-        assert pressure.high(100.0) is high
-
-
-@pytest.mark.parametrize(
-    ("placed", "rate"), [([], 0), ([99, 99], 0.2), ([80, 99], 0.1), ([0, *[98] * 8], 4), ([100] * 8, 8000)]
-)
-def test_the_rate_follows_the_last_eight_placements(placed, rate):
-    pressure = Pressure()
-    pressure.placed += placed
-    assert pressure.rate(100.0) == approx(rate)
 
 
 def offered(*costs, new=1000):

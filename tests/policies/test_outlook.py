@@ -9,15 +9,16 @@ from gateway.core.gauges import Load
 from gateway.core.request import Placement, Usage
 from gateway.core.settings import ServiceClass
 from gateway.core.slo import Slo
+from gateway.policies.slack.pressure import Pressure
 from gateway.policies.slack.track import Track
 from tests.core.fleet import job
-from tests.policies.engines import CHAT, PACE, decoding, priced, starting
+from tests.policies.engines import CHAT, PACE, decoding, first_guess, priced, starting
 
 NOW = 5.0
 
 
 def track(slo=CHAT, **fields):
-    return Track(job(NOW, placement=Placement(slo=slo), **fields))
+    return Track(job(NOW, placement=Placement(slo=slo), **fields), first_guess())
 
 
 def look(dispatcher, now=NOW):
@@ -26,12 +27,18 @@ def look(dispatcher, now=NOW):
     return outlook
 
 
+def damage_of(dispatcher, stall, slower, enough=inf, strain=1.0, contended=0.0):
+    pressure = Pressure()
+    pressure.strain, pressure.contended = strain, contended
+    return look(dispatcher).damage(track(), 100, stall, slower, enough, pressure)
+
+
 def ends_by(tokens, made=1):
     """The first guess at the chance that an answer with `made` tokens has no more than `tokens`."""
     return 1 - (64 + made) / (64 + tokens)
 
 
-def in_debt(debt, made=1, step=0.01, repay=0.7):
+def in_debt(debt, made=1, step=0.01, repay=0.6):
     """The chance that it ends before it has caught up."""
     return ends_by(made + 1 + debt / (repay * (PACE - step)), made)
 
@@ -40,13 +47,13 @@ def in_debt(debt, made=1, step=0.01, repay=0.7):
     ("slo", "streamed", "first_limit", "pace", "paced_from"),
     [
         (CHAT, True, 1, PACE, inf),
-        (CHAT, False, 1, PACE, NOW + 0.975),
+        (CHAT, False, inf, PACE, NOW + 0.975),
         (Slo(2, 0.05, 9), True, 2, PACE, inf),
-        (Slo(2, 0.05, 9), False, 9, PACE, inf),
+        (Slo(2, 0.05, 9), False, 9, inf, inf),
         (Slo(e2e=9), True, 9, inf, inf),
-        (Slo(ttft=2, tpot=1), False, 2, 0.99, NOW + 1.95),
-        (Slo(ttft=2), False, 2, inf, inf),
-        (Slo(tpot=0.05), False, inf, PACE, inf),
+        (Slo(ttft=2, tpot=1), False, inf, 0.99, NOW + 1.95),
+        (Slo(ttft=2), False, inf, inf, inf),
+        (Slo(tpot=0.05), False, inf, inf, inf),
     ],
 )
 def test_limits_become_times_to_aim_for(slo, streamed, first_limit, pace, paced_from):
@@ -90,11 +97,10 @@ def test_delays_count_for_at_most_half_of_the_limit(usual, intake, wait, least):
     assert look(dispatcher).least_wait(request, 1000) == approx(0.13 + least)
 
 
-@pytest.mark.parametrize(("seen", "least"), [(2, 0), (3, 0.11)])
-def test_no_request_is_hopeless_by_a_mere_guess(seen, least):
+def test_a_cost_in_doubt_counts_for_less():
     outlook = look(priced())
-    outlook.timeline.cost.observations = seen
-    assert outlook.least_wait(track(tokens=1000), 1000) == approx(least)
+    outlook.timeline.cost.sure_prefill, outlook.timeline.cost.sure_step = 0.2, 0.5
+    assert outlook.least_wait(track(tokens=1000), 1000) == approx(0.02 + 0.005)
 
 
 @pytest.mark.parametrize(("running", "usage", "backlog"), [(3, 0.06, 0.4), (0, 0.01, 0.2), (3, 0.0, 0.0512)])
@@ -124,7 +130,7 @@ def test_bypassing_load_stretches_the_forecast():
 )
 def test_the_chance_of_missing_an_e2e_limit_is_that_of_a_longer_answer(fields, first, risk):
     expected = 64 / (64 + 1 + (NOW + 1.98 - first) / 0.011) if 0 < risk < 1 else risk
-    assert look(priced()).e2e_risk(track(Slo(e2e=2.0), **fields), first, 0.01) == approx(expected)
+    assert look(priced()).end_risk(track(Slo(e2e=2.0), **fields), first, 0.01) == approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -134,8 +140,8 @@ def test_the_chance_of_missing_an_e2e_limit_is_that_of_a_longer_answer(fields, f
         ({}, 1, 0.5, 0.01, in_debt(0.51 - PACE)),
         ({}, 1, 0.5, 0.03, in_debt(0.51 - PACE, step=0.03)),
         ({}, 1, 0.5, 0.05, 1),  # it never catches up
-        ({"max_tokens": 18}, 1, 0.5, 0.01, 1),  # it needs 18.7
-        ({"max_tokens": 19}, 1, 0.5, 0.01, in_debt(0.51 - PACE)),
+        ({"max_tokens": 21}, 1, 0.5, 0.01, 1),  # it needs 21.4
+        ({"max_tokens": 22}, 1, 0.5, 0.01, in_debt(0.51 - PACE)),
         ({"max_tokens": 1}, 1, 0.5, 0.01, 0),
         ({}, 11, 0.4, 0.01, 0),
         ({}, 11, 0.5, 0.01, in_debt(0.61 - 11 * PACE, 11)),
@@ -145,7 +151,7 @@ def test_the_chance_of_missing_an_e2e_limit_is_that_of_a_longer_answer(fields, f
 def test_damage_to_a_stream_is_the_chance_that_it_ends_in_debt(fields, made, stall, slower, damage):
     dispatcher = priced()
     decoding(dispatcher, now=NOW - 0.1 * (made > 1), **fields).progress.events = made
-    assert look(dispatcher).damage(track(), stall, slower, inf) == approx(damage)
+    assert damage_of(dispatcher, stall, slower) == approx(damage)
 
 
 def test_damage_adds_up_over_streams_that_can_still_be_good_until_it_is_enough():
@@ -153,8 +159,14 @@ def test_damage_adds_up_over_streams_that_can_still_be_good_until_it_is_enough()
     streams = [decoding(dispatcher, now=NOW) for _ in range(4)]
     dispatcher.predictor.track(streams[0]).late = True
     dispatcher.predictor.track(streams[3]).paced_from += 9
-    assert look(dispatcher).damage(track(), 0.5, 0.01, inf) == approx(2 * each)
-    assert look(dispatcher).damage(track(), 0.5, 0.01, each / 2) == approx(each)
+    assert damage_of(dispatcher, 0.5, 0.01) == approx(2 * each)
+    assert damage_of(dispatcher, 0.5, 0.01, each / 2) == approx(each)
+
+
+def test_streams_repay_less_when_others_wait_for_their_time():
+    dispatcher = priced()
+    decoding(dispatcher, now=NOW)
+    assert damage_of(dispatcher, 0.5, 0.01, contended=1.0) == approx(in_debt(0.51 - PACE, repay=0.15))
 
 
 def test_recent_answers_tell_how_soon_streams_end():
@@ -164,7 +176,7 @@ def test_recent_answers_tell_how_soon_streams_end():
     dispatcher.end(starting(dispatcher, generates=False), 0.0, Usage(100, 5))
     decoding(dispatcher, now=NOW)
     longer = 640 / 65 * (1 - in_debt(0.51 - PACE))
-    assert look(dispatcher).damage(track(), 0.5, 0.01, inf) == approx(1 - longer / (90 + 640 / 65))
+    assert damage_of(dispatcher, 0.5, 0.01) == approx(1 - longer / (90 + 640 / 65))
 
 
 def past_e2e(next_token, step):
@@ -177,7 +189,7 @@ def test_harm_under_an_e2e_limit_counts_less_and_is_sampled(streams):
     for _ in range(streams):
         decoding(dispatcher, now=NOW)
     rise = past_e2e(NOW + 0.51, 0.02) - past_e2e(NOW + 0.01, 0.01)
-    assert look(dispatcher).damage(track(), 0.5, 0.02, inf) == approx(0.4 * streams * rise)
+    assert damage_of(dispatcher, 0.5, 0.02) == approx(0.4 * streams * rise)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +208,7 @@ def test_harm_under_an_e2e_limit_counts_less_and_is_sampled(streams):
 def test_a_prefill_that_shares_a_step_delays_a_first_token(tokens, age, stall, damage):
     dispatcher = priced(slo=Slo(ttft=1.0))
     starting(dispatcher, now=NOW - age, tokens=tokens)
-    assert look(dispatcher).damage(track(), stall, 0.01, inf) == damage
+    assert damage_of(dispatcher, stall, 0.01) == damage
 
 
 @pytest.mark.parametrize(("stall", "damage"), [(0.25, 0), (0.26, 2)])
@@ -204,7 +216,7 @@ def test_prefills_sent_since_have_used_some_of_the_time_to_spare(stall, damage):
     dispatcher = priced(slo=Slo(ttft=1.0))
     for tokens in (5000, 2000):
         starting(dispatcher, now=NOW, tokens=tokens)
-    assert look(dispatcher).damage(track(), stall, 0.01, inf) == damage
+    assert damage_of(dispatcher, stall, 0.01) == damage
 
 
 @pytest.mark.parametrize(("stall", "damage"), [(0.26, 0), (0.27, 1)])
@@ -213,7 +225,7 @@ def test_a_request_that_may_be_unread_has_less_to_spare(stall, damage):
     dispatcher = priced(slo=Slo(ttft=1.0))
     starting(dispatcher, now=NOW - 0.1, tokens=5000)
     look(dispatcher, NOW - 0.1).timeline.delays.add_intake(0.3, NOW)
-    assert look(dispatcher).damage(track(), stall, 0.01, inf) == damage
+    assert damage_of(dispatcher, stall, 0.01) == damage
 
 
 @pytest.mark.parametrize(
@@ -232,7 +244,7 @@ def test_a_request_that_may_be_unread_has_less_to_spare(stall, damage):
 def test_a_request_that_is_about_to_decode_has_banked_nothing(fields, age, stall, damage):
     dispatcher = priced(classes={"low": ServiceClass(priority=1), "e2e": ServiceClass(Slo(e2e=2.0))})
     starting(dispatcher, now=NOW - age, tokens=1000, **fields)
-    assert look(dispatcher).damage(track(), stall, 0.02, inf) == approx(damage)
+    assert damage_of(dispatcher, stall, 0.02) == approx(damage)
 
 
 def test_only_the_rise_in_a_starting_requests_risk_is_damage():
@@ -240,14 +252,14 @@ def test_only_the_rise_in_a_starting_requests_risk_is_damage():
     for _ in range(2):
         starting(dispatcher, now=NOW - 0.01, tokens=1000)
     first = in_debt(0.1 + 0.52 - PACE, step=0.02) - in_debt(0.1 + 0.01 - PACE, step=0.02)
-    assert look(dispatcher).damage(track(), 0.5, 0.02, inf) == approx(first + in_debt(0.52 - PACE, step=0.02))
+    assert damage_of(dispatcher, 0.5, 0.02) == approx(first + in_debt(0.52 - PACE, step=0.02))
 
 
 def test_a_stream_banks_time_for_each_token_of_a_chunk():
     dispatcher = priced()
     look(dispatcher, 0.0).timeline.tokens_per_chunk = 2.0
     decoding(dispatcher, now=NOW - 0.1).progress.events = 6
-    assert look(dispatcher).damage(track(), 0.5, 0.01, inf) == approx(in_debt(0.61 - 11 * PACE, 11))
+    assert damage_of(dispatcher, 0.5, 0.01) == approx(in_debt(0.61 - 11 * PACE, 11))
 
 
 def test_a_scrape_refreshes_the_outlook():

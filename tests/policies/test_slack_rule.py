@@ -7,15 +7,21 @@ import pytest
 from gateway.core.gauges import Load
 from gateway.core.settings import ServiceClass
 from gateway.core.slo import Slo
-from tests.core.fleet import arrive, stream, timeline_of
-from tests.policies.engines import CHAT, PACE, decoding, price, priced, starting
+from tests.core.fleet import arrive, timeline_of
+from tests.policies.engines import CHAT, PACE, decoding, has_made, pressed, pressure_of, price, priced, starting
 
 TTFT_ONLY = Slo(ttft=1.0)
+LOW = {"low": ServiceClass(priority=1)}  # whose streams no prefill is charged for
 
 
 def fate(request):
     placement = request.placement
     return placement.replica or (placement.refusal.reason if placement.refusal else "held")
+
+
+def why_late(dispatcher, request):
+    track = dispatcher.predictor.track(request)
+    return track.late and track.hold.why.reason
 
 
 def goes_to(dispatcher, now=0.0, **fields):
@@ -26,58 +32,72 @@ def run(dispatcher, request, streams=(), tpot=PACE, until=2.0):
     """Tick, with streams that began at 0 gaining a token every `tpot`, until `request` is decided. Returns when."""
     for tick in range(round(request.arrived / 0.02) + 1, round(until / 0.02) + 1):
         for each in streams:
-            each.progress.events = 1 + int(tick * 0.02 / tpot)
+            has_made(each, 1 + int(tick * 0.02 / tpot), tick * 0.02)
         if request in dispatcher.tick(tick * 0.02):
             return round(tick * 0.02, 2)
     return None
 
 
-# A new stream has 39.5 ms in hand, and repays 0.7 x 39.5 ms a token. Stalled for s, it is bad if it ends by token
-# n = 2 + (s - 0.0395) / 0.02765, which the first guess at lengths gives a chance of 1 - 65 / (64 + n).
+# A new stream has 39.5 ms in hand, and repays 0.6 x 39.5 ms a token. Stalled for s, it is bad if it ends by token
+# n = 2 + (s - 0.0395) / 0.0237, which the first guess at lengths gives a chance of 1 - 65 / (64 + n).
+# The damage allowed is 0.03 + 0.57 u^3, where u = (s + 0.04) / 0.95 is how much of its time the request needs.
 @pytest.mark.parametrize(
-    ("streams", "tokens", "expected"), [(1, 2100, "a"), (1, 2130, "held"), (2, 1050, "a"), (2, 1080, "held")]
+    ("streams", "tokens", "expected"),
+    [(1, 630, "a"), (1, 660, "held"), (2, 390, "a"), (2, 400, "held"), (1, 7000, "held"), (1, 7200, "a")],
 )
-def test_a_prefill_may_do_a_tenth_of_a_request_of_damage(streams, tokens, expected):
+def test_a_prefill_may_do_little_damage_and_more_as_its_time_runs_out(streams, tokens, expected):
     dispatcher = priced()
     for _ in range(streams):
         decoding(dispatcher)
     assert goes_to(dispatcher, tokens=tokens) == expected
 
 
-def test_a_held_request_goes_once_the_stream_has_banked_enough():
-    """At 80 ms it has 9 tokens and 356 ms in hand, so n = 15.2 and the chance is 0.078. At 60 ms it was 0.108."""
+def test_it_settles_for_a_tenth_at_most_while_others_are_being_lost():
     dispatcher = priced()
-    running = decoding(dispatcher)
-    held = arrive(dispatcher, tokens=5000)
-    assert run(dispatcher, held, [running], tpot=0.00999) == 0.08
-    assert (fate(held), held.placement.queued) == ("a", 0.08)
+    pressed(dispatcher)
+    decoding(dispatcher)
+    assert goes_to(dispatcher, tokens=7200) == "held"
+
+
+def test_a_held_request_goes_once_the_streams_have_banked_enough():
+    """At 40 ms each has 5 tokens and 197 ms in hand, so n = 6.1 and the damage is 0.06. At 20 ms it was 0.25."""
+    dispatcher = priced()
+    streams = [decoding(dispatcher) for _ in range(4)]
+    held = arrive(dispatcher, tokens=2000)
+    assert run(dispatcher, held, streams, tpot=0.00999) == 0.04
+    assert (fate(held), held.placement.queued) == ("a", 0.04)
 
 
 def test_a_smaller_request_overtakes_a_held_one():
     dispatcher = priced()
     decoding(dispatcher)
-    assert [goes_to(dispatcher, tokens=tokens) for tokens in (2400, 2100)] == ["held", "a"]
+    assert [goes_to(dispatcher, tokens=tokens) for tokens in (2400, 600)] == ["held", "a"]
 
 
 def test_only_the_uncached_part_of_a_prompt_stalls_anyone():
     dispatcher = priced()
     decoding(dispatcher, tokens=3000, blocks=range(30))
-    assert goes_to(dispatcher, tokens=5000, blocks=range(50)) == "a"
+    assert goes_to(dispatcher, tokens=3500, blocks=range(35)) == "a"
 
 
 def test_a_held_request_notices_that_its_prefix_has_come():
     dispatcher = priced()
-    running = decoding(dispatcher)
+    streams = [decoding(dispatcher) for _ in range(4)]
     held = arrive(dispatcher, tokens=5000, blocks=range(50))
     dispatcher.replicas["a"].prefixes.add(range(49), 100)
-    assert run(dispatcher, held, [running]) == 0.26
+    assert run(dispatcher, held, streams) == 0.26
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [(4250, "a"), (4350, "held")])
-def test_the_first_token_must_come_within_95_percent_of_the_limit(tokens, expected):
-    """Behind 500 ms of prefill, and two steps."""
-    dispatcher = priced(slo=TTFT_ONLY)
-    starting(dispatcher, now=5.0, tokens=5000)
+@pytest.mark.parametrize(
+    ("losing", "tokens", "expected"),
+    [(True, 4150, "a"), (True, 4250, "held"), (False, 6150, "a"), (False, 6250, "held")],
+)
+def test_the_first_token_is_due_within_115_percent_of_the_limit_or_95_while_others_are_lost(losing, tokens, expected):
+    """Behind 500 ms of prefill, and three steps."""
+    dispatcher = priced(slo=TTFT_ONLY, classes=LOW)
+    if losing:
+        pressed(dispatcher, 5.0)
+    starting(dispatcher, now=5.0, tokens=5000, service_class="low")
     assert goes_to(dispatcher, 5.0, tokens=tokens) == expected
 
 
@@ -89,11 +109,16 @@ def test_it_must_keep_pace_there_unless_it_could_not_even_alone(tokens, expected
     assert goes_to(dispatcher, tokens=tokens) == expected
 
 
-@pytest.mark.parametrize(("backlog", "expected"), [(15_000, "a"), (17_000, "held")])
-def test_waiting_may_add_30_points_to_the_chance_of_missing_an_e2e_limit(backlog, expected):
-    """An answer of over (2.97 s - first token) / 11 ms misses: a chance of 0.19 at best, and 0.49 after 2.23 s."""
+@pytest.mark.parametrize(
+    ("offered", "missed", "backlog", "expected"),
+    [(99, 1, 23_000, "a"), (99, 1, 24_000, "held"), (0, 1, 24_000, "a"), (99, 0, 24_000, "a")],
+)
+def test_an_e2e_limit_holds_a_request_back_only_in_proven_overload(offered, missed, backlog, expected):
+    """An answer of over (2.97 s - first token) / 11 ms misses: a chance of 0.19 at best, and 0.36 more after 2.41 s."""
     dispatcher = priced(slo=Slo(e2e=3.0), classes={"free": ServiceClass(Slo())})
-    starting(dispatcher, tokens=backlog + 6000, service_class="free")
+    pressure_of(dispatcher).offered(offered, 3.0)
+    dispatcher.predictor.outlook(dispatcher.replicas["a"]).missed = missed
+    starting(dispatcher, tokens=backlog, service_class="free")
     assert goes_to(dispatcher) == expected
 
 
@@ -102,6 +127,14 @@ def test_the_kv_cache_is_filled_to_95_percent(tokens, expected):
     dispatcher = priced(kv_tokens=10_000)
     decoding(dispatcher, tokens=9000)  # and one of output
     assert goes_to(dispatcher, tokens=tokens) == expected
+
+
+def test_that_margin_gives_way_at_the_last_moment_unless_others_are_being_lost():
+    dispatcher = priced(kv_tokens=10_000, slo=TTFT_ONLY)
+    streams = [decoding(dispatcher, tokens=9000)]
+    request = arrive(dispatcher, tokens=500)
+    assert run(dispatcher, request, streams) == pytest.approx(0.82, abs=0.03)  # it needs 140 ms of its 950
+    assert (fate(request), request.placement.hold.late) == ("a", False)
 
 
 def test_a_request_goes_to_the_replica_with_kv_room_though_it_is_the_slower():
@@ -113,8 +146,9 @@ def test_a_request_goes_to_the_replica_with_kv_room_though_it_is_the_slower():
 
 def test_kv_room_that_is_freed_goes_to_a_held_request():
     dispatcher = priced(kv_tokens=10_000)
-    large, _ = decoding(dispatcher, tokens=9000), decoding(dispatcher)
+    large, small = decoding(dispatcher, tokens=9000), decoding(dispatcher)
     held = arrive(dispatcher, tokens=600)
+    has_made(small, 11, 0.1)
     assert dispatcher.end(large, 0.1) == [held]
     assert fate(held) == "a"
 
@@ -141,20 +175,22 @@ def test_the_engine_must_have_a_slot_for_each_choice(choices, expected):
     ("running", "tokens", "reason"),
     [(9000, 600, "kv_full"), (100, 5000, "no_slack"), (100, 9300, "no_slack"), (100, 20_000, "slo_unreachable")],
 )
-def test_a_refusal_names_what_stood_in_the_way(running, tokens, reason):
-    dispatcher = priced(kv_tokens=10_000, queue_timeout=1.5)
+def test_a_late_request_knows_what_stood_in_its_way(running, tokens, reason):
+    dispatcher = priced(kv_tokens=10_000)
+    pressed(dispatcher)
     streams = [decoding(dispatcher, tokens=running)]
     request = arrive(dispatcher, tokens=tokens)
-    run(dispatcher, request, streams)
-    assert fate(request) == reason
+    assert run(dispatcher, request, streams, until=1.2) is None
+    assert why_late(dispatcher, request) == reason
 
 
 def test_it_is_not_kv_full_while_one_replica_has_the_room():
-    dispatcher = priced(2, kv_tokens=10_000, queue_timeout=1.5)
+    dispatcher = priced(2, kv_tokens=10_000)
+    pressed(dispatcher)
     streams = [decoding(dispatcher, "a", tokens=9000), decoding(dispatcher, "b")]
     request = arrive(dispatcher, tokens=5000)
-    run(dispatcher, request, streams)
-    assert fate(request) == "no_slack"
+    assert run(dispatcher, request, streams, until=1.2) is None
+    assert why_late(dispatcher, request) == "no_slack"
 
 
 @pytest.mark.parametrize(
@@ -168,11 +204,11 @@ def test_it_is_not_kv_full_while_one_replica_has_the_room():
         ({"shedding": "goodput"}, 0.31, "a"),
     ],
 )
-def test_size_blind_nothing_overtakes_and_a_slow_queue_refuses_arrivals(settings, after, expected):
+def test_size_blind_nothing_overtakes_and_a_slow_queue_makes_arrivals_late(settings, after, expected):
     dispatcher = priced(kv_tokens=10_000, **{"shedding": "size-blind", **settings})
-    decoding(dispatcher, now=5.0, tokens=9000).progress.events = 100
+    has_made(decoding(dispatcher, now=5.0, tokens=9000), 100, 5.0 + after)
     head, second = arrive(dispatcher, 5.0, tokens=600), arrive(dispatcher, 5.0 + after, tokens=10)
-    assert (fate(head), fate(second)) == ("held", expected)
+    assert (fate(head), why_late(dispatcher, second) or fate(second)) == ("held", expected)
 
 
 def test_size_blind_one_that_is_in_the_queue_keeps_its_place():
@@ -185,39 +221,38 @@ def test_size_blind_one_that_is_in_the_queue_keeps_its_place():
 
 
 @pytest.mark.parametrize(
-    ("slo", "token", "step", "expected"),
+    ("slo", "context", "expected"),
     [
-        (CHAT, 0.5e-4, 0.012, "b"),  # 50 ms of 1 s saved, for 2 ms of 49.5
-        (CHAT, 0.5e-4, 0.013, "a"),
-        (TTFT_ONLY, 0.5e-4, 0.014, "b"),  # of 100 ms
-        (TTFT_ONLY, 0.5e-4, 0.016, "a"),
-        (Slo(tpot=0.05), 0.5e-4, 0.0102, "b"),  # of 10 s
-        (Slo(tpot=0.05), 0.5e-4, 0.0103, "a"),
+        (CHAT, 2000, "b"),  # 50 ms of 1 s saved, for 2 ms of 49.5
+        (CHAT, 3000, "a"),
+        (TTFT_ONLY, 4000, "b"),  # of 100 ms
+        (TTFT_ONLY, 6000, "a"),
+        (Slo(tpot=0.05), 200, "b"),  # of 10 s
+        (Slo(tpot=0.05), 300, "a"),
     ],
 )
-def test_prefill_and_step_are_weighed_by_their_limits(slo, token, step, expected):
-    dispatcher = priced(2, slo=slo)
-    price(timeline_of(dispatcher, "b").cost, step=step, token=token)
-    assert goes_to(dispatcher, tokens=1000) == expected
+def test_prefill_and_step_are_weighed_by_their_limits(slo, context, expected):
+    dispatcher = priced(2, {"context": 1e-6}, slo=slo, classes=LOW)
+    decoding(dispatcher, "a", tokens=500, service_class="low")
+    decoding(dispatcher, "b", tokens=500 + context, blocks=range(5), service_class="low")
+    assert goes_to(dispatcher, tokens=1000, blocks=range(10)) == expected
 
 
-@pytest.mark.parametrize(("step", "expected"), [(0.012, "b"), (0.013, "a")])
-def test_damage_counts_in_the_score(step, expected):
-    """A stall of 100 ms does 0.047 on a. That is worth 2.3 ms a step."""
-    dispatcher = priced(2)
-    price(timeline_of(dispatcher, "b").cost, step=step)
+@pytest.mark.parametrize(("context", "expected"), [(1200, "b"), (1600, "a")])
+def test_damage_counts_in_the_score(context, expected):
+    """A stall of 60 ms does 0.028 on a. That is worth 1.4 ms a step."""
+    dispatcher = priced(2, {"context": 1e-6}, classes=LOW)
     decoding(dispatcher, "a")
-    assert goes_to(dispatcher, tokens=1000) == expected
+    decoding(dispatcher, "b", tokens=100 + context, service_class="low")
+    assert goes_to(dispatcher, tokens=600) == expected
 
 
 @pytest.mark.parametrize(("harmless", "expected"), [("c", "c"), ("d", "a")])
 def test_the_damage_of_three_that_qualify_is_compared(harmless, expected):
-    dispatcher = priced(4)
+    dispatcher = priced(4, {"context": 1e-6}, classes=LOW)
     for number, name in enumerate("abcd"):
-        price(timeline_of(dispatcher, name).cost, step=0.01 + number * 1e-5)
-        if name != harmless:
-            decoding(dispatcher, name)
-    assert goes_to(dispatcher, tokens=1000) == expected
+        decoding(dispatcher, name, tokens=100 + 10 * number, service_class="low" if name == harmless else None)
+    assert goes_to(dispatcher, tokens=500) == expected
 
 
 def test_replicas_that_do_not_qualify_do_not_use_up_the_comparisons():
@@ -324,7 +359,8 @@ def test_damage_to_a_lower_class_does_not_count(victim, expected):
 
 def test_a_lower_class_never_overtakes_a_held_request():
     dispatcher = priced(classes=BATCH)
-    decoding(dispatcher)
+    for _ in range(4):
+        decoding(dispatcher)
     held, batch = arrive(dispatcher, tokens=3000), arrive(dispatcher, tokens=10, service_class="batch")
     assert dispatcher.tick(0.02) == []
     assert (fate(held), fate(batch)) == ("held", "held")
@@ -337,7 +373,7 @@ def test_an_idle_fleet_serves_a_late_request_at_once():
 @pytest.mark.parametrize(("made", "sent"), [(100, True), (25, False)])
 def test_a_busy_fleet_serves_a_late_request_where_it_does_no_damage(made, sent):
     dispatcher = priced()
-    decoding(dispatcher).progress.events = made
+    has_made(decoding(dispatcher), made, 1.0)
     assert (goes_to(dispatcher, 1.0, tokens=20_000) == "a") == sent
 
 
@@ -348,33 +384,24 @@ def test_nothing_waits_behind_a_late_request():
     assert (late.placement.replica, goes_to(dispatcher)) == (None, "a")
 
 
-@pytest.mark.parametrize(("replicas", "tokens", "sent"), [(1, 12_000, True), (1, 13_000, False), (2, 13_000, True)])
-def test_a_late_request_may_not_block_the_last_free_replica_against_arrivals(replicas, tokens, sent):
-    """At two arrivals a second, half a victim is 250 ms of prefill beyond the TTFT limit."""
-    dispatcher = priced(replicas, slo=TTFT_ONLY)
-    for number in range(8):
-        stream(dispatcher, arrive(dispatcher, number / 2), number / 2 + 0.01)
-    assert bool(arrive(dispatcher, 4.0, tokens=tokens).placement.replica) == sent
+@pytest.mark.parametrize(("arrivals", "expected"), [(0, "b"), (8, "a")])
+def test_a_late_request_does_not_block_the_last_free_replica_against_arrivals(arrivals, expected):
+    dispatcher = priced(2, slo=TTFT_ONLY)
+    for number in range(arrivals):
+        dispatcher.end(arrive(dispatcher, number / 2), number / 2)
+    starting(dispatcher, "a", 4.0, tokens=30_000)
+    assert goes_to(dispatcher, 4.0, tokens=30_000) == expected
 
 
-@pytest.mark.parametrize(("at", "sent"), [(10.0, False), (11.5, True)])
-def test_late_requests_get_no_busy_replica_for_ten_seconds_after_a_good_one_was_lost(at, sent):
-    dispatcher = priced(kv_tokens=100_000, slo=TTFT_ONLY, queue_timeout=1.0)
-    large = decoding(dispatcher, tokens=94_500)
-    run(dispatcher, arrive(dispatcher, tokens=600))
-    dispatcher.end(large, 2.0)
-    stream(dispatcher, arrive(dispatcher, 3.0), 3.01)
-    assert bool(arrive(dispatcher, at, tokens=11_000).placement.replica) == sent
-
-
-@pytest.mark.parametrize(("at", "sent"), [(2.9, False), (3.1, True)])
-def test_under_pressure_a_replica_that_has_been_idle_for_a_second_takes_a_late_request(at, sent):
-    dispatcher = priced(2, slo=TTFT_ONLY, queue_timeout=1.0)
-    large = [decoding(dispatcher, name, tokens=94_500) for name in "ab"]
-    run(dispatcher, arrive(dispatcher, tokens=600))
-    stream(dispatcher, arrive(dispatcher, 1.5, "a"), 1.51)
-    dispatcher.end(large[1], 2.0)
-    assert arrive(dispatcher, at, tokens=11_000).placement.replica == ("b" if sent else None)
+@pytest.mark.parametrize(("at", "expected"), [(2.9, "held"), (3.1, "b")])
+def test_under_pressure_only_a_replica_that_has_been_idle_for_a_second_takes_a_late_request(at, expected):
+    dispatcher = priced(2, slo=TTFT_ONLY)
+    decoding(dispatcher, "a")
+    dispatcher.end(decoding(dispatcher, "b"), 2.0)
+    pressure = pressed(dispatcher, 2.0)
+    pressure.offered(99.0, 0.0)
+    pressure.sent(0.1)
+    assert goes_to(dispatcher, at, tokens=12_000) == expected
 
 
 def test_a_retry_that_is_late_is_served_whatever_the_damage():

@@ -8,7 +8,7 @@ from gateway.core.gauges import Load
 from gateway.core.request import Usage
 from gateway.policies.slack.cost import SETTLED
 from tests.core.fleet import stream, timeline_of
-from tests.policies.engines import decoding, priced, starting
+from tests.policies.engines import decoding, has_made, priced, starting
 
 
 def engine(**costs):
@@ -95,7 +95,8 @@ def test_a_window_holds_all_work_of_at_least_300_ms():
     for request, now in zip(requests, (5.1, 5.104, 5.11), strict=True):  # two steps
         stream(dispatcher, request, now)
     for now, events, lessons in ((5.25, 11, 0), (5.35, 21, 1), (5.6, 41, 1), (5.7, 51, 2)):
-        requests[0].progress.events = events
+        for request in requests:
+            has_made(request, events, now)
         timeline.advance(now)
         assert len(timeline.cost.lessons) == lessons
     assert timeline.cost.lessons == [
@@ -126,7 +127,7 @@ def test_a_window_with_a_cancelled_prefill_teaches_nothing_but_the_next_does():
     dispatcher, timeline = engine()
     running = decoding(dispatcher)
     dispatcher.end(starting(dispatcher, tokens=5000), 0.4)
-    running.progress.events = 11
+    has_made(running, 11, 0.8)
     timeline.advance(0.8)
     assert timeline.cost.lessons == [approx([10, 1060, 10, 0, 0, 0, 0.4])]
 
@@ -134,7 +135,7 @@ def test_a_window_with_a_cancelled_prefill_teaches_nothing_but_the_next_does():
 def test_a_lesson_reprices_the_prefills_under_way():
     dispatcher, timeline = engine()
     timeline.cost.learn = lambda work, seconds: timeline.cost.weights.__setitem__(3, 2e-4)
-    first, _ = starting(dispatcher), starting(dispatcher, tokens=1000)
+    first, _ = starting(dispatcher, tokens=15_000), starting(dispatcher, tokens=1000)
     stream(dispatcher, first, 3.0)
     assert timeline.backlog(3.0) == approx(0.2)
 
@@ -238,7 +239,7 @@ def test_bypassing_load_stretches_predictions_and_teaches_no_costs(seen, steps, 
 def test_intake_is_the_steps_past_two_that_ended_since_a_request_was_sent():
     dispatcher, timeline = engine()
     running = decoding(dispatcher)
-    running.progress.events = 50
+    has_made(running, 50, 0.5)
     unread = starting(dispatcher, now=0.5)
     running.progress.events = 57
     stream(dispatcher, unread, 0.6)

@@ -94,6 +94,7 @@ class Timeline:
 
     def first_token(self, track: Track, now: float) -> None:
         self.advance(now, 0.0)
+        track.late = now - track.arrived > track.first_limit or (track.request.retries > 0 and track.late)
         if track not in self.starting:
             return
         if track.stream and not track.remote:
@@ -104,7 +105,6 @@ class Timeline:
             self.delays.add_intake(passed_over * self.step, now)
             if self.cost.observations >= SETTLED:
                 self.delays.add_delay(now - track.expected)
-        track.late = now - track.arrived > track.first_limit or (track.request.retries > 0 and track.late)
         self._finish_prefill(track, now)
         self._close_window(at_first=True)
 

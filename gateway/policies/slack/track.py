@@ -2,13 +2,16 @@
 
 from math import inf
 
+from gateway.core.dispatcher import QUEUE_TIMEOUT
 from gateway.core.replica import Replica
 from gateway.core.request import Hold, Request
+from gateway.core.settings import Settings
 from gateway.core.slo import Slo
 from gateway.policies.slack.lengths import Lengths
 from gateway.policies.slack.pressure import Backlog
 
 TTFT_MARGIN, TPOT_MARGIN = 0.975, 0.99  # aims lie a little inside the limits, for the way back to the client
+FORCED = 0.9  # of the queue's timeout, after which a late request goes where it harms least, however much that is
 
 
 class Track:
@@ -35,7 +38,7 @@ class Track:
         self.hold = Hold()
         self.work = 0.0  # seconds of a replica's time
         self._backlog: Backlog | None = None
-        self.uncached: dict[Replica, int] = {}
+        self._uncached: dict[Replica, int] = {}
         self.matched = -inf  # when that was begun
 
         # Once it is sent.
@@ -47,6 +50,21 @@ class Track:
         self.chunked = 0  # steps that its prefill and those before it fill
         self.launches = False  # its prefill does not share a step with the one before
         self.mark: list[float] | None = None  # the replica's totals when it was sent, if it is not streamed
+
+    def uncached(self, replica: Replica) -> int:
+        return self._uncached.get(replica) or self._uncached.setdefault(replica, replica.uncached(self.request))
+
+    def rematch(self, now: float) -> None:
+        self.matched, self._uncached = now, {}
+
+    def longest_wait(self, settings: Settings) -> float:
+        if (timeout := settings.timeout_for(self.request.service_class)) is not None:
+            return timeout
+        return max(QUEUE_TIMEOUT, self.slo.ttft or self.slo.e2e or 0.0)
+
+    def age(self, settings: Settings, now: float) -> float:
+        """How much of its wait is gone; at 1 it is sent or refused."""
+        return (now - self.request.placement.entered) / (FORCED * self.longest_wait(settings) or inf)
 
     def wait_in(self, backlog: Backlog | None) -> None:
         if backlog is not self._backlog:
