@@ -17,6 +17,7 @@ from gateway.config.values import (
     Name,
     OneOrMore,
     OptionalKey,
+    Origins,
     PolicyName,
     Ranks,
     RedisUrl,
@@ -84,6 +85,7 @@ class Config(ConfigSection):
     port: int = Field(8080, ge=0, le=65535)
     tls_cert: Annotated[Path | None, BlankIsUnset] = None
     tls_key: Annotated[Path | None, BlankIsUnset] = None
+    cors_origins: Origins = ()
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     request_log: Annotated[Path | None, BlankIsUnset] = None
     grace_period: Duration = 30.0
@@ -174,6 +176,7 @@ class Config(ConfigSection):
 
     def proxy_limits(self) -> Limits:
         limits = self.limits.model_dump(exclude={"max_queued_bytes"})
+        limits["cors_origins"] = frozenset(map(str.encode, self.cors_origins))
         return Limits(**limits, stall_timeout=self.stall_timeout, resume_streams=self.resume_streams)
 
     def callers(self) -> list[Tenant]:

@@ -20,6 +20,7 @@ from gateway.core.durations import UNLIMITED, parse_duration, parse_wait
 from gateway.core.errors import InputError, suggestion
 from gateway.core.slo import Slo
 from gateway.policies.loading import known_policy, load_policy
+from gateway.proxy.cors import parse_origin
 
 MAX_RANKS = 1024
 FROM_OPERATOR = object()  # the context of a validation that may import the modules that policies name
@@ -118,4 +119,5 @@ Keys = Annotated[tuple[Key, ...], OneOrMore, Field(repr=False)]
 SloLimits = Annotated[Slo, PlainValidator(_slo)]
 PolicyName = Annotated[str, AfterValidator(_policy)]
 Ranks = Annotated[int | Literal["auto"], PlainValidator(_ranks)]
+Origins = Annotated[tuple[Annotated[str, AfterValidator(parse_origin)], ...], OneOrMore]
 RedisUrl = Annotated[str, AfterValidator(_redis_url)]

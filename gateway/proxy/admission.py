@@ -18,7 +18,7 @@ from gateway.proxy.limits import Rejected
 from gateway.proxy.prompt import Prompt
 from gateway.proxy.reader import HttpRequest
 from gateway.proxy.resume import Transcript, can_resume
-from gateway.proxy.routes import CANCEL_RESPONSE, COMPLETIONS, CREATE_RESPONSE, GET_RESPONSE, Route
+from gateway.proxy.routes import CANCEL_RESPONSE, CREATE_RESPONSE, GET_RESPONSE, INVOCATIONS, VERSION, Route, invoked
 
 ENGINE_CONTROLS = frozenset(("priority", "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"))
 LENGTH_CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
@@ -66,6 +66,8 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
     if route is GET_RESPONSE or route is CANCEL_RESPONSE:
         places = proxy.stored.places(http.path.split(b"/")[3].decode(), tenant, proxy.dispatcher.replicas)
         model = max(proxy.dispatcher.replicas[places[0]].models, key=tenant.allows)
+    elif route is VERSION:
+        model = _any_model(proxy, tenant)
     elif route.form:
         fields = read_form(http.header.get(b"content-type", b""), bytes(http.body))
         if controls := fields.keys() & ENGINE_CONTROLS:
@@ -74,6 +76,8 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
         tokens, stream = http.size // AUDIO_BYTES_PER_TOKEN + 1, is_true(fields.get("stream"))
     else:
         body = Body(http.body, proxy.limits)
+        if route is INVOCATIONS:
+            route = invoked(body.fields, http.header)
         model = _find_model(proxy, tenant, body.get("model"))
         if not ENGINE_CONTROLS.isdisjoint(body.fields):
             for name in ENGINE_CONTROLS:
@@ -83,7 +87,7 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
             if tenant.cache_salt or "cache_salt" in body.fields:
                 salt = _salt(tenant, body)
             tokens = proxy.dispatcher.sizes.estimate(model, prompt.parts) + len(prompt.token_ids) or 1
-            data, choices = prompt.data, prompt.sequences if route is COMPLETIONS else 1
+            data, choices = prompt.data, prompt.sequences if route.batched else 1
             if not RESIZING.isdisjoint(body.fields) and any(map(body.get, RESIZING)):
                 if (kept := _truncation(proxy, body, model) * prompt.sequences) and kept < tokens:
                     tokens, data = kept, b""  # the engine keeps its end, so its head is cached nowhere
@@ -157,6 +161,13 @@ def _find_model(proxy: ProxyParts, tenant: Tenant, name: Any) -> str:
     if tenant.allows(name) and not proxy.fleet.knows(name):
         raise Rejected(404, "model_not_found", f"The model `{name[:200]}` does not exist.")
     return name[:1024]
+
+
+def _any_model(proxy: ProxyParts, tenant: Tenant) -> str:
+    for card in proxy.fleet.models():
+        if tenant.allows(card["id"]):
+            return str(card["id"])
+    raise Rejected.of(NOT_READY)
 
 
 def _truncation(proxy: ProxyParts, body: Body, model: str) -> int:

@@ -274,7 +274,7 @@ class Attempt:
                 reading = exchange.route.dialect.read_whole(body)
             except UNREADABLE:  # such as a transcription as plain text
                 reading = Reading()
-            guess = len(body) // BYTES_PER_TOKEN if exchange.route.generates else 0
+            guess = len(body) // BYTES_PER_TOKEN if self._call.request.generates else 0
             self._succeed(reading.usage or Usage(0, guess), reading.id)
         elif status == 429:
             end(exchange, "refused", "replica_overloaded")

@@ -152,7 +152,9 @@ class Client(asyncio.Protocol):
         if self._proxy.draining:
             self.request.keep_alive = False
         line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
-        return line + headers + (b"\r\n" if self.request.keep_alive else b"connection: close\r\n\r\n")
+        return (
+            line + headers + self.request.cors + (b"\r\n" if self.request.keep_alive else b"connection: close\r\n\r\n")
+        )
 
     def _send(self, data: bytes) -> None:
         if not self.transport.is_closing():

@@ -19,6 +19,7 @@ _NOT_TO_REPLICA = _HOP_BY_HOP | frozenset(
 _NOT_TO_REPLICA_TRACED = _NOT_TO_REPLICA | {b"traceparent", b"tracestate"}
 _NOT_TO_CLIENT = _HOP_BY_HOP | {b"x-weir-replica", b"x-weir-queue-ms"}
 _ENGINE_CONTROLS = (b"priority", b"-rank", b"_rank")
+_CORS = b"access-control-"  # vLLM allows every origin unless told otherwise
 MOST_RETRIES = 99
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 
@@ -29,7 +30,7 @@ def to_replica(headers: Iterable[Header], *, traced: bool) -> bytes:
 
 
 def to_client(headers: Iterable[Header]) -> bytes:
-    return lines([pair for pair in headers if pair[0] not in _NOT_TO_CLIENT])
+    return lines([pair for pair in headers if pair[0] not in _NOT_TO_CLIENT and not pair[0].startswith(_CORS)])
 
 
 def lines(headers: list[Header]) -> bytes:

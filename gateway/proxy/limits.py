@@ -21,6 +21,7 @@ class Limits:
     stall_timeout: float = 30.0
     max_attempts: int = 3
     resume_streams: bool = False
+    cors_origins: frozenset[bytes] = frozenset()
 
 
 class Rejected(Exception):

@@ -19,6 +19,7 @@ from gateway.proxy.body import Body
 _MEDIA_KEYS = frozenset(
     ("image_url", "audio_url", "video_url", "input_audio", "image_embeds", "audio_embeds", "file_data")
 )
+_MEDIA_LISTS = {"images": "image_url", "audio": "audio_url", "videos": "video_url"}  # of URLs
 _NOT_PROMPT = frozenset(("role", "type", "id", "status", "cache_control", "annotations", "logprobs"))
 _LINK = re.compile(rb'"(?:https?|file)://|"file_id"')
 BILLING_LINE = "x-anthropic-billing-header"
@@ -54,6 +55,8 @@ class Prompt:
             return
         if name == "system" and isinstance(value, list):  # Claude Code may change it each time, and vLLM drops it
             value = [b for b in value if not (isinstance(b, dict) and str(b.get("text")).startswith(BILLING_LINE))]
+        if name in _MEDIA_LISTS and isinstance(value, list):
+            value = [{_MEDIA_LISTS[name]: url} for url in value]
         if type(value) is not list or not value or isinstance(value[0], int):
             self._add(value)
             return

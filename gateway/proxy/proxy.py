@@ -8,7 +8,7 @@ from time import monotonic
 from gateway.access.access import presented_key
 from gateway.core.dispatcher import TICK
 from gateway.core.request import Refusal, Request
-from gateway.proxy import answers, headers
+from gateway.proxy import answers, cors, headers
 from gateway.proxy.admission import admit
 from gateway.proxy.attempt import send_or_refuse
 from gateway.proxy.exchange import Downstream, Exchange, ProxyParts, Trigger
@@ -36,6 +36,11 @@ class Proxy(ProxyParts):
         if route is None:
             return
         header = http.header
+        if self.limits.cors_origins:
+            http.cors = cors.grant(self.limits.cors_origins, header)
+            if cors.is_preflight(http.method, http.cors):  # it has no key, and no use for a body
+                http.max_body_bytes = 0
+                return
         caller = self.access.identify(presented_key(header.get(b"authorization"), header.get(b"x-api-key")))
         if isinstance(caller, Refusal):
             raise Rejected.of(caller)
@@ -55,6 +60,8 @@ class Proxy(ProxyParts):
         own = headers.own(headers.request_id(http.header.get(b"x-request-id")))
         if http.refusal:
             client.respond(*answers.error(route, http.refusal, own))
+        elif route and http.method != route.method:
+            client.respond(200, own + cors.preflight(route.method, http.header), b"")
         else:
             client.respond(*answers.models(http, self.fleet.models(), own))
 

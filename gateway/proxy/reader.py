@@ -41,6 +41,7 @@ class HttpRequest(Struct, eq=False):
     route: Route | None = None
     tenant: Tenant | None = None
     refusal: Refusal | None = None
+    cors: bytes = b""  # header lines for its response
 
     def release(self) -> None:
         self.gate.held_bytes -= self.size

@@ -167,7 +167,7 @@ def test_pipelined_requests_are_answered_in_order(start):
 def test_no_spelling_reaches_another_route(start):
     rig = start()
     paths = [
-        *("/sleep", "/invocations", "/reset_prefix_cache", "/v1/load_lora_adapter", "//sleep", "/%73leep"),
+        *("/sleep", "/invocations/", "/reset_prefix_cache", "/v1/load_lora_adapter", "//sleep", "/%73leep"),
         *("/v1/completions/../../sleep", "/v1/responses/../cancel", "/v1/responses/%2e%2e/cancel", "/v1/models/../x"),
         *("/v1/responses/a%2f..%2f..%2fsleep/cancel", "/v1/completions;/sleep", "/v1/completions#/../sleep"),
     ]

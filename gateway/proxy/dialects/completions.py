@@ -34,6 +34,7 @@ class Chunk(msgspec.Struct, gc=False):
 
 class Whole(msgspec.Struct, gc=False):
     usage: Any = None
+    meta: Any = None  # Cohere's embeddings have their usage here
 
 
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
@@ -56,7 +57,11 @@ class Completions(Dialect):
         return reading
 
     def read_whole(self, body: bytes) -> Reading:
-        return Reading(usage=_read_usage(_decode_whole(body).usage))
+        whole = _decode_whole(body)
+        if not whole.usage and isinstance(whole.meta, dict):
+            billed = sum(count(whole.meta.get("billed_units"), kind) or 0 for kind in ("input_tokens", "image_tokens"))
+            return Reading(usage=Usage(billed, 0))
+        return Reading(usage=_read_usage(whole.usage))
 
     def error_body(self, status: int, reason: str, message: str) -> dict[str, Any]:
         kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
@@ -79,6 +84,9 @@ def _read_choice(choice: Choice, reading: Reading) -> None:
 
 def _read_usage(usage: Any) -> Usage | None:
     prompt = count(usage, "prompt_tokens")
+    if prompt is None and (given := count(usage, "input_tokens")) is not None:  # decisions
+        cached = count(usage.get("input_tokens_details"), "cached_tokens")
+        return Usage(given, count(usage, "output_tokens") or 0, cached)
     if prompt is None:
         prompt = count(usage, "total_tokens")  # all that rerank reports
     if prompt is None:
