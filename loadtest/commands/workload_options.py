@@ -50,6 +50,7 @@ _SLICE = (
     click.option("--date-order", type=click.Choice(["day-first", "month-first"]), help="How to read 01/02/2024."),
     click.option("--block-tokens", type=click.IntRange(min=1), metavar="N", help="Tokens that a hash id stands for."),
     click.option("--scenario", type=str, metavar="NAME", help="Only the records with this `scenario`."),
+    click.option("--trace-model", type=str, metavar="NAME", help="Only the rows with this `model`."),
     click.option("--skip-bad-rows", is_flag=True, default=None, help="Count rows that cannot be read, and go on."),
 )
 _SOURCE = (
@@ -97,7 +98,10 @@ _LOAD = (
     ),
 )
 _ONLY_AGENTS = ("agents", "think_cap_s", "scale")
-_ALSO_AGENTS = ("trace", "speed", "duration_s", "limit", "shared_prefix", "prefix_reuse", "no_stream", "retries")
+_ALSO_AGENTS = (
+    *("trace", "trace_model", "speed", "duration_s", "limit"),
+    *("shared_prefix", "prefix_reuse", "no_stream", "retries"),
+)
 
 
 def slice_options(command: Command) -> Command:
@@ -155,6 +159,8 @@ def _check_agents(given: dict[str, Any], names: list[str]) -> None:
         raise InputError(f"agents play --workload {AGENT} or the sessions of a --trace, and no other workload")
     if unused := [name for name in given if name not in (*_ONLY_AGENTS, *_ALSO_AGENTS)]:
         raise InputError(f"{_flag(unused[0])} does not apply to agents' sessions; --agents N sets the load")
+    if "trace_model" in given and (names or holds_sessions(given["trace"])):
+        raise InputError("--trace-model applies to a log, not to generated or published sessions")
 
 
 def _check_together(given: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ class ReadOptions:
     date_order: str | None = None
     block_tokens: int | None = None
     scenario: str | None = None
+    trace_model: str | None = None
     skip_bad_rows: bool = False
 
 

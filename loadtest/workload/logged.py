@@ -9,6 +9,7 @@ from gateway.core.errors import InputError
 from gateway.core.record import Record
 from loadtest.workload.cells import MAX_TOKENS
 from loadtest.workload.model import MAX_REQUESTS
+from loadtest.workload.model_filter import ModelFilter
 from loadtest.workload.records import read_records
 from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptedTurn, ScriptWriter
 
@@ -20,11 +21,14 @@ class _LoggedRow(Record):
 Logged = tuple[_LoggedRow, "array[int]"]  # with the ids of its prompt's whole blocks
 
 
-def read_logged(path: Path) -> tuple[list[Script], tuple[str, ...]]:
+def read_logged(path: Path, model: str | None = None) -> tuple[list[Script], tuple[str, ...]]:
     """The sessions of two or more served turns, and a note on the rest."""
     sessions: dict[object, list[Logged]] = defaultdict(list)
     rows = blocks = 0
+    models = ModelFilter(model)
     for row in _rows(path):
+        if not models.keeps(row.model):
+            continue
         rows, blocks = rows + 1, blocks + len(row.hash_ids or ())
         if rows > MAX_REQUESTS or blocks > MOST_BLOCKS:
             raise InputError(f"{path} has over {MAX_REQUESTS:,} rows or {MOST_BLOCKS:,} hashes; give a part of it")
@@ -32,12 +36,13 @@ def read_logged(path: Path) -> tuple[list[Script], tuple[str, ...]]:
         if row.session and row.outcome == "ok" and sized:
             whole, row.hash_ids = array("q", map(hash, (row.hash_ids or [])[:-1])), None
             sessions[row.tenant, row.session, row.repeat and (row.repeat, row.arm)].append((row, whole))
+    models.check(path)
     scripts = [_script(turns) for turns in sessions.values() if len(turns) > 1]
     if not scripts:
         raise InputError(f"{path} has no `session` with two served turns, so --agents has nothing to replay")
     left_out = rows - sum(len(script.turns) for script in scripts)
     note = f"Left out {left_out:,} of {rows:,} rows, which were not served or were no part of a conversation."
-    return scripts, (note,) * bool(left_out)
+    return scripts, (note,) * bool(left_out) + models.notes
 
 
 def _rows(path: Path) -> Iterator[_LoggedRow]:

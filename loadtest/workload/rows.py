@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
 from gateway.core.record import Outcome
+from gateway.proxy.routes import prefill_only
 from loadtest.workload import bodies, cells
 from loadtest.workload.clock import TimeColumn
 from loadtest.workload.formats import BODIES, RECORDS, SHAREGPT, ReadOptions, fold
 from loadtest.workload.model import Arrival
+from loadtest.workload.model_filter import ModelFilter
 from loadtest.workload.records import check_version
 from loadtest.workload.sheets import BadRowError, Sheet
 
@@ -23,6 +25,8 @@ class Rows:
     def __init__(self, sheet: Sheet, options: ReadOptions) -> None:
         self.sheet, self.options = sheet, options
         self.left_out: Counter[str] = Counter()
+        self.models = ModelFilter(options.trace_model)
+        self._model = sheet.spelling("model")
         self.time_column = self._find_time_column()
         self._numbers = cells.Numbers(sheet.decimal_mark)
         self._clock = TimeColumn(self._numbers, options.time_unit or sheet.format.time_unit, options.date_order)
@@ -42,6 +46,9 @@ class Rows:
             return self._clock.seconds(cell)
         except ValueError as error:
             raise BadRowError(error, self.time_column) from None
+
+    def model(self, fields: dict[str, Any]) -> object:
+        return fields.get(self._model)
 
     def requests(self, fields: dict[str, Any], time: float) -> list[Arrival]:
         """None, one, or the turns of a session."""
@@ -99,11 +106,11 @@ class RecordRows(Rows):
         if route.endswith(("tokenize", "count_tokens")):
             self.left_out["only counted tokens"] += 1
             return []
-        served, prefill_only = outcome == "ok", route.endswith(("embeddings", "rerank", "score"))
+        served = outcome == "ok"
         request = Arrival(
             time,
             self._tokens(fields, self._input, served),
-            1 if prefill_only else self._tokens(fields, self._output, served),
+            1 if prefill_only(route) else self._tokens(fields, self._output, served),
             _read(fields, self._hashes, cells.hash_ids),
             self.options.block_tokens or _read(fields, name["block_tokens"], self._length) or RECORDS.block_tokens,
             stream=str(fields.get(name["stream"])).lower() != "false",
@@ -132,6 +139,10 @@ class BodyRows(Rows):
 
     def _find_time_column(self) -> str | None:
         return next((name for name in self.sheet.names if fold(name) in ("arrivals", "timestamp", "time")), None)
+
+    def model(self, fields: dict[str, Any]) -> object:
+        body = fields.get("body")
+        return super().model(body if isinstance(body, dict) else fields)
 
     def requests(self, fields: dict[str, Any], time: float) -> list[Arrival]:
         bare = {name: value for name, value in fields.items() if name != self.time_column}

@@ -115,7 +115,7 @@ class WorkloadSpec:
         elif self.only_for_agents:
             written = list(read_published(self.trace))
         else:
-            written, notes = read_logged(self.trace)
+            written, notes = read_logged(self.trace, self.reading.trace_model)
         cap_s = inf if self.think_cap_s is None else self.think_cap_s
         scripts = [script.scaled(self.scale, self.speed, cap_s) for script in written]
         rng.shuffle(scripts)

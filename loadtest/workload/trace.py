@@ -62,7 +62,9 @@ class Scan:
                     self.latest = time
                 offset = time - self.origin + 1e-7  # so that rounding moves no row across an edge
                 if start_s <= offset < self.end_s:
-                    yield rows.requests(sheet.fields(row), time - self.origin)
+                    fields = sheet.fields(row)
+                    if rows.models.keeps(rows.model(fields)):
+                        yield rows.requests(fields, time - self.origin)
             except BadRowError as error:
                 if not sheet.is_filler(row):
                     self._bad_row(error)
@@ -77,9 +79,10 @@ class Scan:
         notes = [f"Left out {count:,} row{'s' * (count > 1)} that {why}." for why, count in self.rows.left_out.items()]
         if isinstance(self.rows, RecordRows) and len(self.rows.scenarios) > 1 and not self.rows.options.scenario:
             notes.append(f"The {len(self.rows.scenarios)} scenarios follow one another; --scenario picks one.")
-        return tuple(notes)
+        return (*notes, *self.rows.models.notes)
 
     def nothing_found(self) -> InputError:
+        self.rows.models.check(self.path)
         if wanted := self.rows.options.scenario:
             known = self.rows.scenarios if isinstance(self.rows, RecordRows) else {}
             if wanted not in known:

@@ -4,6 +4,7 @@ import pytest
 
 from gateway.core.errors import InputError
 from gateway.core.slo import Slo
+from loadtest.workload.logged import read_logged
 from loadtest.workload.records import read_records, write_records
 from loadtest.workload.spec import WorkloadSpec
 
@@ -75,3 +76,20 @@ def test_scenarios_follow_one_another_or_one_is_picked(rows):
 def test_a_gateways_drifting_block_size_does_not_break_shared_prefixes(load):
     log = [row(0, hash_ids=[1, 2], block_tokens=120), row(1, hash_ids=[1, 3], block_tokens=131)]
     assert [request.block_tokens for request in load(log).requests] == [120, 120]
+
+
+def test_a_log_of_two_models_gives_a_warning_and_a_choice(load, rows, save):
+    log = [row(at, 10 + at, model=model, session=model, outcome="ok") for at, model in enumerate(["llama", "qwen"] * 2)]
+    (note,) = load(log).notes
+    assert "'llama': 2, 'qwen': 2" in note and "--trace-model" in note
+    assert rows(log, {"trace_model": "qwen"}) == [(0, 11, 10), (2, 13, 10)]
+    assert load(log, {"trace_model": "qwen"}).notes == load(log[::2]).notes == ()
+    with pytest.raises(InputError, match="did you mean qwen"):
+        load(log, {"trace_model": "qwn"})
+    assert read_logged(save(log))[1] == (note,)
+    assert [turn.input_tokens for script in read_logged(save(log), "qwen")[0] for turn in script.turns] == [11, 13]
+
+
+def test_rows_of_routes_that_only_prefill_replay_one_token(rows):
+    routes = ["/classify", "/v2/embed", "/v1/embeddings", "/v1/chat/completions/batch"]
+    assert [output for *_, output in rows([row(0, route=route) for route in routes])] == [1, 1, 1, 10]
