@@ -1,5 +1,8 @@
 """The one owner of a serving dispatcher's settings. A reload and an experiment both ask it for a change."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.durations import format_wait
 from gateway.core.settings import Settings
@@ -11,6 +14,7 @@ class LiveSettings:
         self.configured = dispatcher.settings
         self.arm: Arm | None = None  # laid over what is configured
         self.reason = "as configured"
+        self.weights: dict[str, Mapping[str, float]] = {}  # by model, laid over the weights of its pools
         self._dispatcher = dispatcher
 
     def configure(self, settings: Settings) -> None:
@@ -20,6 +24,13 @@ class LiveSettings:
         self._enforce(self.configured, arm)
         self.reason = reason
 
+    def reweigh(self, model: str, weights: Mapping[str, float] | None) -> None:
+        """Only pools that the model lists, if at weight 0, can get a share. None restores what is configured."""
+        self.weights.pop(model, None)
+        if weights is not None:
+            self.weights[model] = weights
+        self._enforce(self.configured, self.arm)
+
     def describe(self) -> dict[str, object]:
         settings = self._dispatcher.settings
         plain = {name: getattr(settings, name) for name in ARM_SETTINGS}
@@ -27,6 +38,10 @@ class LiveSettings:
 
     def _enforce(self, configured: Settings, arm: Arm | None) -> None:
         settings = arm.over(configured) if arm else configured
+        for model, weights in self.weights.items():
+            spec = settings.models.get(model)
+            if spec and any((shares := {pool: weights.get(pool, 0.0) for pool in spec.pools}).values()):
+                settings = replace(settings, models={**settings.models, model: replace(spec, pools=shares)})
         if settings != self._dispatcher.settings:
             self._dispatcher.configure(settings)
         self.configured, self.arm = configured, arm

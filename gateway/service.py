@@ -75,7 +75,7 @@ class Gateway:
         self._apply(config)
 
     def _apply(self, config: Config) -> None:
-        sources = [config.source(entry) for entry in config.backends]
+        sources = config.sources()
         self.telemetry.set_request_log(config.request_log)  # the last step that can fail
         logging.getLogger("gateway").setLevel(config.log_level.upper())
         self.settings.configure(config.settings())

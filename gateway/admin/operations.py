@@ -8,8 +8,8 @@ from fastapi import APIRouter, Depends, Request
 
 from gateway.admin.guard import Guard
 from gateway.admin.input import read_body, refuse_bad_input
+from gateway.config.pools import BackendConfig
 from gateway.config.reload import LiveConfig
-from gateway.config.schema import BackendConfig
 from gateway.config.values import ConfigSection
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.roster import Roster

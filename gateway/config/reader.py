@@ -64,7 +64,7 @@ class ConfigSource:
 
     def parse_for_serving(self, content: bytes) -> Config:
         config = self.parse(content)
-        if not config.backends and not (config.admin_key and "backends" in config.model_fields_set):
+        if not config.all_pools():
             raise InputError(
                 "no replicas: give --backend http://HOST:PORT, or list them under `backends` in a --config file "
                 "(with an admin key, `backends: []` starts empty)"

@@ -3,10 +3,20 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
 
 from gateway.access.tenant import Tenant
 from gateway.config.experiment import ExperimentSpec
+from gateway.config.pools import (
+    BackendConfig,
+    Backends,
+    ModelConfig,
+    PoolConfig,
+    PoolName,
+    PriceConfig,
+    check_backends,
+    check_names,
+)
 from gateway.config.tenants import TenantConfig
 from gateway.config.values import (
     BlankIsUnset,
@@ -27,29 +37,13 @@ from gateway.config.values import (
     Wait,
 )
 from gateway.core.errors import InputError, suggestion
+from gateway.core.names import DEFAULT_POOL
 from gateway.core.settings import ServiceClass, Settings, Shedding
 from gateway.fleet.backend import Source, parse_backend
 from gateway.proxy.limits import Limits
 
 CONFIG_VERSION = 1
 _SETTINGS, _LIMITS = Settings(), Limits()
-
-
-class BackendConfig(ConfigSection):
-    url: str
-    api_key: OptionalKey = None
-    ca_file: str | None = None
-    ranks: Ranks | None = None
-    draining: bool = False
-
-    @model_validator(mode="after")
-    def _usable(self) -> Self:
-        parse_backend(self.url, ca_file=self.ca_file)
-        return self
-
-
-class ModelConfig(ConfigSection):
-    slo: SloLimits
 
 
 class ClassConfig(ConfigSection):
@@ -74,11 +68,6 @@ class LimitsConfig(ConfigSection):
     hold_timeout: Timeout = _LIMITS.hold_timeout
 
 
-BackendEntry = Annotated[
-    BackendConfig, BeforeValidator(lambda entry: {"url": entry} if isinstance(entry, str) else entry)
-]
-
-
 class Config(ConfigSection):
     version: Count = CONFIG_VERSION
     host: Name = "127.0.0.1"
@@ -90,7 +79,8 @@ class Config(ConfigSection):
     request_log: Annotated[Path | None, BlankIsUnset] = None
     grace_period: Duration = 30.0
 
-    backends: Annotated[tuple[BackendEntry, ...], OneOrMore] = ()
+    backends: Backends = ()
+    pools: dict[PoolName, PoolConfig] = Field(default_factory=dict)
     backend_api_key: OptionalKey = None
     backend_ca_file: str | None = None
     ranks: Ranks = 1
@@ -159,11 +149,35 @@ class Config(ConfigSection):
                     raise InputError(f"{place}: the same key is in {owners[key]}; give each its own")
         return self
 
+    @model_validator(mode="after")
+    def _names_lead_somewhere(self) -> Self:
+        pools = self.all_pools()
+        if DEFAULT_POOL in pools and pools[DEFAULT_POOL].external:
+            raise InputError(f"pools.{DEFAULT_POOL}: this is the pool of `backends`; give an external one another name")
+        if self.pools:
+            check_backends(pools, may_be_empty=bool(self.admin_key))
+        check_names(pools, self.models)
+        return self
+
+    def all_pools(self) -> dict[str, PoolConfig]:
+        """With that of the top-level `backends` first."""
+        if not self.backends and not (self.admin_key and "backends" in self.model_fields_set):
+            return self.pools
+        own = self.pools.get(DEFAULT_POOL, PoolConfig())
+        default = {DEFAULT_POOL: own.model_copy(update={"backends": self.backends + own.backends})}
+        return default | self.pools | default
+
+    def price(self, model: str | None, pool: str | None) -> PriceConfig | None:
+        """The pool's own, else the model's."""
+        return self.pools.get(pool or "", PoolConfig()).price or self.models.get(model or "", ModelConfig()).price
+
     def settings(self) -> Settings:
         return Settings(
             policy=self.policy,
             slo=self.slo,
-            model_slos={name: model.slo for name, model in self.models.items()},
+            model_slos={name: model.slo for name, model in self.models.items() if model.slo is not None},
+            models={name: m.spec() for name, m in self.models.items() if m.aliases or m.pools or m.overflow},
+            pools={name: pool.spec() for name, pool in self.all_pools().items()} if self.pools else {},
             classes={name: ServiceClass(**dict(entry)) for name, entry in self.classes.items()},
             shares={name: tenant.share for name, tenant in self.tenants.items() if tenant.share != 1},
             shedding=self.shedding,
@@ -183,6 +197,11 @@ class Config(ConfigSection):
         """The holders of `api_keys` are one caller without a name or limits."""
         return [Tenant(keys=self.api_keys), *(entry.tenant(name) for name, entry in self.tenants.items())]
 
-    def source(self, entry: BackendConfig) -> Source:
+    def sources(self) -> list[Source]:
+        """The fleet's own."""
+        pools = self.all_pools().items()
+        return [self.source(entry, name) for name, pool in pools if not pool.external for entry in pool.backends]
+
+    def source(self, entry: BackendConfig, pool: str = DEFAULT_POOL) -> Source:
         backend = parse_backend(entry.url, entry.api_key or self.backend_api_key, entry.ca_file or self.backend_ca_file)
-        return Source(backend, entry.ranks or self.ranks, entry.draining)
+        return Source(backend, entry.ranks or self.ranks, entry.draining, pool)

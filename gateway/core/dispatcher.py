@@ -11,6 +11,7 @@ from math import inf
 from random import Random
 
 from gateway.core.gauges import Load
+from gateway.core.names import DEFAULT_POOL, ranked
 from gateway.core.peers import Peers, Report
 from gateway.core.policy import Context, Decision, Picker, Predictor
 from gateway.core.pool import Pool, competing
@@ -54,7 +55,7 @@ class Dispatcher:
         self._placed: dict[Request, Replica] = {}
         self._nowhere = Pool(self._context)  # for names that no replica has
         self.pools = [self._nowhere]
-        self._pool_of: dict[str, Pool] = {}  # by model
+        self._pool_of: dict[tuple[str, str], Pool] = {}  # by its name and a model
         self._last_sweep = -inf
 
     @property
@@ -85,6 +86,8 @@ class Dispatcher:
         placement, settings = request.placement, self.settings
         placement.slo, placement.pinned = settings.slo_for(request.model, request.service_class), pinned
         placement.priority = settings.class_of(request.service_class).priority
+        if settings.pools:
+            placement.pool = self._choose_pool(request)
         if not request.weightless:
             self.predictor.arrived(request, now)
         return self._enter(request, now)
@@ -284,18 +287,28 @@ class Dispatcher:
 
     def _home(self, request: Request) -> Pool:
         holder = self.replicas.get(request.placement.pinned or "")
-        return self._pool_of.get(min(holder.models, default="") if holder else request.model, self._nowhere)
+        key = (holder.pool, min(holder.models, default="")) if holder else (request.placement.pool, request.model)
+        return self._pool_of.get(key, self._nowhere)
+
+    def _choose_pool(self, request: Request) -> str:
+        if holder := self.replicas.get(request.placement.pinned or ""):
+            return holder.pool
+        model, spec = request.model, self.settings.models.get(request.model)
+        if not (spec and spec.pools):
+            return next((name for name in self.settings.pools if (name, model) in self._pool_of), DEFAULT_POOL)
+        names = ranked(spec.pools, request.parent or request.session or str(self._random.random()))
+        return next((n for n in names if self._pool_of.get((n, model), self._nowhere).serving(model)), names[0])
 
     def _regroup(self) -> None:
         """A pool lives on, with its queue and its policies' state, as long as one of its names does."""
         before, self._pool_of, self.pools = self._pool_of, {}, [self._nowhere]
         for replicas in competing(self.replicas.values()):
-            models = sorted({model for replica in replicas for model in replica.models})
-            kept = (before[model] for model in models if model in before and before[model] not in self.pools)
+            keys = sorted({(replica.pool, model) for replica in replicas for model in replica.models})
+            kept = (before[key] for key in keys if key in before and before[key] not in self.pools)
             pool = next(kept, None) or Pool(self._context)
             pool.replicas = replicas
             self.pools.append(pool)
-            self._pool_of |= dict.fromkeys(models, pool)
+            self._pool_of |= dict.fromkeys(keys, pool)
         for request in self.waiting:
             self._file(self._home(request), request)
 

@@ -21,6 +21,12 @@ class Pool:
         self.passed = -inf  # when the queue was last gone through
         self.holding = False  # since then its policy has held a request for which there was room
 
+    @property
+    def cap(self) -> int:
+        settings = self.context.settings
+        spec = settings.pools.get(self.replicas[0].pool) if settings.pools and self.replicas else None
+        return (spec and spec.max_inflight) or settings.max_inflight
+
     def serving(self, model: str) -> list[Replica]:
         return [r for r in self.replicas if r.usable and model in r.models and not r.draining]
 
@@ -37,7 +43,7 @@ class Pool:
 
     def with_room(self, replicas: list[Replica], now: float) -> list[Replica]:
         """One that has just come back is passed over, less and less, if others have room."""
-        preferred, passed_over, cap = [], [], self.context.settings.max_inflight
+        preferred, passed_over, cap = [], [], self.cap
         for replica in replicas:
             if len(replica.carried) < cap:
                 back = (now - replica.eased) / EASE
@@ -59,12 +65,18 @@ class Pool:
                     return
 
     def _full(self, model: str) -> bool:
-        return min((len(r.carried) for r in self.serving(model)), default=0) >= self.context.settings.max_inflight
+        return min((len(r.carried) for r in self.serving(model)), default=0) >= self.cap
 
 
 def competing(replicas: Iterable[Replica]) -> list[list[Replica]]:
-    """Groups that no name spans: a base model's replicas are one group with those of its adapters."""
-    replicas = list(replicas)
+    """Groups of a named pool that no name spans: a base model's replicas are one group with its adapters'."""
+    named: dict[str, list[Replica]] = {}
+    for replica in replicas:
+        named.setdefault(replica.pool, []).append(replica)
+    return [group for members in named.values() for group in _sharing_names(members)]
+
+
+def _sharing_names(replicas: list[Replica]) -> list[list[Replica]]:
     groups: list[frozenset[str]] = []
     for names in dict.fromkeys(replica.models for replica in replicas if replica.models):
         joined = names.union(*(group for group in groups if group & names))

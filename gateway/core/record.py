@@ -37,10 +37,12 @@ class Record(msgspec.Struct, kw_only=True, gc=False, rename={"service_class": "c
     client_attempts: int | None = None  # times its caller has sent it, this one included
     request_id: str | None = None
     route: str | None = None
+    pool: str | None = None
     replica: str | None = None
     policy: str | None = None
     arm: str | None = None
     model: str | None = None
+    requested_model: str | None = None  # as the client gave it
     tenant: str | None = None
     session: str | None = None
     service_class: str | None = None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from math import inf
 
 from gateway.core.gauges import Gauges
+from gateway.core.names import DEFAULT_POOL
 from gateway.core.prefix import PrefixIndex
 from gateway.core.request import Request
 
@@ -17,7 +18,8 @@ class Replica:
 
     def __init__(self, name: str, on_models: Callable[[], None]) -> None:
         self.name = name
-        self.models: frozenset[str] = frozenset()
+        self.pool = DEFAULT_POOL
+        self.models: frozenset[str] = frozenset()  # what it serves, and the models that its pool stands for
         self.kv_tokens: int | None = None
         self.host_tokens = 0  # of the host's cache tier, which copies the GPU's too; set before `update`
         self.reload_s = 0.0  # to load one token from it
@@ -71,6 +73,11 @@ class Replica:
         room = max(kv_tokens or ASSUMED_CACHE, self.host_tokens)
         self.prefixes.capacity = CACHE_SHARE * room if prefix_caching else 0
         if self.models != before:
+            self._on_models()
+
+    def join(self, pool: str) -> None:
+        if pool != self.pool:
+            self.pool = pool
             self._on_models()
 
     def forget(self) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from gateway.core.names import DEFAULT_POOL
 from gateway.core.sizes import Part
 from gateway.core.slo import NO_LIMITS, Slo
 
@@ -43,6 +44,7 @@ class Progress(Struct, gc=False):
 class Placement(Struct, kw_only=True, gc=False):
     """The dispatcher writes it. A decided request has one of `replica` and `refusal`."""
 
+    pool: str = DEFAULT_POOL  # where it waits or runs
     replica: str | None = None
     refusal: Refusal | None = None
     hold: Hold = Hold()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gateway import DEFAULT_POLICY
+from gateway.core.names import ModelSpec, PoolSpec
 from gateway.core.slo import Slo
 
 Shedding = Literal["goodput", "size-blind", "none"]
@@ -27,6 +28,8 @@ class Settings:
     policy: str = DEFAULT_POLICY
     slo: Slo = field(default_factory=Slo)
     model_slos: Mapping[str, Slo] = field(default_factory=dict)
+    models: Mapping[str, ModelSpec] = field(default_factory=dict)  # those with aliases, pools or overflow
+    pools: Mapping[str, PoolSpec] = field(default_factory=dict)
     classes: Mapping[str, ServiceClass] = field(default_factory=dict)
     shares: Mapping[str | None, float] = field(default_factory=dict)  # tenants' weights in the queue; else 1
     shedding: Shedding = "goodput"

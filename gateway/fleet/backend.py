@@ -8,6 +8,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from gateway.core.errors import InputError
+from gateway.core.names import DEFAULT_POOL
 
 DNS_PREFIX = "dns+"
 DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -72,6 +73,7 @@ class Source:
     backend: Backend
     ranks: int | Literal["auto"] = 1
     draining: bool = False
+    pool: str = DEFAULT_POOL
 
 
 def parse_backend(text: str, api_key: str | None = None, ca_file: str | None = None) -> Backend:

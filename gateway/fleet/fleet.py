@@ -9,6 +9,7 @@ from typing import Literal
 
 from gateway.background import Background
 from gateway.core.dispatcher import Dispatcher
+from gateway.core.names import names_in
 from gateway.core.request import Request
 from gateway.fleet.backend import Backend, Source
 from gateway.fleet.health import in_rotation
@@ -125,8 +126,9 @@ class Fleet:
         self._models = {model for member in self._members.values() for model in member.replica.models}
 
     def _enlist(self) -> None:
-        listed = set()
+        listed, settings = set(), self._dispatcher.settings
         for url, source in self._sources.items():
+            names = names_in(source.pool, settings.pools, settings.models)
             if url not in self._servers:
                 self._servers[url] = Server(source, self._dispatcher, self._refresh)
                 self._watches[url] = self._background.start("replica", self._servers[url].watch)
@@ -138,6 +140,7 @@ class Fleet:
                     self._members[backend.name] = Member(backend, self._dispatcher.add_replica(backend.name, ()))
                     server.adopt(self._members[backend.name])
                 self._members[backend.name].backend = backend
+                self._members[backend.name].join(source.pool, names)
         for name, member in self._members.items():
             member.leaving = name not in listed
 

@@ -18,6 +18,7 @@ class ReplicaStatus(msgspec.Struct, kw_only=True):
     """A row of /admin/status. What the replica does not report is None."""
 
     name: str
+    pool: str
     state: str
     usable: bool
     reason: str | None
@@ -38,6 +39,7 @@ class Member:
     health: Health = field(default_factory=Health)
     progress: Liveness = field(default_factory=Liveness)
     cards: list[Card] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)  # models that list its pool, and its own name for each
     page: Scrape = field(default_factory=Scrape)  # empty while /metrics is missing
     kv_tokens: int | None = None
     idle_scrapes: int = 0  # in a row that showed no work
@@ -55,6 +57,12 @@ class Member:
     @property
     def models(self) -> list[str]:
         return [card["id"] for card in self.cards]
+
+    def join(self, pool: str, names: dict[str, str]) -> None:
+        self.replica.join(pool)
+        if names != self.names:
+            self.names = names
+            self._describe()
 
     def listed(self, cards: list[Card]) -> None:
         self.cards = cards
@@ -89,6 +97,7 @@ class Member:
         page = self.page
         return ReplicaStatus(
             name=self.replica.name,
+            pool=self.replica.pool,
             state=self.state,
             usable=self.serving,
             reason=self.health.reason,
@@ -104,4 +113,6 @@ class Member:
 
     def _describe(self) -> None:
         prefix_caching = self.page.cache_config.get("enable_prefix_caching") != "False"
-        self.replica.update(self.models, self.kv_tokens, context_limit(self.cards), prefix_caching)
+        served = self.models
+        models = [*served, *(name for name, own in self.names.items() if own in served)]
+        self.replica.update(models, self.kv_tokens, context_limit(self.cards), prefix_caching)

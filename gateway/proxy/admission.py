@@ -34,7 +34,7 @@ def admit(exchange: Exchange) -> None:
     if not exchange.can(Trigger.ADMIT):  # its client left during the look-up
         return
     try:
-        exchange.call = call = prepare(proxy, http, exchange.route, exchange.tenant, exchange.arrived)
+        exchange.call = call = prepare(exchange)
     except Rejected as rejected:
         unknown_model = rejected.refusal.reason == "model_not_found"
         if unknown_model and exchange.can(Trigger.LOOK_UP):  # an adapter may have been loaded a moment ago
@@ -53,8 +53,9 @@ def admit(exchange: Exchange) -> None:
     proxy.dispatch(proxy.dispatcher.arrive(request, now, call.pinned))
 
 
-def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, now: float) -> Call:
+def prepare(exchange: Exchange) -> Call:
     """Raises Rejected."""
+    proxy, http, route, tenant = exchange.proxy, exchange.http, exchange.route, exchange.tenant
     if http.refusal:
         raise Rejected.of(http.refusal)
     if b"content-encoding" in http.header and http.header[b"content-encoding"].lower() != b"identity":
@@ -72,13 +73,13 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
         fields = read_form(http.header.get(b"content-type", b""), bytes(http.body))
         if controls := fields.keys() & ENGINE_CONTROLS:
             raise Rejected(400, "engine_control", f"Clients may not set `{min(controls)}`.")
-        model = _find_model(proxy, tenant, fields.get("model"))
+        model = _find_model(exchange, fields.get("model"))
         tokens, stream = http.size // AUDIO_BYTES_PER_TOKEN + 1, is_true(fields.get("stream"))
     else:
         body = Body(http.body, proxy.limits)
         if route is INVOCATIONS:
             route = invoked(body.fields, http.header)
-        model = _find_model(proxy, tenant, body.get("model"))
+        model = _find_model(exchange, body.get("model"))
         if not ENGINE_CONTROLS.isdisjoint(body.fields):
             for name in ENGINE_CONTROLS:
                 body.remove(name)
@@ -107,7 +108,7 @@ def prepare(proxy: ProxyParts, http: HttpRequest, route: Route, tenant: Tenant, 
     blocks = proxy.hasher.chain(f"{model}\0{salt}".encode(), hashed) if data else ()
     turn = _turn(proxy, http, tenant, body, blocks, hashed, previous) if body and route.generates else Turn()
     request = Request(
-        arrived=now,
+        arrived=exchange.arrived,
         model=model,
         prompt_tokens=tokens,
         parts=parts,
@@ -150,13 +151,15 @@ def _turn(
     return sessions.resume(proxy.stored.session(previous) or named_session(tenant.name, own), step)
 
 
-def _find_model(proxy: ProxyParts, tenant: Tenant, name: Any) -> str:
+def _find_model(exchange: Exchange, name: Any) -> str:
+    proxy, tenant = exchange.proxy, exchange.tenant
     if name is None or name == "":  # vLLM then takes its only model
         models = {model for replica in proxy.dispatcher.replicas.values() for model in replica.models}
         if len(models) == 1:
             return models.pop()
     if not name or not isinstance(name, str):
         raise Rejected(400, "bad_model", "The request needs a `model`, as a string; /v1/models lists them.")
+    exchange.requested = name[: naming.LONGEST_LABEL]
     # A model that the tenant may not use is refused later, and alike whether it exists or not.
     if tenant.allows(name) and not proxy.fleet.knows(name):
         raise Rejected(404, "model_not_found", f"The model `{name[:200]}` does not exist.")

@@ -74,10 +74,13 @@ def _record(exchange: Exchange, outcome: Outcome, reason: str | None, usage: Usa
         client_attempts=exchange.http.retries + 1,
         request_id=exchange.id.decode(),
         route=exchange.route.path,
+        requested_model=exchange.requested,
         tenant=tenant.name,
         user_agent=naming.user_agent(exchange.http.header),
         service_class=tenant.service_class,
     )
+    if exchange.request:
+        record.pool = exchange.request.placement.pool
     if call:
         _add_call(record, call, usage)
         if not exchange.request and not exchange.proxy.fleet.knows(call.request.model):

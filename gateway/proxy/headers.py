@@ -17,7 +17,7 @@ _NOT_TO_REPLICA = _HOP_BY_HOP | frozenset(
     b"host expect accept-encoding authorization x-api-key api-key cookie x-original-url x-rewrite-url".split()
 )
 _NOT_TO_REPLICA_TRACED = _NOT_TO_REPLICA | {b"traceparent", b"tracestate"}
-_NOT_TO_CLIENT = _HOP_BY_HOP | {b"x-weir-replica", b"x-weir-queue-ms"}
+_NOT_TO_CLIENT = _HOP_BY_HOP | {b"x-weir-replica", b"x-weir-queue-ms", b"x-weir-pool"}
 _ENGINE_CONTROLS = (b"priority", b"-rank", b"_rank")
 _CORS = b"access-control-"  # vLLM allows every origin unless told otherwise
 MOST_RETRIES = 99
@@ -50,6 +50,6 @@ def retries(offered: bytes) -> int:
 def own(request_id: bytes, placement: Placement | None = None) -> bytes:
     if placement is None:
         return b"x-request-id: %b\r\n" % request_id
-    replica = b"x-weir-replica: %b\r\n" % placement.replica.encode() if placement.replica else b""
+    place = f"x-weir-replica: {placement.replica}\r\nx-weir-pool: {placement.pool}\r\n" if placement.replica else ""
     queued = b"%.1f" % (placement.queued * 1000) if placement.queued else b"0.0"
-    return b"x-request-id: %b\r\nx-weir-queue-ms: %b\r\n%b" % (request_id, queued, replica)
+    return b"x-request-id: %b\r\nx-weir-queue-ms: %b\r\n%b" % (request_id, queued, place.encode())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.config import schema
+from gateway.config import pools, schema
 from gateway.config.reader import ConfigSource
 from gateway.serve import command
 
@@ -21,7 +21,7 @@ def test_the_example_is_valid(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "section", [schema.Config, schema.BackendConfig, schema.ClassConfig, schema.TenantConfig, schema.LimitsConfig]
+    "section", [schema.Config, pools.BackendConfig, schema.ClassConfig, schema.TenantConfig, schema.LimitsConfig]
 )
 def test_every_key_is_described(section):
     keys = [field.alias or name for name, field in section.model_fields.items()]

@@ -41,7 +41,9 @@ def call_for(body, path=CHAT, dispatcher=None):
         stored=StoredResponses(),
     )
     request = HttpRequest(proxy, body=bytearray(body if isinstance(body, bytes) else json.dumps(body).encode()))
-    return prepare(proxy, request, find_route(path.encode()), Tenant(), 0.0)
+    return prepare(
+        SimpleNamespace(proxy=proxy, http=request, route=find_route(path.encode()), tenant=Tenant(), arrived=0.0)
+    )
 
 
 def read_requests(pieces):
