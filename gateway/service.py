@@ -13,6 +13,7 @@ import msgspec
 
 from gateway import __version__
 from gateway.access.access import Access
+from gateway.access.keeper import BudgetKeeper
 from gateway.admin import dashboard, experiments, operations
 from gateway.admin.app import admin_app
 from gateway.admin.guard import Guard, is_loopback
@@ -55,6 +56,7 @@ class Gateway:
         self.access = Access()
         self.guard = Guard(host=config.host)
         self.link = _redis_link(config)
+        self.keeper = BudgetKeeper(self.access.budgets, config.state_file, self.link, self.background)
         store = Store(self.link) if self.link else None
         self.experiments = Experiments(self.dispatcher, self.settings, self.background, store)
         self.telemetry = Telemetry(self.dispatcher, self.experiments, self.background)
@@ -66,7 +68,7 @@ class Gateway:
         app = admin_app(
             self.proxy,
             self.fleet,
-            exposition.router(self.telemetry),
+            exposition.router(self.telemetry, self.live),
             operations.router(self.status, self.live, self.fleet, self.roster, self.guard),
             experiments.router(self.experiments, self.guard),
             dashboard.router(self.telemetry, self.experiments, self.fleet, self.guard),
@@ -76,11 +78,14 @@ class Gateway:
 
     def _apply(self, config: Config) -> None:
         sources = config.sources()
+        callers = config.callers()
+        if any(tenant.has_budget for tenant in callers):
+            self.keeper.open()
         self.telemetry.set_request_log(config.request_log)  # the last step that can fail
         logging.getLogger("gateway").setLevel(config.log_level.upper())
         self.settings.configure(config.settings())
         self.experiments.configure(config.experiment.plan() if config.experiment else None)
-        self.access.configure(config.callers())
+        self.access.configure(callers, config.prefix_hash_key)
         self.guard.key = config.admin_key
         self.proxy.limits = config.proxy_limits()
         self.fleet.stalls.timeout = config.stall_timeout
@@ -110,7 +115,7 @@ class Gateway:
             self.background.start("redis", self.link.run)
             self.background.start("sharing", Sharing(self.link, self.dispatcher, self.access, self.proxy.stored).run)
         try:
-            async with self.experiments.running(), self.telemetry.running():
+            async with self.experiments.running(), self.telemetry.running(), self.keeper.running():
                 await self._first_look()
                 await self.server.serve()
         finally:

@@ -14,6 +14,7 @@ COMMANDS = {
     "up": ("gateway.up.cli", "Start vLLM on this machine's GPUs and serve in front of it."),
     "doctor": ("gateway.doctor.cli", "Check live replicas before they take traffic."),
     "experiment": ("gateway.experiment.command", "A/B-test policies on a running gateway."),
+    "keys": ("gateway.access.command", "Make a key for a client."),
     "bench": ("loadtest.commands.bench", "Send a workload to a target and measure goodput."),
     "compare": ("loadtest.commands.compare", "Run one workload under several policies or deployments."),
     "capacity": ("loadtest.commands.capacity", "Find the highest load that meets the SLO."),

@@ -55,6 +55,8 @@ tests:
       - {series: 'weir_refusals_total{fleet="full",reason="no_slack"}', values: 0+60x15}
       - {series: 'weir_offered_requests_total{fleet="limited"}', values: 0+600x15}
       - {series: 'weir_refusals_total{fleet="limited",reason="token_rate_limit"}', values: 0+300x15}
+      - {series: 'weir_refusals_total{fleet="limited",reason="token_budget"}', values: 0+100x15}
+      - {series: 'weir_refusals_total{fleet="limited",reason="tenant_inflight"}', values: 0+100x15}
     promql_expr_test:
       - {expr: *firing, eval_time: 15m, exp_samples: [{labels: '{alertname="WeirShedding",fleet="full"}', value: 1}]}
 
@@ -108,6 +110,15 @@ tests:
         exp_samples:
           - {labels: '{alertname="WeirGatewayDown",fleet="f",instance="a"}', value: 1}
           - {labels: '{alertname="WeirGatewayBusy",fleet="f",instance="b"}', value: 1}
+
+  - name: a refused configuration alerts until it is mended
+    interval: 1m
+    input_series:
+      - {series: 'weir_config_last_reload_successful{instance="a"}', values: 1 0 0 0 1 1}
+      - {series: 'weir_config_last_reload_successful{instance="b"}', values: 1x5}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 3m, exp_samples: [{labels: '{alertname="WeirConfigNotApplied",instance="a"}', value: 1}]}
+      - {expr: *firing, eval_time: 5m, exp_samples: []}
 
   - name: signals and percentiles sum over gateways and replicas
     interval: 1m

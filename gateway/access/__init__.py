@@ -1,1 +1,1 @@
-"""Who may send what, and how much: keys, tenants and rate limits."""
+"""Who may send what, and how much: keys, tenants, rate limits and budgets."""

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from hashlib import blake2b
+from dataclasses import replace
 
 import msgspec
 
 from gateway.access.bucket import Bucket
+from gateway.access.budgets import Budgets
+from gateway.access.inflight import Inflight
+from gateway.access.keys import configured_digest, digest, key_id
 from gateway.access.tenant import Tenant
 from gateway.core.request import Refusal
 
@@ -28,40 +31,48 @@ def presented_key(authorization: bytes | None, x_api_key: bytes | None) -> bytes
     return bearer or (x_api_key or b"").strip() or None
 
 
-def fingerprint(key: bytes) -> bytes:
-    """Keys are compared by digest, so the time a comparison takes says nothing about them."""
-    return blake2b(key, digest_size=32).digest()
-
-
 class Access:
     def __init__(self, tenants: Iterable[Tenant] = ()) -> None:
         self._requests = _Limit()
         self._tokens = _Limit()
+        self.inflight = Inflight()
+        self.budgets = Budgets()
         self.configure(tenants)
 
-    def configure(self, tenants: Iterable[Tenant]) -> None:
-        """What tenants have spent carries over."""
+    def configure(self, tenants: Iterable[Tenant], secret: str | None = None) -> None:
+        """What tenants have spent carries over. `secret` goes into the keys' ids."""
         tenants = list(tenants)
-        self._by_key = {fingerprint(key.encode()): tenant for tenant in tenants for key in tenant.keys}
+        self._by_key = {
+            configured_digest(key): replace(tenant, key_id=key_id(key, secret))
+            for tenant in tenants
+            for key in tenant.keys
+        }
         self._requests.configure({tenant.name: tenant.requests_per_minute for tenant in tenants})
         self._tokens.configure({tenant.name: tenant.tokens_per_minute for tenant in tenants})
 
     def identify(self, key: bytes | None) -> Tenant | Refusal:
         if not self._by_key:
             return ANYONE
-        return self._by_key.get(fingerprint(key), WRONG_KEY) if key else NO_KEY
+        return self._by_key.get(digest(key), WRONG_KEY) if key else NO_KEY
 
     def admit(self, tenant: Tenant, model: str, prompt_tokens: int, now: float) -> Refusal | None:
-        """Charge one request and its prompt, or refuse it and charge nothing."""
+        """Charge one request and its prompt, or refuse it and charge nothing.
+
+        Only a call that gives an engine no work has no prompt tokens, and no limit applies to it.
+        """
         if not tenant.allows(model):
             allowed = ", ".join(sorted(tenant.models or ()))
             return Refusal("model_not_allowed", f"this key may only use these models: {allowed}", status=403)
-        if tenant.name is None:
+        if tenant.name is None or not prompt_tokens:
             return None
+        if tenant.has_budget and (spent := self.budgets.refusal(tenant)):
+            return spent
         if tenant.tokens_per_minute and prompt_tokens > tenant.tokens_per_minute:
             limit = f"the limit of {tenant.tokens_per_minute:.0f} tokens a minute"
             message = f"the prompt alone, about {prompt_tokens} tokens, is over {limit}, so do not retry it"
             return Refusal("token_rate_limit", message, status=429, should_retry=False)
+        if tenant.max_inflight and self.inflight.count(tenant.name, now) >= tenant.max_inflight:
+            return Refusal("tenant_inflight", f"at the limit of {tenant.max_inflight} requests in flight", status=429)
         request_wait = self._requests.wait(tenant.name, 1, now)
         token_wait = self._tokens.wait(tenant.name, prompt_tokens, now)
         if token_wait > request_wait:
@@ -70,12 +81,24 @@ class Access:
             return _too_fast("request", tenant.requests_per_minute, request_wait)
         self._requests.take(tenant.name, 1, now)
         self._tokens.take(tenant.name, prompt_tokens, now)
+        if tenant.max_inflight:
+            self.inflight.begin(tenant.name)
         return None
 
     def settle(self, tenant: Tenant, charged_tokens: int, used_tokens: int, now: float) -> None:
-        """Replace the estimate that `admit` charged with what the request used."""
-        if tenant.name is not None:
-            self._tokens.take(tenant.name, used_tokens - charged_tokens, now)
+        """Replace the estimate that `admit` charged with what the request used. One that used nothing is free.
+
+        `tenant` is the one that was admitted, whatever a reload has made of it since.
+        """
+        if tenant.name is None or not charged_tokens:
+            return
+        if tenant.max_inflight:
+            self.inflight.end(tenant.name)
+        self._tokens.take(tenant.name, used_tokens - charged_tokens, now)
+        if not used_tokens:
+            self._requests.take(tenant.name, -1, now)
+        elif tenant.has_budget:
+            self.budgets.spend(tenant, used_tokens)
 
     def report(self) -> Spending | None:
         requests, tokens = self._requests.report(), self._tokens.report()

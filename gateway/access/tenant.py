@@ -12,8 +12,16 @@ class Tenant:
     service_class: str | None = None
     requests_per_minute: float | None = None
     tokens_per_minute: float | None = None
+    max_inflight: int | None = None
+    tokens_per_day: int | None = None
+    tokens_per_month: int | None = None
     cache_salt: str | None = field(default=None, repr=False)
     external: bool = True  # its requests may leave the fleet
+    key_id: str | None = field(default=None, compare=False)  # of the key that it was identified by
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.tokens_per_day or self.tokens_per_month)
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models

@@ -6,6 +6,7 @@ from ipaddress import ip_address
 from fastapi import HTTPException, Request
 
 from gateway.access.access import presented_key
+from gateway.access.keys import configured_digest, digest
 
 SET_A_KEY = "start the gateway with --admin-key, or set admin_key in its configuration"
 
@@ -32,7 +33,7 @@ class Guard:
     def _check_key(request: Request, key: str) -> None:
         headers = dict(request.headers.raw)
         presented = presented_key(headers.get(b"authorization"), headers.get(b"x-api-key"))
-        if not compare_digest(presented or b"", key.encode()):
+        if not presented or not compare_digest(digest(presented), configured_digest(key)):
             message = "the admin key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 

@@ -13,7 +13,7 @@ from gateway.core.errors import InputError
 log = logging.getLogger(__name__)
 
 POLL_INTERVAL = 0.5
-FIXED_AT_START = ("host", "port", "tls_cert", "tls_key", "redis", "redis_prefix", "prefix_hash_key")
+FIXED_AT_START = ("host", "port", "tls_cert", "tls_key", "redis", "redis_prefix", "prefix_hash_key", "state_file")
 
 
 class LiveConfig:

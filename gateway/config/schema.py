@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
 
+from gateway.access.keys import configured_digest
 from gateway.access.tenant import Tenant
 from gateway.config.experiment import ExperimentSpec
 from gateway.config.pools import (
@@ -43,6 +44,7 @@ from gateway.fleet.backend import Source, parse_backend
 from gateway.proxy.limits import Limits
 
 CONFIG_VERSION = 1
+STATE_FILE = Path("weir-state.json")
 _SETTINGS, _LIMITS = Settings(), Limits()
 
 
@@ -103,6 +105,7 @@ class Config(ConfigSection):
     api_keys: Keys = ()
     tenants: dict[Name, TenantConfig] = Field(default_factory=dict)
     admin_key: OptionalKey = None
+    state_file: Annotated[Path, BeforeValidator(lambda path: path or STATE_FILE)] = STATE_FILE
 
     redis: Annotated[RedisUrl | None, BlankIsUnset] = Field(None, repr=False)
     redis_prefix: Name = "weir"
@@ -142,11 +145,15 @@ class Config(ConfigSection):
         places = {"api_keys": self.api_keys}
         places |= {f"tenants.{name}.api_keys": tenant.api_keys for name, tenant in self.tenants.items()}
         places["admin_key"] = (self.admin_key,) if self.admin_key else ()
-        owners: dict[str, str] = {}
+        owners: dict[bytes, str] = {}
         for place, keys in places.items():
             for key in keys:
-                if owners.setdefault(key, place) != place:
-                    raise InputError(f"{place}: the same key is in {owners[key]}; give each its own")
+                try:
+                    digest = configured_digest(key)
+                except InputError as error:
+                    raise InputError(f"{place}: {error}") from None
+                if owners.setdefault(digest, place) != place:
+                    raise InputError(f"{place}: the same key is in {owners[digest]}; give each its own")
         return self
 
     @model_validator(mode="after")

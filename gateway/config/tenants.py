@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gateway.access.tenant import Tenant, hex_salt
-from gateway.config.values import ConfigSection, Key, Keys, Name, OneOrMore
+from gateway.config.values import ConfigSection, Count, Key, Keys, Name, OneOrMore
 
 
 class TenantConfig(ConfigSection):
@@ -15,6 +15,9 @@ class TenantConfig(ConfigSection):
     share: float = Field(1.0, ge=0.001, le=1e6)
     requests_per_minute: float | None = Field(None, ge=1)
     tokens_per_minute: float | None = Field(None, ge=1)
+    max_inflight: Count | None = None
+    tokens_per_day: Count | None = None
+    tokens_per_month: Count | None = None
     cache_salt: Key | None = Field(None, repr=False)
     external: bool = True
 
@@ -26,6 +29,9 @@ class TenantConfig(ConfigSection):
             service_class=self.service_class,
             requests_per_minute=self.requests_per_minute,
             tokens_per_minute=self.tokens_per_minute,
+            max_inflight=self.max_inflight,
+            tokens_per_day=self.tokens_per_day,
+            tokens_per_month=self.tokens_per_month,
             cache_salt=self.cache_salt and hex_salt(self.cache_salt),
             external=self.external,
         )

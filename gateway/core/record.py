@@ -44,12 +44,19 @@ class Record(msgspec.Struct, kw_only=True, gc=False, rename={"service_class": "c
     model: str | None = None
     requested_model: str | None = None  # as the client gave it
     tenant: str | None = None
+    key_id: str | None = None
     session: str | None = None
     service_class: str | None = None
     user: str | None = None  # as the client gave it
     user_agent: str | None = None
     simulated: bool = False
     slo: str | None = None  # the one that applied
+
+    @property
+    def charged(self) -> bool:
+        """An engine worked on it, and its caller got some of that or left. Limits and bills count only these."""
+        had_output = self.output_tokens or (self.status == 200 and not self.stream)
+        return self.attempts != 0 and (self.outcome in ("ok", "cancelled") or bool(had_output))
 
     @property
     def tokens_per_choice(self) -> float:

@@ -32,6 +32,7 @@ class RedisLink:
             url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
         )
         self.up = False
+        self.connections = 0  # times that it has come up
         self._prefix = prefix
         # Channels ignore the database number, which people use to keep fleets apart.
         self._channel = self.key(f"gateways:{self.client.connection_pool.connection_kwargs.get('db') or 0}")
@@ -84,6 +85,7 @@ class RedisLink:
         while message := await subscription.get_message(timeout=DEAF_AFTER):
             if message["type"] == "subscribe":
                 self.up, self._complained = True, False
+                self.connections += 1
                 log.info("sharing state through Redis")
             elif message["type"] == "message":
                 self._deliver(message["data"])

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 import msgspec
 
 from gateway.access.access import ANYONE
+from gateway.access.budgets import BUDGET_SPENT
 from gateway.core.request import Refusal
 from gateway.proxy.reader import HttpRequest
 from gateway.proxy.routes import MODELS, OPENAI, Route
@@ -34,7 +35,7 @@ def retry_after(wait: float) -> bytes:
 
 def error(route: Route | None, refusal: Refusal, headers: bytes, *, jitter: bool = True) -> Response:
     if not refusal.should_retry:
-        headers += NO_RETRY
+        headers += NO_RETRY + (retry_after(refusal.retry_after) if refusal.reason == BUDGET_SPENT else b"")
     elif refusal.status in (429, 503):
         headers += retry_after(jittered(refusal.retry_after) if jitter else refusal.retry_after)
     elif refusal.status == 401:

@@ -50,9 +50,7 @@ def end(exchange: Exchange, outcome: Outcome, reason: str | None = None, usage: 
     if request:
         del proxy.exchanges[request]
     if request and exchange.tenant.name is not None:
-        had_output = exchange.meter.outputs if exchange.meter else exchange.status == 200
-        ran = request.placement.attempts and not request.weightless and (outcome in ("ok", "cancelled") or had_output)
-        used = (record.input_tokens or 0) + (record.output_tokens or 0) if ran else 0
+        used = (record.input_tokens or 0) + (record.output_tokens or 0) if record.charged else 0
         proxy.access.settle(exchange.tenant, request.prompt_tokens, used, now)
     if not exchange.route.weightless:
         proxy.telemetry.finish(record, request, exchange.trace)
@@ -76,6 +74,7 @@ def _record(exchange: Exchange, outcome: Outcome, reason: str | None, usage: Usa
         route=exchange.route.path,
         requested_model=exchange.requested,
         tenant=tenant.name,
+        key_id=tenant.key_id,
         user_agent=naming.user_agent(exchange.http.header),
         service_class=tenant.service_class,
     )

@@ -15,6 +15,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from gateway import __version__
+from gateway.config.reload import LiveConfig
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Outcome
 from gateway.experiment.runner import Experiments
@@ -46,25 +47,27 @@ _PROCESS = CollectorRegistry()
 ProcessCollector(registry=_PROCESS)
 
 
-def router(telemetry: Telemetry) -> APIRouter:
+def router(telemetry: Telemetry, live: LiveConfig) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(render(telemetry), media_type=CONTENT_TYPE)
+        return Response(render(telemetry, reloaded=live.error is None), media_type=CONTENT_TYPE)
 
     return routes
 
 
-def render(telemetry: Telemetry) -> bytes:
+def render(telemetry: Telemetry, reloaded: bool = True) -> bytes:
     dropped = telemetry.log.dropped if telemetry.log else 0
     failures = [(name, failure.count) for name, failure in telemetry.background.failures.items()]
+    stale = "0 while the last reload was refused, so that the old configuration is still in force."
     families = chain(
         _requests(telemetry.metrics),
         _by_replica(telemetry.metrics),
         _load(telemetry.dispatcher),
         _settings(telemetry.dispatcher),
         _experiment(telemetry.experiments),
+        [_family("config_last_reload_successful", stale, "", [((), int(reloaded))])],
         [_family("background_errors_total", "Failures of a background task.", "task", failures)],
         [_family("request_log_dropped_total", "Rows that the request log could not take.", "", [((), dropped)])],
     )
@@ -83,7 +86,10 @@ def _requests(metrics: Metrics) -> Iterator[str]:
     yield _family(
         "retries_total", "Attempts that failed and were made again.", "replica reason", metrics.retries.items()
     )
-    yield _family("tenant_tokens_total", "Tokens of a tenant's requests.", "tenant kind", metrics.tenant_tokens.items())
+    tokens, cached = metrics.tenant_tokens.items(), metrics.tenant_cached.items()
+    yield _family("tenant_tokens_total", "Tokens of a tenant's requests.", "tenant model kind", tokens)
+    # As a third kind, they would count twice in a sum over kinds.
+    yield _family("tenant_cached_tokens_total", "The input tokens reported as cached.", "tenant model", cached)
 
 
 def _by_replica(metrics: Metrics) -> Iterator[str]:

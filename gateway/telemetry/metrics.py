@@ -87,7 +87,8 @@ class Metrics:
         self.outcomes: Counter[tuple[str, str]] = Counter()  # outcome, reason
         self.verdicts: Counter[tuple[str, str, str, str]] = Counter()  # model, class, tenant, verdict
         self.retries: Counter[tuple[str, str]] = Counter()  # replica, reason
-        self.tenant_tokens: Counter[tuple[str, str]] = Counter()  # tenant, kind
+        self.tenant_tokens: Counter[tuple[str, str, str]] = Counter()  # tenant, model, kind
+        self.tenant_cached: Counter[tuple[str, str]] = Counter()  # tenant, model
 
     def reasons(self, outcome: str) -> dict[str, int]:
         return {reason or "other": count for (ended, reason), count in self.outcomes.items() if ended == outcome}

@@ -100,8 +100,9 @@ class Telemetry:
         if not request or not request.placement.replica:
             return
         if tenant and not request.weightless and record.outcome != "invalid":
-            metrics.tenant_tokens[tenant, "input"] += record.input_tokens or 0
-            metrics.tenant_tokens[tenant, "output"] += record.output_tokens or 0
+            metrics.tenant_tokens[tenant, model, "input"] += record.input_tokens or 0
+            metrics.tenant_tokens[tenant, model, "output"] += record.output_tokens or 0
+            metrics.tenant_cached[tenant, model] += record.cached_tokens or 0
         if request.placement.replica in self.dispatcher.replicas:  # a straggler must not bring a departed replica back
             labels = model, request.placement.replica, request.placement.policy or ""
             series = metrics.series.get(labels) or metrics.series.setdefault(labels, Histograms())

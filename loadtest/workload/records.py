@@ -1,6 +1,6 @@
 """Record files: a gateway's request log, or the `requests.jsonl` of a run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar, overload
 
@@ -19,7 +19,16 @@ def read_records(path: Path | str) -> Iterator[Record]: ...
 def read_records(path: Path | str, kind: type[Kind]) -> Iterator[Kind]: ...
 def read_records(path: Path | str, kind: type[Record] = Record) -> Iterator[Record]:
     """The records of a file, plain or gzipped, or of a run folder. A subclass as `kind` reads further fields."""
-    file = locate(Path(path))
+    return _read(Path(path), kind, None)
+
+
+def read_log(path: Path, on_torn: Callable[[str], None]) -> Iterator[Record]:
+    """As `read_records`, but a row that a crash or a copy cut short is skipped, and `on_torn` is told its place."""
+    return _read(path, Record, on_torn)
+
+
+def _read(path: Path, kind: type[Kind], on_torn: Callable[[str], None] | None) -> Iterator[Kind]:
+    file = locate(path)
     with open_text(file) as lines:
         for number, line in enumerate(lines, 1):
             if not line.strip():
@@ -27,7 +36,19 @@ def read_records(path: Path | str, kind: type[Record] = Record) -> Iterator[Reco
             try:
                 yield _decode(line, kind)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
-                raise InputError(f"{file}, line {number}: {error}") from None
+                if not (on_torn and _is_torn(line)):
+                    raise InputError(f"{file}, line {number}: {error}") from None
+                on_torn(f"{file}, line {number}")
+
+
+def _is_torn(line: str) -> bool:
+    """It need not be the last, since a gateway that starts again appends to its log."""
+    try:
+        msgspec.json.decode(line.strip(), type=dict)
+    except (msgspec.DecodeError, RecursionError) as error:
+        # A number that was cut after its point or sign is called invalid.
+        return line.startswith("{") and ("truncated" in str(error) or line.rstrip()[-1] in ".-+e")
+    return False
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:

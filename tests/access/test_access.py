@@ -32,7 +32,7 @@ def test_without_keys_everyone_is_let_in():
 
 def test_with_keys_only_their_holders_are():
     access = Access([acme := tenant()])
-    assert access.identify(b"acme-key") is acme
+    assert access.identify(b"acme-key") == acme
     assert [access.identify(key).status for key in (None, b"", b"acme-ke", b"\xff")] == [401] * 4
 
 

@@ -22,10 +22,10 @@ groups:
         expr: |
           sum by (namespace, fleet) (rate(weir_good_requests_total[6h]))
           / (sum by (namespace, fleet) (rate(weir_offered_requests_total[6h])) > 0)
-      # A tenant over its own rate limit says nothing about the fleet.
+      # A tenant over its own limits says nothing about the fleet.
       - record: weir:shed:rate5m
         expr: |
-          sum by (namespace, fleet) (rate(weir_refusals_total{reason!~".*rate_limit"}[5m]))
+          sum by (namespace, fleet) (rate(weir_refusals_total{reason!~".*rate_limit|token_budget|tenant_inflight"}[5m]))
           / (weir:offered:rate5m > 0)
       - record: weir:ttft_seconds:p95
         expr: histogram_quantile(0.95, sum by (namespace, fleet, model, le) (rate(weir_ttft_seconds_bucket[5m])))
@@ -122,3 +122,10 @@ groups:
         annotations:
           summary: "The gateway {{ $labels.instance }} uses {{ $value | humanizePercentage }} of its one core."
           action: Run more gateways.
+      - alert: WeirConfigNotApplied
+        expr: weir_config_last_reload_successful == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} refused its new configuration. The old one is in force, with any key that was revoked."
+          action: Fix the error under config.error in /admin/status, which is also in its log.
