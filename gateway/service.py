@@ -18,6 +18,7 @@ from gateway.admin import dashboard, experiments, operations
 from gateway.admin.app import admin_app
 from gateway.admin.guard import Guard, is_loopback
 from gateway.background import Background
+from gateway.config.dead_ends import warn_of_dead_ends
 from gateway.config.reader import ConfigSource
 from gateway.config.reload import LiveConfig
 from gateway.config.schema import Config
@@ -117,6 +118,7 @@ class Gateway:
         try:
             async with self.experiments.running(), self.telemetry.running(), self.keeper.running():
                 await self._first_look()
+                self.background.start("names", lambda: warn_of_dead_ends(lambda: self.live.config, self.fleet.served))
                 await self.server.serve()
         finally:
             await self.background.stop()

@@ -75,6 +75,7 @@ class PoolConfig(ConfigSection):
 class ModelConfig(ConfigSection):
     slo: SloLimits | None = None
     aliases: Annotated[tuple[Name, ...], OneOrMore] = ()
+    adapters: Annotated[tuple[Name, ...], OneOrMore] = ()
     pools: Annotated[dict[Name, Amount], EqualIfListed, OneOrMore] = Field(default_factory=dict)
     overflow: Annotated[tuple[Name, ...], OneOrMore] = ()
     price: PriceConfig | None = None
@@ -86,7 +87,7 @@ class ModelConfig(ConfigSection):
         return self
 
     def spec(self) -> ModelSpec:
-        return ModelSpec(self.aliases, self.pools, self.overflow)
+        return ModelSpec(self.aliases, self.pools, self.overflow, self.adapters)
 
 
 def check_names(pools: Mapping[str, PoolConfig], models: Mapping[str, ModelConfig]) -> None:

@@ -38,7 +38,7 @@ from gateway.config.values import (
     Wait,
 )
 from gateway.core.errors import InputError, suggestion
-from gateway.core.names import DEFAULT_POOL
+from gateway.core.names import DEFAULT_POOL, ModelSpec
 from gateway.core.settings import ServiceClass, Settings, Shedding
 from gateway.fleet.backend import Source, parse_backend
 from gateway.proxy.limits import Limits
@@ -183,7 +183,7 @@ class Config(ConfigSection):
             policy=self.policy,
             slo=self.slo,
             model_slos={name: model.slo for name, model in self.models.items() if model.slo is not None},
-            models={name: m.spec() for name, m in self.models.items() if m.aliases or m.pools or m.overflow},
+            models={name: m.spec() for name, m in self.models.items() if m.spec() != ModelSpec()},
             pools={name: pool.spec() for name, pool in self.all_pools().items()} if self.pools else {},
             classes={name: ServiceClass(**dict(entry)) for name, entry in self.classes.items()},
             shares={name: tenant.share for name, tenant in self.tenants.items() if tenant.share != 1},

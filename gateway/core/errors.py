@@ -8,5 +8,6 @@ class InputError(ValueError):
 
 
 def suggestion(word: str, known: list[str]) -> str:
-    close = get_close_matches(word.lower(), known, n=1, cutoff=0.7)
-    return f"did you mean {close[0]}?" if close else f"use one of: {', '.join(known)}"
+    spellings = {name.lower(): name for name in known}
+    close = get_close_matches(word.lower(), spellings, n=1, cutoff=0.7)
+    return f"did you mean {spellings[close[0]]}?" if close else f"use one of: {', '.join(known)}"

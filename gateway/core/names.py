@@ -1,5 +1,6 @@
 """From the name that a caller asks for to a model, and from a model and a session to a pool."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import log
@@ -8,6 +9,7 @@ from typing import Literal
 from xxhash import xxh3_64_intdigest
 
 DEFAULT_POOL = "default"  # of the top-level backends
+_ADAPTER = re.compile(r"\w[\w.-]{0,127}(/\w[\w.-]{0,127})?", re.ASCII)  # vLLM joins it to a folder's path unchecked
 
 Api = Literal["chat", "completions", "responses", "messages", "embeddings", "rerank", "score", "audio"]
 
@@ -25,6 +27,7 @@ class ModelSpec:
     aliases: tuple[str, ...] = ()
     pools: Mapping[str, float] = field(default_factory=dict)  # weights; without any, the first pool that serves it
     overflow: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()  # patterns for those that its replicas load on first use
 
 
 class Aliases:
@@ -34,6 +37,15 @@ class Aliases:
         pairs.sort(key=lambda pair: -len(pair[0].replace("*", "")))  # the most specific first
         self._patterns = [(alias.split("*"), name) for alias, name in pairs if "*" in alias]
         self._models = models
+        adapters = [(pattern, name) for name, model in models.items() for pattern in model.adapters]
+        adapters.sort(key=lambda pair: -len(pair[0].replace("*", "")))
+        self._adapters = [(pattern.split("*"), name) for pattern, name in adapters]
+
+    def base_of(self, name: str) -> str | None:
+        """The model whose replicas may be asked to load this adapter."""
+        if not self._adapters or not _ADAPTER.fullmatch(name):
+            return None
+        return next((model for pieces, model in self._adapters if _matches(pieces, name)), None)
 
     def resolve(self, name: str, served: Callable[[str], bool]) -> str:
         """An exact alias beats a served name, which beats a pattern."""
@@ -46,6 +58,8 @@ class Aliases:
 
 def _matches(pieces: list[str], name: str) -> bool:
     """In one pass, where a regular expression could backtrack."""
+    if len(pieces) == 1:
+        return name == pieces[0]
     first, *middle, last = pieces
     at = len(first)
     for piece in middle:

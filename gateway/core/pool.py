@@ -77,8 +77,14 @@ def competing(replicas: Iterable[Replica]) -> list[list[Replica]]:
 
 
 def _sharing_names(replicas: list[Replica]) -> list[list[Replica]]:
+    groups = overlapping(replica.models for replica in replicas)
+    return [[replica for replica in replicas if replica.models & group] for group in groups]
+
+
+def overlapping(listings: Iterable[frozenset[str]]) -> list[frozenset[str]]:
+    """The unions of those that share a name."""
     groups: list[frozenset[str]] = []
-    for names in dict.fromkeys(replica.models for replica in replicas if replica.models):
+    for names in dict.fromkeys(filter(None, listings)):
         joined = names.union(*(group for group in groups if group & names))
         groups = [*(group for group in groups if not group & names), joined]
-    return [[replica for replica in replicas if replica.models & group] for group in groups]
+    return groups

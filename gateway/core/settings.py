@@ -28,7 +28,7 @@ class Settings:
     policy: str = DEFAULT_POLICY
     slo: Slo = field(default_factory=Slo)
     model_slos: Mapping[str, Slo] = field(default_factory=dict)
-    models: Mapping[str, ModelSpec] = field(default_factory=dict)  # those with aliases, pools or overflow
+    models: Mapping[str, ModelSpec] = field(default_factory=dict)  # those with aliases, adapters, pools or overflow
     pools: Mapping[str, PoolSpec] = field(default_factory=dict)
     classes: Mapping[str, ServiceClass] = field(default_factory=dict)
     shares: Mapping[str | None, float] = field(default_factory=dict)  # tenants' weights in the queue; else 1

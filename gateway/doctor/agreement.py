@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from gateway.core.pool import overlapping
 from gateway.doctor.findings import Examined, Finding, Level
 
 # check, what is compared, how bad a difference is, what to change
@@ -10,8 +11,8 @@ COMPARISONS: list[tuple[str, Callable[[Examined], object], Level, str]] = [
     (
         "same model",
         lambda server: ", ".join(sorted(server.models)),
-        "fail",
-        "Start them with the same model and --served-model-name. If the mix is meant, check each model's on its own.",
+        "warn",
+        "Start them with the same --served-model-name, or a name that some lack will load only the others.",
     ),
     ("same context", lambda server: server.context, "fail", "Start them with the same --max-model-len."),
     (
@@ -23,7 +24,19 @@ COMPARISONS: list[tuple[str, Callable[[Examined], object], Level, str]] = [
 ]
 
 
-def compare(servers: list[Examined]) -> list[Finding]:
+def compare(pool: list[Examined]) -> list[Finding]:
+    """Servers that have no name in common never stand in for each other."""
+    groups = overlapping(frozenset(server.models) for server in pool)
+    findings = [
+        finding for names in groups for finding in _differences([each for each in pool if names & set(each.models)])
+    ]
+    if len(groups) > 1:
+        listed = "; ".join(", ".join(sorted(names)) for names in groups)
+        findings.append(Finding("ok", "models", f"{len(groups)} models, each compared on its own: {listed}"))
+    return findings
+
+
+def _differences(servers: list[Examined]) -> list[Finding]:
     findings = []
     for check, read, level, change in COMPARISONS:
         holders: dict[object, list[str]] = defaultdict(list)

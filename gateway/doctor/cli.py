@@ -3,22 +3,28 @@
 import asyncio
 import json
 import sys
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from gateway.config.dead_ends import dead_ends
 from gateway.config.schema import Config
 from gateway.core.errors import InputError
+from gateway.core.names import names_in
 from gateway.doctor.agreement import compare
-from gateway.doctor.examine import Wanted, examine
+from gateway.doctor.examine import Wanted, examine, examine_external
 from gateway.doctor.findings import Examined, Finding
-from gateway.fleet.backend import Backend
+from gateway.fleet.backend import Backend, parse_backend
 from gateway.fleet.roster import addresses_of
 from gateway.options import DURATION
 from gateway.serve import config_source
 
 AT_ONCE = 8  # more streams on one loop would bunch each other's events
 COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+Report = dict[str, list[Finding]]  # by heading
 
 
 @click.command()
@@ -38,6 +44,7 @@ COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 @click.option("--backend-ca-file", metavar="FILE", help="Certificates to trust for https replicas, as PEM.")
 @click.option("--model", help="A model that every replica must serve.")
 @click.option("--full-context", is_flag=True, help="Also send each replica one prompt as long as its context.")
+@click.option("--paid", is_flag=True, help="Also send external pools one short request, which may cost money.")
 @click.option("--timeout", type=DURATION, default="30s", show_default=True, help="For the short test request.")
 @click.option("--strict", is_flag=True, help="Exit with 1 on warnings too.")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
@@ -47,6 +54,7 @@ def command(
     config: Path | None,
     model: str | None,
     full_context: bool,
+    paid: bool,
     timeout: float,
     strict: bool,
     as_json: bool,
@@ -55,9 +63,9 @@ def command(
     """Check live replicas before they take traffic. Exits with 1 if a check fails."""
     source = config_source(config, backends=urls + backends, **access)
     settings = source.parse(source.read())
-    if not settings.backends:
+    if not any(pool.backends for pool in settings.all_pools().values()):
         raise InputError("name the replicas to check, with --backend URL or --config FILE")
-    report = asyncio.run(_check(settings, Wanted(model, timeout, full_context)))
+    report = asyncio.run(_check(settings, Wanted(model, timeout, full_context, paid), whole_fleet=not urls + backends))
     levels = [finding.level for findings in report.values() for finding in findings]
     passed = "fail" not in levels and not (strict and "warn" in levels)
     if as_json:
@@ -71,31 +79,60 @@ def command(
     sys.exit(0 if passed else 1)
 
 
-async def _check(config: Config, wanted: Wanted) -> dict[str, list[Finding]]:
-    report: dict[str, list[Finding]] = {}
+async def _check(config: Config, wanted: Wanted, *, whole_fleet: bool) -> Report:
+    report: Report = {}
+    served: dict[str, set[str]] = {}
+    for name, pool in config.all_pools().items():
+        if pool.external:
+            report |= await _check_external(config, name, wanted)
+            continue
+        backends, unresolved = _resolve(config.source(entry).backend for entry in pool.backends)
+        servers = await _examine_all(backends, replace(wanted, model=wanted.model and (pool.model or wanted.model)))
+        report |= unresolved | {server.url: server.findings for server in servers}
+        if agreement := compare(servers):
+            report[f"pool {name}" if config.pools else "fleet"] = agreement
+        if servers and not unresolved and all(server.listed for server in servers):
+            served[name] = {model for server in servers for model in server.listed}
+    if whole_fleet and (ends := list(dead_ends(config, served))):
+        report["configuration"] = [Finding("fail", "names", *end) for end in ends]
+    return report
+
+
+async def _check_external(config: Config, name: str, wanted: Wanted) -> Report:
+    pool, settings, report = config.pools[name], config.settings(), {}
+    models = sorted(set(names_in(name, settings.pools, settings.models).values()))
+    for entry in pool.backends:
+        backend = parse_backend(entry.url, entry.api_key, entry.ca_file)  # never the fleet's key
+        server = await examine_external(backend, models, wanted, chats="chat" in pool.apis)
+        report[f"{server.url} ({name})"] = server.findings
+    return report
+
+
+def _resolve(listed: Iterable[Backend]) -> tuple[list[Backend], Report]:
+    unresolved: Report = {}
     backends: dict[str, Backend] = {}
-    for named in (config.source(entry).backend for entry in config.backends):
+    for named in listed:
         try:
             resolved = [named.at(address) for address in addresses_of(named.host)] if named.from_dns else [named]
         except OSError as error:
             change = "Check the name. A headless Service has no address until a pod is ready."
-            report[named.name] = [Finding("fail", "reachable", f"the name does not resolve: {error}", change)]
+            unresolved[named.name] = [Finding("fail", "reachable", f"the name does not resolve: {error}", change)]
         else:
             backends |= {backend.url: backend for backend in resolved}
+    return list(backends.values()), unresolved
+
+
+async def _examine_all(backends: list[Backend], wanted: Wanted) -> list[Examined]:
     turns = asyncio.Semaphore(AT_ONCE)
 
     async def in_turn(backend: Backend) -> Examined:
         async with turns:
             return await examine(backend, wanted)
 
-    servers = await asyncio.gather(*map(in_turn, backends.values()))
-    report |= {server.url: server.findings for server in servers}
-    if fleet := compare(servers):
-        report["fleet"] = fleet
-    return report
+    return await asyncio.gather(*map(in_turn, backends))
 
 
-def _print(report: dict[str, list[Finding]]) -> None:
+def _print(report: Report) -> None:
     for name, findings in report.items():
         click.secho(name, bold=True)
         for finding in findings:

@@ -1,10 +1,11 @@
 """The checks of one server, in the order in which they depend on each other."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 
 import httpx
 
+from gateway.core.errors import suggestion
 from gateway.doctor.findings import Examined, Finding
 from gateway.doctor.generation import check_full_context, check_streaming
 from gateway.doctor.offloading import check_offloading
@@ -21,6 +22,7 @@ class Wanted:
     model: str | None
     timeout: float
     full_context: bool
+    paid: bool  # an external pool may be asked to generate
 
 
 async def examine(backend: Backend, wanted: Wanted) -> Examined:
@@ -45,6 +47,36 @@ async def examine(backend: Backend, wanted: Wanted) -> Examined:
     return server
 
 
+async def examine_external(backend: Backend, models: Collection[str], wanted: Wanted, *, chats: bool) -> Examined:
+    """Listing its models is free. Not every provider has the list, or puts all its models there."""
+    server, prober = Examined(backend.url), Prober()
+    try:
+        listing = await prober.ask(backend, "/v1/models", min(wanted.timeout, MODELS_TIMEOUT))
+    finally:
+        prober.hang_up()
+    access = _check_access(server, backend, listing, None)
+    if access.check != "models":
+        server.findings.append(access._replace(change="Check this backend's url, api_key and ca_file under pools."))
+        return server
+    if not models:
+        change = "Add the pool to a model's `pools` or `overflow`."
+        server.findings.append(Finding("warn", "models", "no model lists this pool, so it gets nothing", change))
+    for model in models:
+        if model in server.listed:
+            server.findings.append(Finding("ok", "models", f"reachable and authorised; lists {model}"))
+        else:
+            fix = suggestion(model, sorted(server.listed)) if server.listed else f"/v1/models gave {listing}"
+            change = "Set the pool's `model` to the provider's name for it; --paid tries it."
+            server.findings.append(Finding("warn", "models", f"does not list {model}; {fix[:300]}", change))
+        if wanted.paid and chats:
+            async with _client(backend) as client:
+                server.findings.append(await check_streaming(client, model, wanted.timeout, external=True))
+        else:
+            why = "the pool does not speak chat" if wanted.paid else "it may cost money; --paid sends a short request"
+            server.findings.append(Finding("ok", "streaming", f"not tried: {why}"))
+    return server
+
+
 def _check_access(server: Examined, backend: Backend, answer: ProbeResult, model: str | None) -> Finding:
     if not answer.status:
         change = "Check the host, port and scheme, that the server has started, and that it listens beyond loopback."
@@ -61,6 +93,7 @@ def _check_access(server: Examined, backend: Backend, answer: ProbeResult, model
         return Finding("fail", "models", f"/v1/models lists no model ({answer})", change)
     # A LoRA adapter names its parent, and may be loaded on some replicas only.
     server.models = [card["id"] for card in cards if not card.get("parent")] or [cards[0]["id"]]
+    server.listed = {card["id"] for card in cards}
     server.context = context_limit(cards)
     names = ", ".join(card["id"] for card in cards)
     if model and all(card["id"] != model for card in cards):
@@ -115,18 +148,22 @@ def _check_cache(server: Examined) -> list[Finding]:
 
 
 async def _check_generation(server: Examined, backend: Backend, wanted: Wanted) -> AsyncIterator[Finding]:
+    async with _client(backend) as client:
+        model = wanted.model or server.models[0]
+        yield await check_streaming(client, model, wanted.timeout)
+        if wanted.full_context:
+            yield await check_full_context(client, model, server.context, wanted.timeout)
+
+
+def _client(backend: Backend) -> httpx.AsyncClient:
     async def name_the_server(request: httpx.Request) -> None:
         request.extensions["sni_hostname"] = backend.server_name
 
-    async with httpx.AsyncClient(
+    return httpx.AsyncClient(
         base_url=backend.url,
         headers=backend.headers | {"accept-encoding": "identity"},
         verify=backend.tls or False,
         timeout=None,
         trust_env=False,
         event_hooks={"request": [name_the_server]},
-    ) as client:
-        model = wanted.model or server.models[0]
-        yield await check_streaming(client, model, wanted.timeout)
-        if wanted.full_context:
-            yield await check_full_context(client, model, server.context, wanted.timeout)
+    )

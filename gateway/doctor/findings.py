@@ -21,6 +21,7 @@ class Examined:
 
     url: str
     models: list[str] = field(default_factory=list)
+    listed: set[str] = field(default_factory=set)  # adapters too
     context: int | None = None
     page: Scrape = field(default_factory=Scrape)
     findings: list[Finding] = field(default_factory=list)

@@ -40,14 +40,19 @@ class Timed(NamedTuple):
         return self.elapsed > TOO_QUICK and self.bursts <= max(1, len(self.arrivals) / 8)
 
 
-async def check_streaming(client: httpx.AsyncClient, model: str, timeout: float) -> Finding:
+async def check_streaming(client: httpx.AsyncClient, model: str, timeout: float, *, external: bool = False) -> Finding:
+    """An external server is paid for, so it gets one request, and may bunch its events as it likes."""
     try:
         for _ in range(TRIES):
-            stream = await _short_stream(client, model, timeout)
-            if not stream.buffered:
+            stream = await _short_stream(client, model, timeout, external)
+            if external or not stream.buffered:
                 found = f"{len(stream.arrivals)} events, the first after {stream.arrivals[0] * 1000:.0f} ms"
                 return Finding("ok", "streaming", found)
     except Failed as failure:
+        if external:
+            return Finding(
+                "fail", "streaming", f"a short request failed: {failure}", "Check the pool's `model` and key."
+            )
         if failure.status in (404, 405, 501):
             change = "Nothing, if it only embeds or ranks; else let /v1/chat/completions through any proxy."
             return Finding("warn", "streaming", f"has no route that generates text ({failure})", change)
@@ -62,14 +67,14 @@ async def check_streaming(client: httpx.AsyncClient, model: str, timeout: float)
     )
 
 
-async def _short_stream(client: httpx.AsyncClient, model: str, timeout: float) -> Timed:
-    body = {"model": model, "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
+async def _short_stream(client: httpx.AsyncClient, model: str, timeout: float, external: bool) -> Timed:
+    body = {"model": model, "max_tokens": TOKENS, "stream": True} | ({} if external else {"ignore_eos": True})
     prompt = "Count from one to a hundred."
     try:
         chat = body | {"messages": [{"role": "user", "content": prompt}]}
         return await _stream(client, "/v1/chat/completions", chat, timeout)
     except Failed as failure:
-        if not 400 <= failure.status < 500 and failure.status != 501:
+        if external or (not 400 <= failure.status < 500 and failure.status != 501):
             raise
     return await _stream(client, "/v1/completions", body | {"prompt": prompt}, timeout)  # a base model has no template
 

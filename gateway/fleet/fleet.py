@@ -78,6 +78,14 @@ class Fleet:
         serving.sort(key=lambda member: member.replica.max_model_len or 0)
         return list({card["id"]: card for member in serving for card in member.cards}.values())
 
+    def served(self) -> dict[str, set[str]]:
+        """The names that each pool lists, if all its replicas have listed theirs."""
+        names: dict[str, set[str]] = {}
+        for member in self._members.values():
+            names.setdefault(member.replica.pool, set()).update(member.models)
+        silent = {member.replica.pool for member in self._members.values() if not member.cards}
+        return {pool: listed for pool, listed in names.items() if pool not in silent}
+
     def status(self) -> list[ReplicaStatus]:
         return [member.status() for member in self._members.values()]
 

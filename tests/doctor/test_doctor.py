@@ -58,7 +58,7 @@ def test_an_unreachable_replica_does_not_hide_the_others(replica):
     [
         ({"listing": (401, {"error": "Unauthorized"})}, 1, "authorised"),
         ({"listing": (200, b"<html>")}, 1, "models"),
-        ({"model": "other"}, 1, "same model"),
+        ({"listing": (200, {"data": [{"id": name, "max_model_len": 2048} for name in "mn"]})}, 0, "same model"),
         ({"context": 4096}, 1, "same context"),
         ({"tokens": 1024}, 1, "cache"),
         ({"context": None}, 0, "context"),
@@ -122,6 +122,43 @@ def test_a_gateways_file_gives_the_replicas_their_keys_and_authority(replica, tm
     (tmp_path / "weir.yaml").write_text(json.dumps({"backends": [entry]}))
     assert doctor("--config", str(tmp_path / "weir.yaml")) == (0, {})
     assert "certificate" in doctor(secure)[1]["reachable"]
+
+
+@pytest.fixture
+def configured(tmp_path):
+    def check(*flags, **config):
+        (tmp_path / "weir.yaml").write_text(json.dumps(config))
+        return doctor("--config", str(tmp_path / "weir.yaml"), *flags)
+
+    return check
+
+
+def test_replicas_are_compared_within_a_model_and_a_pool(replica, configured):
+    short, long, other = replica(), replica(context=4096), replica("other", context=4096, dtype="fp8")
+    assert doctor(short, other, "--strict") == (0, {})
+    assert list(doctor(short, other, long)[1]) == ["same context"]
+    assert configured(pools={"a": {"backends": short.url}, "b": {"backends": long.url}}) == (0, {})
+    assert list(configured(pools={"a": {"backends": [short.url, long.url]}})[1]) == ["same context"]
+
+
+def test_a_misspelt_name_fails_with_a_suggestion(replica, configured):
+    code, problems = configured(backends=replica("llama").url, models={"lama": {"slo": "ttft=1s"}})
+    assert (code, problems) == (1, {"names": "models.lama: no replica serves 'lama'; did you mean llama?"})
+
+
+def test_a_provider_gets_its_own_key_and_nothing_to_pay_for_unless_asked(replica, configured):
+    own, provider = replica(), replica("theirs")
+    del provider.pages["/metrics"]
+    pool = {"backends": [{"url": f"{provider.url}/v1"}], "external": True, "model": "theirs"}
+    config = {"backends": own.url, "backend_api_key": "ours", "models": {"m": {"overflow": "p"}}, "pools": {"p": pool}}
+    assert (configured("--full-context", **config), provider.received) == ((0, {}), [])
+    assert configured("--paid", "--full-context", **config) == (0, {})
+    (sent,) = provider.received
+    assert (sent.json.keys(), sent.headers["authorization"]) == ({"model", "messages", "max_tokens", "stream"}, None)
+    pool["model"] = "their"
+    assert configured(**config) == (0, {"models": "does not list their; did you mean theirs?"})
+    provider.pages["/v1/models"] = 401, {}
+    assert configured(**config)[0] == 1
 
 
 def test_a_models_name_cannot_steer_the_terminal(replica):

@@ -33,8 +33,10 @@ def test_limits_are_found_and_the_doctor_agrees(pair, serve):
 
 def test_routes_that_vllms_key_leaves_open_are_closed(pair, serve):
     assert pair[0].http.post("/invocations", json=chat(), headers={"authorization": ""}).status_code == 200
-    weir = serve(pair)
-    for path in ("/invocations", "/v1/%2e%2e/invocations", "/v1/chat/completions/..%2f..%2f..%2finvocations"):
+    weir = serve(pair, "--api-key", "k")
+    assert weir.http.post("/invocations", json=chat()).status_code == 401
+    assert weir.http.post("/invocations", json=chat(), headers={"x-api-key": "k"}).status_code == 200
+    for path in ("/v1/%2e%2e/invocations", "/v1/chat/completions/..%2f..%2f..%2finvocations"):
         assert weir.http.post(path, json=chat()).status_code == 404
 
 
