@@ -1,6 +1,6 @@
 """The last few minutes in short steps, for the dashboard."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 import msgspec
 
@@ -19,6 +19,7 @@ class Step(msgspec.Struct):
     figures: Figures
     refusals: dict[str, int]
     misses: dict[str, int]  # why the others were not good
+    sent: dict[str, dict[str, int]]  # by model and pool
     queued: int
     inflight: int
 
@@ -31,6 +32,8 @@ class Trend:
 
     def add(self, record: Record, verdict: str) -> None:
         self._tally.add(record, verdict == "good")
+        if record.model and record.pool and record.replica:
+            self._sent[record.model][record.pool] += 1
         if verdict == "refused":
             self._refusals[record.reason or "other"] += 1
         elif verdict != "good":
@@ -38,7 +41,8 @@ class Trend:
 
     def close_step(self, now: float, seconds: float, queued: int, inflight: int) -> None:
         figures = Figures.of([self._tally], seconds)
-        self.steps.append(Step(now, figures, dict(self._refusals), dict(self._misses), queued, inflight))
+        sent = {model: dict(pools) for model, pools in self._sent.items()}
+        self.steps.append(Step(now, figures, dict(self._refusals), dict(self._misses), sent, queued, inflight))
         self._recent.append((self._tally, seconds))
         self._open_step()
 
@@ -49,3 +53,4 @@ class Trend:
         self._tally = Tally()
         self._refusals: Counter[str] = Counter()
         self._misses: Counter[str] = Counter()
+        self._sent: defaultdict[str, Counter[str]] = defaultdict(Counter)

@@ -3,6 +3,7 @@ import json
 import pytest
 import yaml
 
+from gateway.config.pools import ModelConfig, PoolConfig
 from gateway.config.reader import read_config
 
 pytestmark = pytest.mark.services
@@ -106,6 +107,37 @@ def test_only_gateways_before_replicas_elsewhere(render, gateway_config):
     )
 
 
+def test_the_commented_pools_load_with_a_providers_key_from_a_secret(render, gateway_config, deploy, monkeypatch):
+    monkeypatch.setenv("PROVIDER_KEY", "secret")
+    values = yaml.safe_load((deploy / "helm/weir/values.yaml").read_text().replace("\n    # ", "\n    "))
+    reference = {"name": "provider", "key": "token"}
+    objects = render(
+        gateway={"config": values["gateway"]["config"], "secretKeys": {"PROVIDER_KEY": reference}},
+        vllm={"pool": "stable"},
+        networkPolicy={"otherReleases": ["main"]},
+    )
+    config = gateway_config(objects)
+    assert ([entry.url for entry in config.pools["stable"].backends], config.backends) == (
+        ["dns+http://w-vllm.llm.svc:8000"],
+        (),
+    )
+    assert (config.pools["provider"].backends[0].api_key, config.cors_origins) == (
+        "secret",
+        ("https://app.example.com",),
+    )
+    assert pod(objects, "gateway")[1]["env"] == [{"name": "PROVIDER_KEY", "valueFrom": {"secretKeyRef": reference}}]
+    for name, releases in (("vllm", ["w", "main"]), ("redis", ["w"])):
+        peers = objects[f"NetworkPolicy/w-{name}"]["spec"]["ingress"][0]["from"]
+        labels = [peer["podSelector"]["matchLabels"] for peer in peers if "podSelector" in peer]
+        assert [each["app.kubernetes.io/instance"] for each in labels] == releases
+
+
+def test_the_schema_knows_every_key_of_pools_and_models(deploy):
+    known = json.loads((deploy / "helm/weir/values.schema.json").read_text())["definitions"]
+    assert known["pool"]["properties"].keys() == PoolConfig.model_fields.keys()
+    assert known["model"]["properties"].keys() == ModelConfig.model_fields.keys()
+
+
 def test_an_autoscaler_owns_the_replica_count(render):
     scaling = {"enabled": True, "signal": "waiting", "threshold": 2.5, "scaleDownWindowSeconds": 900}
     keda, hpa = (render(autoscaling=scaling | {"kind": kind}) for kind in ("keda", "hpa"))
@@ -125,6 +157,8 @@ def test_an_autoscaler_owns_the_replica_count(render):
     [
         ("vllm.tensorParalelSize=2", "tensorParalelSize"),
         ("autoscaling.signal=cpu", "signal"),
+        ("gateway.config.models.m.overfow=p", "overfow"),
+        ("gateway.config.pools.p.backends[0].api_key=sk-plain", "api_key"),
         ("vllm.enabled=false", "gateway.config.backends"),
         ("autoscaling.enabled=true,autoscaling.minReplicas=9", "above maxReplicas"),
     ],

@@ -10,9 +10,17 @@ gateway:
   config:
     slo: {ttft: 1s, tpot: 50ms}  # `ttft: 1s+60ms/1k` grows with the prompt
     # shedding: none  # hold and reorder, and refuse nothing for the SLO's sake
+    # session_wait: 120s  # the longest that an agent's session waits for room in the cache
+    # cors_origins: [https://app.example.com]
+    # pools:  # with `vllm.pool: stable`
+    #   canary: {backends: ["dns+http://canary-vllm.llm.svc:8000"]}
+    #   provider: {external: true, model: qwen3-8b, backends: [{url: https://api.example.com/v1, api_key: "${PROVIDER_KEY}"}]}
+    # models:
+    #   Qwen/Qwen3-8B: {aliases: [gpt-4o], pools: {stable: 90, canary: 10}, overflow: [provider]}
   # A Secret whose keys become environment variables: WEIR_API_KEY, WEIR_ADMIN_KEY, WEIR_BACKEND_API_KEY,
   # WEIR_REDIS_URL, and any ${NAME} used in `config`.
   existingSecret: ""
+  secretKeys: {}  # more variables, from other Secrets: `PROVIDER_KEY: {name: provider, key: token}`
   env: []  # such as OTEL_EXPORTER_OTLP_ENDPOINT
   drainSeconds: 120  # how long streams may take to finish at shutdown
   service: {type: ClusterIP, port: 8080, annotations: {}}
@@ -25,7 +33,8 @@ gateway:
   tolerations: []
 
 vllm:
-  enabled: true  # false: list your own replicas in gateway.config.backends
+  enabled: true  # false: list your own replicas in gateway.config.backends or .pools
+  pool: ""  # the pool that these replicas join; without one they are the top-level backends
   model: Qwen/Qwen3-8B
   replicas: 2
   tensorParallelSize: 1  # also the GPUs of each pod
@@ -60,6 +69,7 @@ redis:
 networkPolicy:
   enabled: true
   monitoringNamespace: monitoring
+  otherReleases: []  # in this namespace, whose gateways have these replicas as a pool
 
 # `serviceMonitor` and `rules` need the Prometheus Operator.
 monitoring:

@@ -2,6 +2,8 @@
 
 import time
 from base64 import b64encode
+from collections import Counter
+from collections.abc import Iterable
 from hashlib import sha256
 from importlib.resources import files
 
@@ -11,11 +13,15 @@ from fastapi.responses import HTMLResponse
 
 from gateway import __version__
 from gateway.admin.guard import Guard
+from gateway.core.names import ModelSpec
 from gateway.core.record import SIMULATED_OWNER
+from gateway.core.settings import Settings
 from gateway.experiment.runner import Experiments
 from gateway.experiment.summary import summarize
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.member import ReplicaStatus
 from gateway.telemetry.recorder import Telemetry
+from gateway.telemetry.trend import Step
 
 
 def router(telemetry: Telemetry, experiments: Experiments, fleet: Fleet, guard: Guard) -> APIRouter:
@@ -74,8 +80,34 @@ def _snapshot(telemetry: Telemetry, experiments: Experiments, fleet: Fleet) -> d
         "simulated": any(card.get("owned_by") == SIMULATED_OWNER for card in fleet.models()),
         "queued": telemetry.dispatcher.queued,
         "replicas": replicas,
+        "pools": _pools(settings, replicas, telemetry.trend.steps),
         "background_errors": list(experiments.background.failures.values()),
         "recent": telemetry.trend.recent(),
         "steps": list(telemetry.trend.steps),
         "experiment": summarize(experiments.latest, experiments) if experiments.latest else None,
     }
+
+
+def _pools(settings: Settings, replicas: list[ReplicaStatus], steps: Iterable[Step]) -> list[dict[str, object]]:
+    """A row for each model and each pool that it lists or has lately used."""
+    sent = {name: Counter(dict.fromkeys([*spec.pools, *spec.overflow], 0)) for name, spec in settings.models.items()}
+    for step in steps:
+        for model, pools in step.sent.items():
+            sent.setdefault(model, Counter()).update(pools)
+    rows: list[dict[str, object]] = []
+    for model, counts in sorted(sent.items()) if settings.pools else ():
+        spec = settings.models.get(model, ModelSpec())
+        rows += (
+            {
+                "model": model,
+                "pool": pool,
+                "external": pool in settings.pools and settings.pools[pool].external,
+                "usable": sum(replica.usable for replica in replicas if replica.pool == pool),
+                "weight": spec.pools[pool] / sum(spec.pools.values()) if pool in spec.pools else None,
+                "overflow": pool in spec.overflow,
+                "requests": requests,
+                "share": requests / counts.total() if counts.total() else None,
+            }
+            for pool, requests in counts.items()
+        )
+    return rows

@@ -1,4 +1,4 @@
-// The headline tiles, the replicas, and why requests were not good.
+// The headline tiles, the pools, the replicas, and why requests were not good.
 
 const STATE_TONES = { up: "good", starting: "warn", draining: "warn" };
 const MISSES = { ttft: "over the TTFT limit", tpot: "over the TPOT limit", e2e: "over the E2E limit" };
@@ -25,11 +25,26 @@ function drawTiles({ recent, slo, queued, replicas }) {
   );
 }
 
+function drawPools(pools) {
+  const rows = pools.map((each) =>
+    row(
+      [each.pool, html("small", "", each.model)],
+      each.external ? "external" : html("span", `dot ${each.usable ? "good" : "bad"}`, `${each.usable} usable`),
+      [each.weight !== null && percent(each.weight), each.overflow && "overflow"].filter(Boolean).join(" + ") || UNKNOWN,
+      count(each.requests),
+      [percent(each.share), meter(each.share)],
+    ),
+  );
+  byId("pools").hidden = !rows.length;
+  byId("pools").lastElementChild.replaceChildren(headings("Pool", "Replicas", "Weight", "Requests", "Share"), ...rows);
+}
+
 function drawReplicas(replicas) {
+  const pooled = replicas.some((replica) => replica.pool !== "default");
   const busiest = Math.max(1, ...replicas.map((replica) => replica.inflight));
   const rows = replicas.map((replica) =>
     row(
-      [replica.name, html("small", "", replica.models.join(", "))],
+      [replica.name, html("small", "", (pooled ? `${replica.pool} · ` : "") + replica.models.join(", "))],
       [
         html("span", `dot ${STATE_TONES[replica.state] ?? "bad"}`, replica.state),
         replica.reason && html("small", "text", replica.reason),

@@ -32,6 +32,7 @@ function draw() {
   drawTiles(latest);
   drawCharts(latest);
   drawExperiment(latest.experiment);
+  drawPools(latest.pools);
   drawReplicas(latest.replicas);
   drawReasons(latest.steps);
 }

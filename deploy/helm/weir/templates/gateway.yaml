@@ -34,7 +34,11 @@ spec:
         - name: gateway
           image: {{ printf "%s:%v" .image.repository (.image.tag | default $.Chart.AppVersion) | quote }}
           args: [serve, --config, /etc/weir/weir.yaml]
-          env: {{ toJson .env }}
+          {{- $env := .env }}
+          {{- range $name, $ref := .secretKeys }}
+            {{- $env = append $env (dict "name" $name "valueFrom" (dict "secretKeyRef" $ref)) }}
+          {{- end }}
+          env: {{ toJson $env }}
           {{- with .existingSecret }}
           envFrom: [{secretRef: {name: {{ quote . }}}}]
           {{- end }}

@@ -16,6 +16,11 @@ spec:
             matchLabels:
               {{- include "weir.selector" (list $ "gateway") | nindent 14 }}
         {{- if eq $component "vllm" }}
+        {{- range $.Values.networkPolicy.otherReleases }}
+        - podSelector:
+            matchLabels:
+              {{- include "weir.selector" (list (dict "Release" (dict "Name" .)) "gateway") | nindent 14 }}
+        {{- end }}
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: {{ quote $.Values.networkPolicy.monitoringNamespace }}}
         {{- end }}
