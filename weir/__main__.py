@@ -15,6 +15,7 @@ COMMANDS = {
     "doctor": ("gateway.doctor.cli", "Check live replicas before they take traffic."),
     "experiment": ("gateway.experiment.command", "A/B-test policies on a running gateway."),
     "keys": ("gateway.access.command", "Make a key for a client."),
+    "usage": ("loadtest.commands.usage", "Sum tokens and cost from request logs."),
     "bench": ("loadtest.commands.bench", "Send a workload to a target and measure goodput."),
     "compare": ("loadtest.commands.compare", "Run one workload under several policies or deployments."),
     "capacity": ("loadtest.commands.capacity", "Find the highest load that meets the SLO."),

@@ -1,0 +1,86 @@
+"""Any number of request logs as one: each request once, in constant memory."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from hashlib import blake2b
+from pathlib import Path
+
+import msgspec
+
+from gateway.core.errors import InputError
+from gateway.core.record import Record
+from loadtest.workload.records import read_log
+
+
+def parse_time(text: str) -> float:
+    """UTC unless it names an offset."""
+    try:
+        moment = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise InputError(f"{text!r} is not an ISO time; write 2026-03-01 or 2026-03-01T09:30:00+01:00") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+@dataclass(frozen=True)
+class LogFilter:
+    start: float | None = None
+    end: float | None = None  # left out, so that adjoining spans share no request
+    tenants: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.start is not None and self.end is not None and self.start >= self.end:
+            raise InputError("--to must be later than --from; a date stands for the midnight that begins it")
+
+    def keeps(self, record: Record) -> bool:
+        time = record.time
+        return (
+            (self.start is None or (time is not None and time >= self.start))
+            and (self.end is None or (time is not None and time < self.end))
+            and (not self.tenants or record.tenant in self.tenants)
+            and (not self.models or record.model in self.models or record.requested_model in self.models)
+        )
+
+
+class Logs:
+    """`notes` says what was left out, once they have been read."""
+
+    def __init__(self, paths: Iterable[Path], wanted: LogFilter) -> None:
+        self._paths, self._wanted = paths, wanted
+        self.notes: list[str] = []
+
+    def __iter__(self) -> Iterator[Record]:
+        try:
+            with closing(sqlite3.connect("")) as seen:  # a temporary file, behind a small cache
+                seen.execute("CREATE TABLE seen (time, row, PRIMARY KEY (time, row)) WITHOUT ROWID")
+                for path in self._paths:
+                    yield from self._read(path, seen)
+        except sqlite3.OperationalError as error:
+            raise InputError(f"cannot keep the list of rows read ({error}); set TMPDIR to a folder with room") from None
+
+    def _read(self, path: Path, seen: sqlite3.Connection) -> Iterator[Record]:
+        repeats, torn, first_torn = 0, 0, ""
+
+        def on_torn(place: str) -> None:
+            nonlocal torn, first_torn
+            torn, first_torn = torn + 1, first_torn or place
+
+        for number, record in enumerate(read_log(path, on_torn)):
+            if not self._wanted.keeps(record):
+                continue
+            # Rows that lack an id or a time may be alike by chance, so their place in the file tells them apart.
+            place = None if record.request_id and record.time else number
+            row = blake2b(msgspec.json.encode((place, record)), digest_size=12).digest()
+            if seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (record.time or 0.0, row)).rowcount:
+                yield record
+            else:
+                repeats += 1
+        if torn:
+            self.notes.append(
+                f"{first_torn}: skipped a row that was cut short" + f", and {torn - 1:,} more" * (torn > 1)
+            )
+        if repeats:
+            self.notes.append(f"{path}: rows that had been read before count once ({repeats:,} of them)")
