@@ -22,7 +22,7 @@ from gateway.core.sessions import Sessions
 from gateway.core.settings import Settings
 from gateway.core.sizes import Sizes
 
-TICK = 0.02
+TICK, SLOW_TICK = 0.02, 0.2  # the second while only sessions wait
 SWEEP = 0.25  # seconds between looks for stale news
 QUEUE_TIMEOUT = 30.0  # for a late request, and one with no limit of its own
 LONGEST_WAIT = 600.0  # when nothing is to be shed; the official SDKs give up then
@@ -49,8 +49,8 @@ class Dispatcher:
         self.sizes = Sizes()
         self.policy_errors: Counter[str] = Counter()
         self._make_picker, self._random = make_picker, Random(seed)
-        self.peers = Peers(self._random.getrandbits(53), self.replicas, predictor)
-        self.sessions = Sessions(self.peers.gateway)
+        self.sessions = Sessions(gateway := self._random.getrandbits(53))
+        self.peers = Peers(gateway, self.replicas, predictor, self.sessions)
         self._context = Context(settings, self._random, predictor, self.policy_errors)
         self._placed: dict[Request, Replica] = {}
         self._nowhere = Pool(self._context)  # for names that no replica has
@@ -61,6 +61,11 @@ class Dispatcher:
     @property
     def queued(self) -> int:
         return len(self.waiting)
+
+    @property
+    def tick_s(self) -> float:
+        """How soon `tick` is due, while any request waits."""
+        return TICK if any(pool.queue or pool.late for pool in self.pools) else SLOW_TICK
 
     def configure(self, settings: Settings) -> None:
         """What has been learned stays; requests already here keep their SLO and deadline."""
@@ -127,6 +132,12 @@ class Dispatcher:
         decided = []
         for pool in self.pools:
             decided += self._dispatch(pool, now)
+            for request in pool.sessions.expired(now):
+                if self._decide(pool, request, {}, now):
+                    decided.append(request)
+                else:  # every replica is at its cap
+                    request.placement.hold = Hold()
+                    self._join_queue(pool, request, now)
             for request in chain(pool.queue.expired(now), pool.late.expired(now)):
                 message = f"No replica had room for this request in {now - request.placement.entered:.1f} s."
                 refusal = request.placement.hold.why or Refusal("queue_timeout", message)
@@ -177,8 +188,10 @@ class Dispatcher:
         if self.waiting and not (pool.holding and now - pool.passed < PASS_GAP):
             pool.passed, pool.holding = now, False
             ahead: Ahead = {}
-            self._pass(pool, pool.queue, max(PASS_WORK // (len(pool.replicas) or 1), LEAST_REACH), ahead, decided, now)
+            reach = max(PASS_WORK // (len(pool.replicas) or 1), LEAST_REACH)
+            self._pass(pool, pool.queue, reach, ahead, decided, now)
             self._pass(pool, pool.late, LEAST_REACH, ahead, decided, now)
+            self._pass(pool, pool.sessions, reach, {}, decided, now)
         return decided
 
     def _pass(self, pool: Pool, queue: Queue, reach: int, ahead: Ahead, decided: list[Request], now: float) -> None:
@@ -214,9 +227,8 @@ class Dispatcher:
             request.placement.considered = now
             decision = self._picker(pool).pick(request, candidates, rival, now)
         if isinstance(decision, Hold):
-            moves = decision.late != request.placement.hold.late
             request.placement.hold, pool.holding = decision, True
-            if moves and request in self.waiting:
+            if request in self.waiting:
                 self._file(pool, request)
             return False
         if isinstance(decision, Refusal):
@@ -274,10 +286,15 @@ class Dispatcher:
         self._file(pool, request)
 
     def _file(self, pool: Pool, request: Request) -> None:
-        queue, before = pool.late if request.placement.hold.late else pool.queue, self.waiting.get(request)
+        placement, before = request.placement, self.waiting.get(request)
+        queue = pool.sessions if placement.hold.session else pool.late if placement.hold.late else pool.queue
         if queue is not before:
             if before:
                 before.remove(request)
+            if placement.hold.session:  # it is sent then, not refused
+                placement.deadline = (
+                    placement.entered + self.settings.session_timeout(request.service_class) - SLOW_TICK
+                )
             queue.push(request)
             self.waiting[request] = queue
 

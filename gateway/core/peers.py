@@ -13,13 +13,24 @@ import msgspec
 from gateway.core.policy import Predictor
 from gateway.core.replica import Replica
 from gateway.core.request import Placement, Request
+from gateway.core.sessions import Sessions, Turn
 from gateway.core.slo import Slo
 
 REPORT_INTERVAL = 0.01
 FULL_INTERVAL = 1.0
 PEER_LIFE = 3.0  # seconds of silence after which a gateway's load is dropped
 FRESH = 0.1  # a prefill that ended more seconds than this before it was heard of took none of the time now observed
-_AS_ASKED = ("model", "prompt_tokens", "block_tokens", "max_tokens", "choices", "stream", "generates")
+_AS_ASKED = (
+    "model",
+    "prompt_tokens",
+    "block_tokens",
+    "max_tokens",
+    "choices",
+    "stream",
+    "generates",
+    "tenant",
+    *Turn._fields,
+)
 
 Followed = dict[int, tuple[Request, Replica]]  # by the other gateway's id
 
@@ -44,6 +55,12 @@ class Flight(msgspec.Struct, array_like=True, gc=False):
     generates: bool
     priority: int
     slo: tuple[float | None, float | None, float | None]
+    # Gateways of the first release neither send nor read these.
+    tenant: str | None = None
+    session: str | None = None
+    turn: int = 0
+    parent: str | None = None
+    named: bool = False
 
 
 class Report(msgspec.Struct):
@@ -54,9 +71,9 @@ class Report(msgspec.Struct):
 
 
 class Peers:
-    def __init__(self, gateway: int, replicas: Mapping[str, Replica], predictor: Predictor) -> None:
+    def __init__(self, gateway: int, replicas: Mapping[str, Replica], predictor: Predictor, sessions: Sessions) -> None:
         self.gateway = gateway
-        self._replicas, self._predictor = replicas, predictor
+        self._replicas, self._predictor, self._sessions = replicas, predictor, sessions
         self._ids: dict[Request, int] = {}
         self._next_id = count()
         self._changed: dict[Request, None] = {}
@@ -133,6 +150,9 @@ class Peers:
     def _follow(self, theirs: Followed, flight: Flight, now: float) -> None:
         if flight.id not in theirs:
             request, replica = theirs[flight.id] = _remote_request(flight, now), self._replicas[flight.replica]
+            self._sessions.learn(
+                flight.tenant, Turn(flight.session, flight.turn, flight.parent, flight.named), flight.blocks
+            )
             replica.take(request)
             self._predictor.sent(request, replica, now)
         if flight.first_age is not None:

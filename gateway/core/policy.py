@@ -40,6 +40,7 @@ class Predictor(Protocol):
     def decoding(self, request: Request) -> tuple[float, float] | None: ...  # since when, and its tokens so far
     def backlog(self, replica: Replica, now: float) -> float: ...  # seconds of prefill
     def kv_used(self, replica: Replica, now: float) -> float: ...  # tokens
+    def resident_sessions(self, replica: Replica, now: float) -> int: ...
     def demand(self, settings: Settings, now: float) -> dict[str, float]: ...  # replicas' worth, by model
 
 

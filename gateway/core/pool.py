@@ -1,4 +1,7 @@
-"""Replicas that serve the same weights, with one queue for all that competes for them, and late requests behind it."""
+"""Replicas that serve the same weights, with one queue for all that competes for them.
+
+Late requests, and sessions that wait for room in a cache, stand in lines of their own behind it.
+"""
 
 from collections.abc import Iterable, Iterator
 from math import inf
@@ -15,7 +18,8 @@ FIRST_SHARE = 0.2  # and the part that it begins with
 class Pool:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.queue, self.late = self.queues = Queue(context.settings.shares), Queue(context.settings.shares)
+        self.queues = [Queue(context.settings.shares) for _ in range(3)]
+        self.queue, self.late, self.sessions = self.queues
         self.replicas: list[Replica] = []
         self.pickers: dict[str, Picker] = {}  # one keeps its state while an experiment's other arm runs
         self.passed = -inf  # when the queue was last gone through

@@ -10,6 +10,7 @@ from xxhash import xxh3_64
 
 BLOCK_BYTES = 512
 AGES = 32  # the index forgets in steps of one part in this many
+KEPT_MARGIN = 1.3  # since it forgets whole prompts, and holds ones that have gone
 
 
 class PrefixHasher:
@@ -36,6 +37,7 @@ class PrefixIndex:
 
     def __init__(self, capacity: float) -> None:
         self.capacity = capacity  # tokens
+        self.kept = 0  # tokens that are known to stay cached, whatever the capacity
         self._age_of: dict[int, set[int]] = {}
         self._ages: deque[set[int]] = deque([set()])  # the oldest first
         self._block_tokens = 0.0  # a running mean
@@ -55,7 +57,7 @@ class PrefixIndex:
             return
         weight = min(len(blocks) / (len(self._age_of) + 1), 1.0)
         self._block_tokens += weight * (max(block_tokens, 16.0) - self._block_tokens)
-        room = int(self.capacity / self._block_tokens)
+        room = int(max(self.capacity, KEPT_MARGIN * self.kept) / self._block_tokens)
         blocks, newest = blocks[:room], self._ages[-1]
         newest.update(blocks)
         self._age_of.update(zip(blocks, repeat(newest)))

@@ -31,6 +31,7 @@ class Hold(NamedTuple):
 
     why: Refusal | None = None  # what its caller is told if the wait runs out
     late: bool = False  # it can no longer meet its SLO, so it waits behind those that can
+    session: bool = False  # its session waits for room in a cache, apart from all other requests
 
 
 class Progress(Struct, gc=False):

@@ -46,6 +46,10 @@ class Settings:
         own = self.class_of(service_class).queue_timeout
         return self.queue_timeout if own is None else own
 
+    def session_timeout(self, service_class: str | None) -> float:
+        timeout = self.timeout_for(service_class)
+        return self.session_wait if timeout is None else min(self.session_wait, timeout)
+
     def slo_for(self, model: str | None, service_class: str | None) -> Slo:
         """The class's SLO, else the model's, else the gateway's."""
         if (slo := self.class_of(service_class).slo) is not None:

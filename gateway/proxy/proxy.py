@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from time import monotonic
 
 from gateway.access.access import presented_key
-from gateway.core.dispatcher import TICK
 from gateway.core.request import Refusal, Request
 from gateway.proxy import answers, cors, headers
 from gateway.proxy.admission import admit
@@ -26,7 +25,8 @@ class Proxy(ProxyParts):
         self.held_bytes = 0
         self.draining = False
         self._decided: deque[Request] = deque()
-        self._dispatching = self._ticking = False
+        self._dispatching = False
+        self._ticks: set[float] = set()  # the periods of those that are set
         self.fleet.abandon = self._abandon
 
     def screen(self, http: HttpRequest) -> None:
@@ -76,12 +76,12 @@ class Proxy(ProxyParts):
                         send_or_refuse(exchange)
             finally:
                 self._dispatching = False
-        if not self._ticking and self.dispatcher.queued:
-            self._ticking = True
-            asyncio.get_running_loop().call_later(TICK, self._tick)
+        if self.dispatcher.queued and (period := self.dispatcher.tick_s) not in self._ticks:
+            self._ticks.add(period)
+            asyncio.get_running_loop().call_later(period, self._tick, period)
 
-    def _tick(self) -> None:
-        self._ticking = False
+    def _tick(self, period: float) -> None:
+        self._ticks.remove(period)
         self.dispatch(self.dispatcher.tick(monotonic()))
 
     def _abandon(self, request: Request, reason: str) -> None:

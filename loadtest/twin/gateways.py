@@ -7,7 +7,7 @@ from math import ceil, log
 from random import Random
 from typing import cast
 
-from gateway.core.dispatcher import TICK, Dispatcher
+from gateway.core.dispatcher import Dispatcher
 from gateway.core.policy import Predictor
 from gateway.core.request import Request, Usage
 from gateway.core.sessions import SessionName
@@ -74,7 +74,7 @@ class Gateways:
         self._conditions = conditions
         self._clock = clock
         self._decided = decided
-        self._ticking: set[Dispatcher] = set()
+        self._ticks: set[tuple[Dispatcher, float]] = set()
         self._undecided: dict[Request, SimCall] = {}
         self._unshared = count()
 
@@ -174,11 +174,11 @@ class Gateways:
     def _act(self, dispatcher: Dispatcher, decided: Iterable[Request]) -> None:
         for request in decided:
             self._decided(self._undecided.pop(request))
-        if dispatcher.queued and dispatcher not in self._ticking:
-            self._ticking.add(dispatcher)
-            self._clock.at(self._clock.now + TICK, partial(self._tick, dispatcher))
+        if dispatcher.queued and (dispatcher, period := dispatcher.tick_s) not in self._ticks:
+            self._ticks.add((dispatcher, period))
+            self._clock.at(self._clock.now + period, partial(self._tick, dispatcher, period))
 
-    def _tick(self, dispatcher: Dispatcher, now: float) -> None:
-        self._ticking.remove(dispatcher)
+    def _tick(self, dispatcher: Dispatcher, period: float, now: float) -> None:
+        self._ticks.remove((dispatcher, period))
         self.catch_up(now)
         self._act(dispatcher, dispatcher.tick(now))

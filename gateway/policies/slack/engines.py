@@ -8,6 +8,7 @@ from gateway.core.settings import Settings
 from gateway.policies.slack.demand import Demand
 from gateway.policies.slack.lengths import Lengths
 from gateway.policies.slack.outlook import Outlook
+from gateway.policies.slack.residents import Residents
 from gateway.policies.slack.track import Track
 
 
@@ -15,6 +16,7 @@ class Engines:
     def __init__(self) -> None:
         self._lengths: defaultdict[str, Lengths] = defaultdict(Lengths)  # by model
         self._demand: defaultdict[str, Demand] = defaultdict(Demand)
+        self.residents = Residents()
         self._outlooks: dict[Replica, Outlook] = {}
         self._tracks: dict[Request, Track] = {}
         self._sent_to: dict[Request, Outlook] = {}
@@ -28,6 +30,7 @@ class Engines:
         return self._tracks[request]
 
     def arrived(self, request: Request, now: float) -> None:
+        self.residents.arrived(request, now)
         if not request.retries:
             self._demand[request.model].arrived(request, now)
 
@@ -38,6 +41,9 @@ class Engines:
         outlook = self._sent_to[request] = self.outlook(replica)
         timeline = outlook.timeline
         timeline.send(track, now)
+        if request.remote:
+            self.residents.arrived(request, now)
+        self.residents.sent(request, replica)
         if not request.remote:
             self._demand[request.model].placed(request, timeline.cost)
         return track.expected - request.arrived + timeline.delays.usual
@@ -55,6 +61,7 @@ class Engines:
 
     def ended(self, request: Request, now: float, output_tokens: int | None) -> None:
         track, outlook = self._tracks.pop(request, None), self._sent_to.pop(request, None)
+        self.residents.ended(request, outlook.timeline.cost if outlook else None, output_tokens, now)
         if track:
             track.wait_in(None)
         if track and outlook:
@@ -69,6 +76,10 @@ class Engines:
 
     def removed(self, replica: Replica) -> None:
         self._outlooks.pop(replica, None)
+        self.residents.removed(replica)
+
+    def resident_sessions(self, replica: Replica, now: float) -> int:
+        return self.residents.count(replica, now)
 
     def decoding(self, request: Request) -> tuple[float, float] | None:
         track = self._tracks[request]

@@ -3,6 +3,7 @@
 Sending a request does *damage*: the expected number of other requests that it turns bad. One that can still be good
 waits for a replica and a moment with little, and settles for more as its time runs out. One that cannot is *late*: it
 waits behind the others, and is refused only if the late backlog will not clear. With no SLO it places as `lmetric`.
+Before all that, a session's turn may have to wait for room in a cache, and is then served on that replica.
 """
 
 from collections import defaultdict
@@ -14,6 +15,7 @@ from gateway.policies.lmetric import Lmetric
 from gateway.policies.slack.engines import Engines
 from gateway.policies.slack.late import Late
 from gateway.policies.slack.pressure import Pressure
+from gateway.policies.slack.sessions import SessionAdmission
 from gateway.policies.slack.timely import NO_SLACK, Timely
 from gateway.policies.slack.track import Track
 
@@ -30,17 +32,25 @@ class Slack:
         self._lmetric = Lmetric(context)
         self._pressures: defaultdict[int, Pressure] = defaultdict(Pressure)  # by priority
         self._timely, self._late = Timely(context, self._engines), Late(context)
+        self._sessions = SessionAdmission(context, self._engines.residents)
 
     def pick(self, request: Request, replicas: list[Replica], ahead: Request | None, now: float) -> Decision:
-        settings = self._context.settings
+        settings, home = self._context.settings, self._sessions.admit(request, replicas, ahead, now)
+        if isinstance(home, Hold):
+            track = self._engines.track(request)
+            track.late = True
+            track.wait_in(None)
+            return home
         if not (request.slo or settings.slo_for(request.model, None) or any(c.slo for c in settings.classes.values())):
-            return self._lmetric.choose(request, replicas)
+            return home or self._lmetric.choose(request, replicas)
         track = self._engines.track(request)
         pressure = self._pressures[track.priority]
         pressure.advance(now, len(replicas))
         if now - track.matched > REMATCH:
             track.rematch(now)
-        if len(replicas) > 2 * SHORTLIST:
+        if home:
+            replicas = [home]
+        elif len(replicas) > 2 * SHORTLIST:
             replicas = self._shortlist(track, replicas)
         outlooks = [self._engines.outlook(replica) for replica in replicas]
         for outlook in outlooks:
@@ -55,7 +65,7 @@ class Slack:
                 return decision
             track.late = True
             track.wait_in(None)
-        return self._late.pick(track, outlooks, pressure, now)
+        return home or self._late.pick(track, outlooks, pressure, now)
 
     def _shortlist(self, track: Track, replicas: list[Replica]) -> list[Replica]:
         ranked = sorted(replicas, key=lambda r: (r.pending + track.uncached(r)) * (len(r.carried) + 1))
