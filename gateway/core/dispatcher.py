@@ -6,8 +6,10 @@ it decided: those placed on a `replica` are to be sent there, and those with a `
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from heapq import nsmallest
 from itertools import chain, islice
 from math import inf
+from operator import attrgetter
 from random import Random
 
 from gateway.core.gauges import Load
@@ -27,9 +29,10 @@ SWEEP = 0.25  # seconds between looks for stale news
 QUEUE_TIMEOUT = 30.0  # for a late request, and one with no limit of its own
 LONGEST_WAIT = 600.0  # when nothing is to be shed; the official SDKs give up then
 PASS_GAP = 0.015  # while a policy holds requests, its queue is gone through at most this often
-PASS_WORK = 256  # pairs of held request and replica that one pass looks at, so a deep queue costs no more
+PASS_REACH = 256  # pairs of held request and replica within a pass's reach, so a deep queue costs no more
+PASS_WORK = 64  # and those that it offers to the policy, which keeps a pass far shorter than the gap
 BACK_OFF = 0.03  # of its wait so far, for which a request behind the first is not looked at again
-LEAST_REACH = 8  # held requests that it looks at in the largest pool, and late ones in any
+LEAST_REACH = 8  # held requests that it reaches and offers in the largest pool, and late ones in any
 LOOK_AHEAD = 32  # requests at the head of the queue that an arrival may have to yield to
 
 NO_REPLICA = Refusal("no_replica", "No healthy replica serves this model.")
@@ -37,6 +40,7 @@ QUEUE_FULL = Refusal("queue_full", "Every replica is busy and the gateway's queu
 QUEUE_BYTES = Refusal("queue_bytes", "The requests waiting at the gateway are at their limit of total size.", 1, 429)
 
 Ahead = dict[str, Request]  # under each name, the first request that is held before the one in question
+_CONSIDERED = attrgetter("placement.considered")
 
 
 class Dispatcher:
@@ -188,7 +192,7 @@ class Dispatcher:
         if self.waiting and not (pool.holding and now - pool.passed < PASS_GAP):
             pool.passed, pool.holding = now, False
             ahead: Ahead = {}
-            reach = max(PASS_WORK // (len(pool.replicas) or 1), LEAST_REACH)
+            reach = _requests(PASS_REACH, pool)
             self._pass(pool, pool.queue, reach, ahead, decided, now)
             self._pass(pool, pool.late, LEAST_REACH, ahead, decided, now)
             self._pass(pool, pool.sessions, reach, {}, decided, now)
@@ -200,9 +204,12 @@ class Dispatcher:
             if self._decide(pool, first, ahead, now):
                 decided.append(first)
             elif first in queue:
-                for request in list(pool.head(queue, reach)):
-                    due = now - request.placement.considered >= BACK_OFF * (now - request.placement.entered)
-                    if due and request is not first and self._decide(pool, request, ahead, now):
+                reached = list(pool.head(queue, reach))
+                due = [request for request in reached if request is not first and _due(request, now)]
+                most = _requests(PASS_WORK, pool) if queue is pool.queue else reach
+                offered = set(nsmallest(most, due, key=_CONSIDERED))
+                for request in reached:
+                    if request in offered and self._decide(pool, request, ahead, now):
                         decided.append(request)
                     elif request in queue:
                         _note(ahead, request)
@@ -337,6 +344,14 @@ class Dispatcher:
             for replica in self.replicas.values():
                 if now > replica.gauges.expires:
                     replica.gauges.drop(len(replica.carried))
+
+
+def _requests(pairs: int, pool: Pool) -> int:
+    return max(pairs // (len(pool.replicas) or 1), LEAST_REACH)
+
+
+def _due(held: Request, now: float) -> bool:
+    return now - held.placement.considered >= BACK_OFF * (now - held.placement.entered)
 
 
 def _note(ahead: Ahead, held: Request) -> None:

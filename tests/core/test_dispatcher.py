@@ -165,12 +165,15 @@ def test_a_held_request_bars_a_lower_class_only_from_replicas_that_could_serve_i
         assert (arrive(dispatcher, tokens=1, model=model), ahead) == policy.asked[-1]
 
 
-@pytest.mark.parametrize(("replicas", "reach"), [(16, 16), (128, 8)])
-def test_a_pass_looks_at_256_pairs_but_at_least_eight_requests(replicas, reach):
-    policy = Scripted(replicas)
-    held = [arrive(policy.dispatcher) for _ in range(20)]
-    policy.tick(1.0)
-    assert [request for request, _ in policy.asked] == held[:reach]
+@pytest.mark.parametrize(("replicas", "reach", "offers"), [(1, 256, 64), (16, 16, 8), (128, 8, 7)])
+def test_a_pass_offers_the_head_and_64_pairs_of_the_256_in_reach_in_turn(replicas, reach, offers):
+    policy, seen = Scripted(replicas), set()
+    held = [arrive(policy.dispatcher) for _ in range(300)]
+    for now in range(1, 6):
+        policy.tick(now)
+        assert policy.asked[0] == (held[0], None) and len(policy.asked) == 1 + offers
+        seen |= {request for request, _ in policy.asked}
+    assert seen == set(held[:reach])
 
 
 def test_a_policy_keeps_its_state_through_another_arm_and_a_change_of_replicas():
