@@ -61,7 +61,8 @@ admission_options = together(  # named as in Settings
     click.option(
         "--queue-timeout",
         type=DURATION,
-        help="Longest wait at the gateway.  [default: the TTFT or E2E limit, else 30s]",
+        help="Longest wait at the gateway.  [default: 30s; the TTFT or E2E limit if that is longer or the policy is "
+        "not slack; 10m with --shedding none]",
     ),
     click.option(
         "--session-wait",

@@ -2,7 +2,6 @@
 
 from email.utils import formatdate
 from math import ceil
-from random import uniform
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,21 +9,13 @@ import msgspec
 
 from gateway.access.access import ANYONE
 from gateway.access.budgets import BUDGET_SPENT
+from gateway.core.jitter import jittered
 from gateway.core.request import Refusal
 from gateway.proxy.reader import HttpRequest
 from gateway.proxy.routes import MODELS, OPENAI, Route
 
 Response = tuple[int, bytes, bytes]  # status, header lines, body
 NO_RETRY = b"x-should-retry: false\r\n"
-SDK_PATIENCE = 60.0  # older SDKs ignore a longer wait, and OpenAI's gives up on one over twice this
-
-
-def jittered(wait: float) -> float:
-    """The SDKs obey a wait to the letter, so callers who were refused together would come back together.
-
-    It is never made shorter, nor longer than the SDKs would have put up with.
-    """
-    return uniform(wait, min(wait + max(wait / 2, 1.0), ceil(wait / SDK_PATIENCE or 1) * SDK_PATIENCE))
 
 
 def retry_after(wait: float) -> bytes:

@@ -2,6 +2,7 @@
 
 from time import monotonic
 
+from gateway.core.jitter import jittered
 from gateway.core.request import Refusal, Usage
 from gateway.fleet.fleet import Failure
 from gateway.proxy import answers, headers
@@ -265,7 +266,7 @@ class Attempt:
             self._client.finish()
         else:
             if status in (429, 503) and b"retry-after:" not in self._headers:
-                self._headers += answers.retry_after(answers.jittered(1.0))
+                self._headers += answers.retry_after(jittered(1.0))
             elif status == 501 and b"x-should-retry:" not in self._headers:
                 self._headers += answers.NO_RETRY
             self._client.respond(status, self._headers + self._own_headers(), body)

@@ -8,6 +8,7 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
+from gateway.core.jitter import jittered
 from gateway.core.peers import REPORT_INTERVAL
 from gateway.core.record import Outcome, Record
 from gateway.core.request import Refusal, Request
@@ -192,8 +193,8 @@ class Simulation:
     def _turn_away(self, call: SimCall, refusal: Refusal, outcome: Outcome) -> None:
         now, retries, delay = self.clock.now, call.request.retries, None
         if call.dispatcher and retries < self._workload.retries:
-            advice = None if refusal.should_retry else False
-            delay = retry_delay(refusal.status, retries, self._jitter, refusal.retry_after, advice)
+            wait, advice = jittered(refusal.retry_after, self._jitter), None if refusal.should_retry else False
+            delay = retry_delay(refusal.status, retries, self._jitter, wait, advice)
         if delay is None:
             self._close(call, call.record(now, outcome, refusal.reason, refusal.status))
         else:

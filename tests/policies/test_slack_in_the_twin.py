@@ -1,52 +1,23 @@
 """`slack` against modelled replicas, in virtual time."""
 
 from dataclasses import replace
-from random import Random
 
 import msgspec
 import pytest
 
 from gateway.core.gauges import Load
 from gateway.core.request import Usage
-from gateway.core.settings import ServiceClass, Settings
+from gateway.core.settings import ServiceClass
 from gateway.core.slo import Slo
 from gateway.policies.slack.cost import PRIOR, SETTLED
-from loadtest.studies.summary import summarize
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import parse_fleet
-from loadtest.twin.simulation import Simulation
 from loadtest.workload.model import Arrival, Workload
 from tests.core.fleet import arrive, fleet, stream, timeline_of
+from tests.policies.twin import CHAT, attainment, run, simulation, together, traffic
 
-CHAT = Slo(ttft=1.0, tpot=0.05)
 OVERLOAD = 28  # requests a second; one replica carries about 20
 SHORT = pytest.mark.xfail(strict=True, reason="slack sends while it is unsure, which costs it in this overload")
-
-
-def traffic(rate, seconds=30, seed=0, answer=4.8, **fields):
-    draw, requests, now = Random(seed), [], 0.0
-    while (now := now + draw.expovariate(rate)) < seconds:
-        lengths = min(draw.lognormvariate(6.8, 0.8), 8000), min(draw.lognormvariate(answer, 0.7), 1000)
-        requests.append(Arrival(now, *(int(length) + 1 for length in lengths), **fields))
-    return Workload(requests, seconds)
-
-
-def together(*workloads):
-    requests = sorted((r for workload in workloads for r in workload.requests), key=lambda r: r.arrival_s)
-    return Workload(requests, workloads[0].duration_s)
-
-
-def simulation(workload, replicas="llama-8b-h100", conditions=None, **settings):
-    specs = parse_fleet([replicas]) if isinstance(replicas, str) else replicas
-    return Simulation(workload, specs, Settings(**{"slo": CHAT, **settings}), 0, conditions or Conditions())
-
-
-def run(workload, *args, **settings):
-    return simulation(workload, *args, **settings).run()
-
-
-def attainment(records, slo=CHAT):
-    return summarize(records, slo, 1.0).attainment
 
 
 def kept_promises(records, slo=CHAT):
@@ -114,7 +85,7 @@ def test_a_hopeless_prompt_is_served_where_it_harms_least():
         (traffic(OVERLOAD), Conditions(chunk_tokens=4), CHAT),
         pytest.param(traffic(OVERLOAD), None, Slo(e2e=8.0), marks=SHORT),
         pytest.param(traffic(OVERLOAD, stream=False), None, Slo(e2e=8.0), marks=SHORT),
-        pytest.param(traffic(OVERLOAD - 8), Conditions(bypass=traffic(8, seed=1)), CHAT, marks=SHORT),
+        (traffic(OVERLOAD - 8), Conditions(bypass=traffic(8, seed=1)), CHAT),
         (traffic(OVERLOAD), Conditions(gateways=2), CHAT),
         (traffic(OVERLOAD), Conditions(gateways=2, message_delay=None), CHAT),
         (traffic(OVERLOAD), Conditions(scrape_s=None), CHAT),
@@ -144,7 +115,6 @@ def test_size_blind_shedding_treats_long_prompts_like_short_ones():
     assert long_over_short("goodput") < 0.5
 
 
-@SHORT
 def test_batch_work_fills_spare_room_and_is_shed_first():
     def outcome(rate):
         workload = together(traffic(rate), traffic(15, seed=1, service_class="batch"))

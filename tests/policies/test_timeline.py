@@ -113,7 +113,9 @@ def test_a_prompt_that_is_not_prefilled_is_not_read_by_the_steps():
     assert timeline.cost.lessons == [approx([10, 10 * 106, 10, 1100, 100 * 50 + 1000 * 500, 2, 0.4])]
 
 
-@pytest.mark.parametrize(("seen", "now", "lessons"), [(1, 2.9, 0), (1, 3.0, 1), (0, 0.29, 0), (0, 0.3, 1)])
+@pytest.mark.parametrize(
+    ("seen", "now", "lessons"), [(6, 2.9, 0), (6, 3.0, 1), (2, 0.67, 0), (2, 0.68, 1), (0, 0.29, 0), (0, 0.3, 1)]
+)
 def test_with_another_prefill_under_way_a_window_stays_open_longer(seen, now, lessons):
     dispatcher, timeline = engine()
     timeline.cost.observations = seen

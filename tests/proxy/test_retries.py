@@ -6,8 +6,9 @@ import anthropic
 import openai
 import pytest
 
+from gateway.core.jitter import jittered
 from gateway.core.request import Refusal
-from gateway.proxy.answers import error, jittered
+from gateway.proxy.answers import error
 from tests.proxy.rig import CHAT, HELLO
 from tests.scripted import status
 

@@ -40,15 +40,15 @@ def test_without_advice_it_backs_off_with_jitter(retries, longest):
 def test_a_retried_request_has_one_record_timed_from_its_first_attempt(monkeypatch):
     seen, arrive = [], Dispatcher.arrive
     monkeypatch.setattr(Dispatcher, "arrive", lambda self, r, now: seen.append(r) or arrive(self, r, now))
-    requests = [Arrival(0.0, 100, 20), Arrival(0.01, 100, 2000), Arrival(1.5, 100, 5), Arrival(1.6, 200_000, 1)]
-    workload = Workload(requests, 2.0, retries=2).faster(1.0).within(100_000)
+    requests = [Arrival(0.0, 100, 20), Arrival(0.01, 100, 2000), Arrival(2.5, 100, 5), Arrival(2.6, 200_000, 1)]
+    workload = Workload(requests, 3.0, retries=2).faster(1.0).within(100_000)
     first, second, third = simulate(workload, ONE, ONE_AT_A_TIME)
     assert [(r.outcome, r.client_attempts) for r in (first, second, third)] == [("ok", 1), ("ok", 2), ("refused", 3)]
     assert (second.arrival_s, second.slo) == (0.01, "ttft=1s")
-    assert 1000 < second.ttft_ms < 1100
-    assert third.total_ms == pytest.approx(2000, abs=5)
+    assert 1000 < 1000 * (seen[2].arrived - 0.01) < second.ttft_ms < 2100  # a second, and up to one of jitter
+    assert third.total_ms == pytest.approx(1000 * (seen[5].arrived - 2.5), abs=5)
+    assert 2000 < third.total_ms < 4005
     assert [r.retries for r in seen] == [0, 0, 1, 0, 1, 2]
-    assert seen[2].arrived == pytest.approx(1.01, abs=0.005)
 
 
 @pytest.mark.parametrize(("retries", "last"), [(0, ("failed", 503, 3, 1)), (1, ("ok", 200, 1, 2))])

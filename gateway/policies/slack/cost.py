@@ -70,6 +70,11 @@ class Cost:
         self.sure_step = self._sure([*self._usual[:PREFILLED], 0.0, 0.0, 0.0])
         self.sure_prefill = self._sure([0.0, 0.0, 0.0, *self._usual[PREFILLED:]])
 
+    def trust(self, share: float) -> None:
+        """Its predictions have been scaled to what was seen, which removes this share of their doubt."""
+        self.sure_prefill += share * (1 - self.sure_prefill)
+        self.sure_step += share * (1 - self.sure_step)
+
     def pace_against(self, other: "Cost") -> float:
         """Its time for its recent work over the other's. Single weights are known far less well than that."""
         theirs = other.predict(self._usual)

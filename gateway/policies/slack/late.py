@@ -4,6 +4,7 @@ from math import inf
 
 from gateway.core.dispatcher import QUEUE_TIMEOUT
 from gateway.core.policy import Context, Decision
+from gateway.core.request import Hold, Refusal
 from gateway.policies.lmetric import Lmetric
 from gateway.policies.slack.fit import has_room
 from gateway.policies.slack.outlook import Outlook
@@ -16,7 +17,6 @@ UNSHED_WAIT = 300.0  # stands for the timeout of what would have been shed: half
 FORCED_WORK = 1.0  # seconds of late prefill on a replica, past which it gets no more
 LATE_DAMAGE = 1.0  # what a late request settles for halfway to being forced
 DOOMED = 2.0  # times the backlog that can clear, at which those that wait are refused too
-RETRY_SPREAD = 0.5  # jitter, as a share of the time until room is expected
 HARMLESS_AGE = 0.5  # a late request served before this found time that was truly spare
 UNWANTED = 1.0  # seconds of idleness after which a replica takes a late request however scarce time is
 
@@ -30,8 +30,8 @@ class Late:
         if placement.tried or not busy(outlooks):
             pressure.served_late(track.work)
             return self._lmetric.choose(track.request, [each.replica for each in outlooks])
-        waits, age, sheds = placement.hold.late, track.age(self._context.settings, now), settings.shedding != "none"
-        before = pressure.late.work - waits * track.work
+        waits, age, sheds = placement.hold.late, track.age(settings, now), settings.shedding != "none"
+        before = pressure.late.before(track.work, track.request.tenant, waits=waits)
         doomed = before > (DOOMED if waits else 1.0) * pressure.clears(track.longest_wait(settings))
         if doomed and not sheds and settings.timeout_for(track.request.service_class) is None:
             age *= QUEUE_TIMEOUT / UNSHED_WAIT
@@ -42,9 +42,9 @@ class Late:
                 return chosen.replica
         if doomed and sheds:
             # An overload is likely to go on for as long again as it has lasted.
-            room_in = min(max(now - pressure.since, before / pressure.replicas, 1.0), QUEUE_TIMEOUT)
-            retry_after = room_in * (1 + RETRY_SPREAD * self._context.random.random())
-            return (track.hold.why or NO_SLACK)._replace(retry_after=retry_after)
+            return _refusal(track, max(now - pressure.since, before / pressure.replicas))
+        if not waits:
+            track.hold = Hold(_refusal(track, track.longest_wait(settings)), late=True)
         track.wait_in(pressure.late)
         return track.hold
 
@@ -63,13 +63,11 @@ class Late:
             elif not has_room(track, outlook, wait, step, self._context.settings, strict=True):
                 continue
             victims = pressure.rate * blocked(track, outlook, outlooks, stall)
-            options.append(
-                (
-                    score(track, outlook, outlooks, self._context.random) + victims,
-                    max(allowed, 0.0) - victims,
-                    stall,
-                    step,
-                    outlook,
-                )
-            )
+            rank = score(track, outlook, outlooks, self._context.random) + victims
+            options.append((rank, max(allowed, 0.0) - victims, stall, step, outlook))
         return best(track, options, pressure)
+
+
+def _refusal(track: Track, room_in: float) -> Refusal:
+    """With its jitter, the wait stays within what every SDK obeys."""
+    return (track.hold.why or NO_SLACK)._replace(retry_after=min(max(room_in, 1.0), QUEUE_TIMEOUT))

@@ -19,8 +19,18 @@ class Backlog:
 
     def __init__(self) -> None:
         self.requests, self.work = 0, 0.0
+        self._tenants: dict[str | None, tuple[int, float]] = {}  # the same of each
 
-    def add(self, sign: int, work: float) -> None:
+    def before(self, work: float, tenant: str | None, *, waits: bool) -> float:
+        """The most work that is served before a tenant's last request, as tenants take turns."""
+        own = self._tenants.get(tenant, (0, 0.0))[1] - waits * work
+        others = len(self._tenants) - (tenant in self._tenants)
+        return min(own + others * (own + work), self.work - waits * work)
+
+    def add(self, sign: int, work: float, tenant: str | None) -> None:
+        requests, own = self._tenants.pop(tenant, (0, 0.0))
+        if requests + sign:
+            self._tenants[tenant] = requests + sign, own + sign * work
         self.requests += sign
         self.work = self.work + sign * work if self.requests else 0.0
 

@@ -15,6 +15,7 @@ from gateway.policies.slack.track import Track
 RESOLUTION = 0.001  # seconds; less is not worth accounting for
 WINDOW = 0.3  # busy seconds that make an observation
 LONG_WINDOW = 3.0  # after which one is taken even with a prefill under way
+GROWTH = 1.5  # of that wait with each observation from the first, so that a gateway that starts in overload learns soon
 PIPELINE = 2  # steps that end between sending a request to a busy engine and its first token, at the least
 LEAST_LEFT, OVERDUE = 0.1, 0.5  # a prefill not seen to end has left this share of its time, or this of its lateness
 CHUNK_MEMORY = 0.9  # tokens a chunk follow the last ten streams or so
@@ -99,7 +100,8 @@ class Timeline:
             return
         if track.stream and not track.remote:
             if self._streams:
-                begun = max(track.origin + PIPELINE, self._first_chunk) - 0.5  # in the midst of a step
+                unread = self.delays.usual / (self.step * self.tokens_per_chunk)
+                begun = max(track.origin + PIPELINE + unread, self._first_chunk) - 0.5  # in the midst of a step
                 self.budget.observe(track.new_tokens, (self.chunks - begun) * self.tokens_per_chunk)
             passed_over = max((self.chunks - track.origin - PIPELINE) * self.tokens_per_chunk - track.chunked, 0.0)
             self.delays.add_intake(passed_over * self.step, now)
@@ -255,7 +257,8 @@ class Timeline:
         """Windows end where no prefill is partly done, as nothing shows how far one has come."""
         busy = self._window_busy
         if self.starting:
-            if not at_first or busy < (LONG_WINDOW if self.cost.observations else WINDOW):
+            longest = min(WINDOW * GROWTH ** min(self.cost.observations, SETTLED), LONG_WINDOW)
+            if not at_first or busy < longest:
                 return
         elif busy < WINDOW and not (at_first and self._wants(busy)):
             return
@@ -274,6 +277,7 @@ class Timeline:
             # Their work is not ours to learn costs from; only how much it slows us.
             floor = 1.0 if self.cost.observations >= SETTLED else LEAST_STRETCH
             self.stretch += STRETCH_GAIN * (min(max(seconds / expected, floor), MOST_STRETCH) - self.stretch)
+            self.cost.trust(STRETCH_GAIN)
         for track in self.starting:
             track.prefill = self._predict_prefill(track)
         self._prefill_work = sum(track.prefill for track in self.starting)

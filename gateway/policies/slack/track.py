@@ -69,9 +69,9 @@ class Track:
     def wait_in(self, backlog: Backlog | None) -> None:
         if backlog is not self._backlog:
             if self._backlog:
-                self._backlog.add(-1, self.work)
+                self._backlog.add(-1, self.work, self.request.tenant)
             if backlog:
-                backlog.add(1, self.work)
+                backlog.add(1, self.work, self.request.tenant)
             self._backlog = backlog
 
 
