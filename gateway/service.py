@@ -90,6 +90,7 @@ class Gateway:
         self.guard.key = config.admin_key
         self.proxy.limits = config.proxy_limits()
         self.fleet.stalls.timeout = config.stall_timeout
+        self.fleet.providers = config.providers()
         self.roster.configure(sources)
 
     def status(self) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """The sections for backends, pools and models, and the check that every name in them leads somewhere."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from gateway.config.values import ConfigSection, Count, Name, OneOrMore, OptionalKey, Ranks, SloLimits
 from gateway.core.errors import InputError, suggestion
 from gateway.core.names import Api, ModelSpec, PoolSpec
-from gateway.fleet.backend import parse_backend
+from gateway.fleet.backend import Backend, parse_backend, parse_provider
 
 
 def _pool_name(text: str) -> str:
@@ -68,8 +68,8 @@ class PoolConfig(ConfigSection):
             raise InputError("an external pool takes plain URLs, without `dns+` or `ranks`")
         return self
 
-    def spec(self) -> PoolSpec:
-        return PoolSpec(self.model, self.external, frozenset(self.apis), self.max_inflight)
+    def spec(self, providers: Iterable[str]) -> PoolSpec:
+        return PoolSpec(self.model, self.external, frozenset(self.apis), self.max_inflight, tuple(providers))
 
 
 class ModelConfig(ConfigSection):
@@ -88,6 +88,15 @@ class ModelConfig(ConfigSection):
 
     def spec(self) -> ModelSpec:
         return ModelSpec(self.aliases, self.pools, self.overflow, self.adapters)
+
+
+def providers_of(pool: str, pools: Mapping[str, PoolConfig]) -> dict[str, Backend]:
+    """By name, which is the URL, and also the pool's where two have that. None gets the key of the fleet's replicas."""
+    if not pools[pool].external:
+        return {}
+    own = [parse_provider(e.url, e.api_key, e.ca_file) for e in pools[pool].backends if not e.draining]
+    others = {parse_backend(e.url).url for name, other in pools.items() if name != pool for e in other.backends}
+    return {backend.url + (f"#{pool}" if backend.url in others else ""): backend for backend in own}
 
 
 def check_names(pools: Mapping[str, PoolConfig], models: Mapping[str, ModelConfig]) -> None:

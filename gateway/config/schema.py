@@ -17,6 +17,7 @@ from gateway.config.pools import (
     PriceConfig,
     check_backends,
     check_names,
+    providers_of,
 )
 from gateway.config.tenants import TenantConfig
 from gateway.config.values import (
@@ -40,7 +41,7 @@ from gateway.config.values import (
 from gateway.core.errors import InputError, suggestion
 from gateway.core.names import DEFAULT_POOL, ModelSpec
 from gateway.core.settings import ServiceClass, Settings, Shedding
-from gateway.fleet.backend import Source, parse_backend
+from gateway.fleet.backend import Backend, Source, parse_backend
 from gateway.proxy.limits import Limits
 
 CONFIG_VERSION = 1
@@ -179,12 +180,13 @@ class Config(ConfigSection):
         return self.pools.get(pool or "", PoolConfig()).price or self.models.get(model or "", ModelConfig()).price
 
     def settings(self) -> Settings:
+        pools = self.all_pools() if self.pools else {}
         return Settings(
             policy=self.policy,
             slo=self.slo,
             model_slos={name: model.slo for name, model in self.models.items() if model.slo is not None},
             models={name: m.spec() for name, m in self.models.items() if m.spec() != ModelSpec()},
-            pools={name: pool.spec() for name, pool in self.all_pools().items()} if self.pools else {},
+            pools={name: pool.spec(providers_of(name, pools)) for name, pool in pools.items()},
             classes={name: ServiceClass(**dict(entry)) for name, entry in self.classes.items()},
             shares={name: tenant.share for name, tenant in self.tenants.items() if tenant.share != 1},
             shedding=self.shedding,
@@ -203,6 +205,9 @@ class Config(ConfigSection):
     def callers(self) -> list[Tenant]:
         """The holders of `api_keys` are one caller without a name or limits."""
         return [Tenant(keys=self.api_keys), *(entry.tenant(name) for name, entry in self.tenants.items())]
+
+    def providers(self) -> dict[str, Backend]:
+        return {name: backend for pool in self.pools for name, backend in providers_of(pool, self.pools).items()}
 
     def sources(self) -> list[Source]:
         """The fleet's own."""

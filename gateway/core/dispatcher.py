@@ -1,6 +1,6 @@
 """The queues, admission and routing as one state machine. Sockets drive it in production, virtual time in the twin.
 
-A request is in exactly one place: a pool's queue, one replica's `requests`, or gone. Each event returns the requests
+A request is in exactly one place: a pool's queue, one replica or provider, or gone. Each event returns the requests
 it decided: those placed on a `replica` are to be sent there, and those with a `refusal` are gone.
 """
 
@@ -13,16 +13,17 @@ from operator import attrgetter
 from random import Random
 
 from gateway.core.gauges import Load
-from gateway.core.names import DEFAULT_POOL, ranked
 from gateway.core.peers import Peers, Report
 from gateway.core.policy import Context, Decision, Picker, Predictor
 from gateway.core.pool import Pool, competing
+from gateway.core.providers import TRIES, Provider
 from gateway.core.queue import Queue
 from gateway.core.replica import Replica
 from gateway.core.request import Hold, Refusal, Request, Usage
 from gateway.core.sessions import Sessions
 from gateway.core.settings import Settings
 from gateway.core.sizes import Sizes
+from gateway.core.steering import Steering
 
 TICK, SLOW_TICK = 0.02, 0.2  # the second while only sessions wait
 SWEEP = 0.25  # seconds between looks for stale news
@@ -60,6 +61,8 @@ class Dispatcher:
         self._nowhere = Pool(self._context)  # for names that no replica has
         self.pools = [self._nowhere]
         self._pool_of: dict[tuple[str, str], Pool] = {}  # by its name and a model
+        self.steering = Steering(self._context, lambda pool, model: self._pool_of.get((pool, model)))
+        self._outside = self.steering.providers.serving
         self._last_sweep = -inf
 
     @property
@@ -74,6 +77,7 @@ class Dispatcher:
     def configure(self, settings: Settings) -> None:
         """What has been learned stays; requests already here keep their SLO and deadline."""
         self.settings = self._context.settings = settings
+        self.steering.configure()
         for pool in self.pools:
             for queue in pool.queues:
                 queue.set_shares(settings.shares)
@@ -96,12 +100,15 @@ class Dispatcher:
         placement.slo, placement.pinned = settings.slo_for(request.model, request.service_class), pinned
         placement.priority = settings.class_of(request.service_class).priority
         if settings.pools:
-            placement.pool = self._choose_pool(request)
-        if not request.weightless:
+            holder = self.replicas.get(pinned or "")
+            self.steering.start(request, now, holder.pool if holder else None)
+        if not request.weightless and not (settings.pools and self.steering.is_external(placement.pool)):
             self.predictor.arrived(request, now)
         return self._enter(request, now)
 
     def first_token(self, request: Request, now: float) -> list[Request]:
+        if self.settings.pools and request.placement.replica:
+            self.steering.answered(request, now, whole=False)
         if request not in self._placed or request.weightless:
             return []
         request.placement.first = now
@@ -115,13 +122,17 @@ class Dispatcher:
         if request in self.waiting:
             self._leave_queue(request, now)
             self.predictor.ended(request, now, None)
+        if self.settings.pools and usage and not request.weightless:
+            self.steering.answered(request, now, whole=True)
         if not self._release(request, now, usage.output_tokens if usage else None):
+            if request in self._outside:
+                self.steering.providers.release(request, whole=usage is not None)
             return []
         if usage and usage.input_tokens and request.parts:
             self.sizes.learn(request.model, request.parts, usage.input_tokens)
         return self._dispatch(self._home(request), now)
 
-    def retry(self, request: Request, now: float, pinned: str | None = None) -> list[Request]:
+    def retry(self, request: Request, now: float, pinned: str | None = None, *, resumes: bool = False) -> list[Request]:
         """Its replica failed it: free the slot and place it again, on an untried replica if there is one."""
         placement = request.placement
         if placement.replica is None or not self._release(request, now, None):
@@ -129,6 +140,26 @@ class Dispatcher:
         placement.tried += (placement.replica,)
         placement.replica = placement.first = placement.predicted_ttft = None
         placement.hold, placement.pinned = Hold(), pinned or placement.pinned
+        if resumes:
+            placement.stays, placement.overflow = True, ()
+        if holder := self.replicas.get(placement.pinned or ""):
+            placement.pool = placement.home = holder.pool
+        if self.settings.pools and all(r.name in placement.tried for r in self._home(request).able(request)):
+            placement.entered = now
+            if self._divert(request, now, down=True):
+                return self._decided(request)
+        return self._enter(request, now)
+
+    def bounce(self, request: Request, now: float, *, for_good: bool = False) -> list[Request]:
+        """Its provider did not serve it, so it goes home. `for_good` if that pool would only reject it again."""
+        placement = request.placement
+        if placement.replica is None or request not in self._outside:
+            return []
+        self.steering.providers.release(request, whole=False)
+        if for_good:
+            placement.overflow = tuple(pool for pool in placement.overflow if pool != placement.pool)
+        placement.bounced += (placement.replica,) * (TRIES if for_good else 1)
+        placement.replica, placement.pool, placement.hold = None, placement.home, Hold()
         return self._enter(request, now)
 
     def tick(self, now: float) -> list[Request]:
@@ -145,7 +176,10 @@ class Dispatcher:
             for request in chain(pool.queue.expired(now), pool.late.expired(now)):
                 message = f"No replica had room for this request in {now - request.placement.entered:.1f} s."
                 refusal = request.placement.hold.why or Refusal("queue_timeout", message)
-                decided.append(self._refuse(request, refusal, now))
+                decided += self._turn_away(request, refusal, now)
+        for request in self.steering.due(now) if self.steering.leaving else ():
+            if self._divert(request, now):
+                decided += self._decided(request)
         return decided
 
     def scraped(self, replica: Replica, load: Load, now: float) -> None:
@@ -172,11 +206,11 @@ class Dispatcher:
             decided.append(request)
         elif request not in self.waiting:
             self._join_queue(pool, request, now)
-        while refusal := self._overflow():
-            decided.append(self._refuse(self._most_expendable(), refusal, now))
+        while refusal := self._excess():
+            decided += self._turn_away(self._most_expendable(), refusal, now)
         return decided
 
-    def _overflow(self) -> Refusal | None:
+    def _excess(self) -> Refusal | None:
         if not self.waiting or self.queued > self.settings.max_queue:
             return QUEUE_FULL if self.waiting else None
         held = sum(queue.bytes for pool in self.pools for queue in pool.queues)
@@ -219,7 +253,9 @@ class Dispatcher:
         """Place or refuse it, unless it has to wait."""
         decision: Decision
         if not (able := pool.able(request)):
-            decision = NO_REPLICA
+            if self.settings.pools and self._divert(request, now, down=True):
+                return request not in self.waiting
+            decision = self.steering.refusal(request, now) or NO_REPLICA
         elif request.weightless:
             decision = min(able, key=lambda replica: len(replica.requests))
         else:
@@ -230,9 +266,11 @@ class Dispatcher:
                 elif not rival and any(model in replica.models for replica in able):
                     rival = other
             if not (candidates := pool.with_room(able, now)):
-                return False
+                return bool(request.placement.overflow) and self._divert(request, now) and request not in self.waiting
             request.placement.considered = now
             decision = self._picker(pool).pick(request, candidates, rival, now)
+            if request.placement.overflow and self._fails(request, decision, now) and self._divert(request, now):
+                return request not in self.waiting
         if isinstance(decision, Hold):
             request.placement.hold, pool.holding = decision, True
             if request in self.waiting:
@@ -243,6 +281,40 @@ class Dispatcher:
         else:
             self._send(request, decision, now)
         return True
+
+    def _fails(self, request: Request, decision: Decision, now: float) -> bool:
+        """An idle replica always gets its chance, or costs that were learned too high would never be corrected."""
+        if isinstance(decision, Replica):
+            return bool(request.slo and decision.carried) and not self.predictor.in_time(request, decision, now)
+        return isinstance(decision, Refusal) or decision.late or decision.session
+
+    def _divert(self, request: Request, now: float, *, down: bool = False) -> bool:
+        """Whether it has left for another pool, where it may be waiting again."""
+        if not (way := self.steering.way_out(request, now, down=down)):
+            return False
+        if request in self.waiting:
+            self._leave_queue(request, now)
+        self.predictor.ended(request, now, None)
+        placement = request.placement
+        placement.hold, placement.entered, placement.considered = Hold(), now, 0.0
+        if isinstance(way, Provider):
+            placement.pool, placement.replica, placement.sent = way.pool, way.name, now
+            placement.policy, placement.attempts = self.settings.policy, placement.attempts + 1
+            self.steering.providers.take(request, way)
+            return True
+        placement.pool = way.replicas[0].pool
+        placement.overflow = tuple(pool for pool in placement.overflow if pool != placement.pool)
+        if way.queue or not (self._decide(way, request, {}, now) or request in self.waiting):
+            self._join_queue(way, request, now)
+        return True
+
+    def _decided(self, request: Request) -> list[Request]:
+        return [] if request in self.waiting else [request]
+
+    def _turn_away(self, request: Request, refusal: Refusal, now: float) -> list[Request]:
+        if not (request.placement.overflow and self._divert(request, now)):
+            self._refuse(request, refusal, now)
+        return self._decided(request)
 
     def _picker(self, pool: Pool) -> Picker:
         name = self.settings.policy
@@ -290,6 +362,8 @@ class Dispatcher:
             elif self._picker(pool).serves_late:
                 timeout = max(timeout, QUEUE_TIMEOUT)
         request.placement.deadline = now + timeout
+        if request.placement.overflow:
+            self.steering.watch(request)
         self._file(pool, request)
 
     def _file(self, pool: Pool, request: Request) -> None:
@@ -307,21 +381,13 @@ class Dispatcher:
 
     def _leave_queue(self, request: Request, now: float, served: bool = False) -> None:
         self.waiting.pop(request).remove(request, served)
+        self.steering.leaving.pop(request, None)
         request.placement.queued += now - request.placement.entered
 
     def _home(self, request: Request) -> Pool:
         holder = self.replicas.get(request.placement.pinned or "")
         key = (holder.pool, min(holder.models, default="")) if holder else (request.placement.pool, request.model)
         return self._pool_of.get(key, self._nowhere)
-
-    def _choose_pool(self, request: Request) -> str:
-        if holder := self.replicas.get(request.placement.pinned or ""):
-            return holder.pool
-        model, spec = request.model, self.settings.models.get(request.model)
-        if not (spec and spec.pools):
-            return next((name for name in self.settings.pools if (name, model) in self._pool_of), DEFAULT_POOL)
-        names = ranked(spec.pools, request.parent or request.session or str(self._random.random()))
-        return next((n for n in names if self._pool_of.get((n, model), self._nowhere).serving(model)), names[0])
 
     def _regroup(self) -> None:
         """A pool lives on, with its queue and its policies' state, as long as one of its names does."""

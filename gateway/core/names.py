@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 DEFAULT_POOL = "default"  # of the top-level backends
 _ADAPTER = re.compile(r"\w[\w.-]{0,127}(/\w[\w.-]{0,127})?", re.ASCII)  # vLLM joins it to a folder's path unchecked
 
-Api = Literal["chat", "completions", "responses", "messages", "embeddings", "rerank", "score", "audio"]
+Api = Literal["chat", "completions", "responses", "messages", "embeddings", "rerank", "audio"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,7 @@ class PoolSpec:
     external: bool = False
     apis: frozenset[Api] = frozenset()  # that an external pool speaks
     max_inflight: int | None = None  # per backend
+    providers: tuple[str, ...] = ()  # an external pool's backends
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,10 +38,11 @@ class Predictor(Protocol):
     def scraped(self, replica: Replica, now: float) -> None: ...
     def removed(self, replica: Replica) -> None: ...
     def decoding(self, request: Request) -> tuple[float, float] | None: ...  # since when, and its tokens so far
+    def in_time(self, request: Request, replica: Replica, now: float) -> bool: ...  # and harmless, if sent there now
     def backlog(self, replica: Replica, now: float) -> float: ...  # seconds of prefill
     def kv_used(self, replica: Replica, now: float) -> float: ...  # tokens
     def resident_sessions(self, replica: Replica, now: float) -> int: ...
-    def demand(self, settings: Settings, now: float) -> dict[str, float]: ...  # replicas' worth, by model
+    def demand(self, settings: Settings, now: float, pool: str | None = None) -> dict[str, float]: ...  # by model
 
 
 @dataclass(slots=True)

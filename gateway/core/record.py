@@ -38,6 +38,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False, rename={"service_class": "c
     request_id: str | None = None
     route: str | None = None
     pool: str | None = None
+    home_pool: str | None = None  # the pool that it left for `pool`, if any
     replica: str | None = None
     policy: str | None = None
     arm: str | None = None

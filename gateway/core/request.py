@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from gateway.core.names import DEFAULT_POOL
+from gateway.core.names import DEFAULT_POOL, Api
 from gateway.core.sizes import Part
 from gateway.core.slo import NO_LIMITS, Slo
 
@@ -46,6 +46,9 @@ class Placement(Struct, kw_only=True, gc=False):
     """The dispatcher writes it. A decided request has one of `replica` and `refusal`."""
 
     pool: str = DEFAULT_POOL  # where it waits or runs
+    home: str = DEFAULT_POOL  # the pool that its model's weights gave it
+    overflow: tuple[str, ...] = ()  # the pools that it may still go to
+    stays: bool = False  # part of its answer is out, so no other pool can give the rest
     replica: str | None = None
     refusal: Refusal | None = None
     hold: Hold = Hold()
@@ -54,6 +57,7 @@ class Placement(Struct, kw_only=True, gc=False):
     policy: str | None = None  # the one that decided
     pinned: str | None = None  # the only replica that can serve it
     tried: tuple[str, ...] = ()
+    bounced: tuple[str, ...] = ()  # providers that sent it back
     attempts: int = 0
     entered: float = 0.0  # when it last joined the queue
     deadline: float = 0.0
@@ -80,6 +84,7 @@ class Request(Struct, frozen=True, eq=False, kw_only=True):
     stream: bool = True
     generates: bool = True  # False where the work is all prefill: embeddings, rerank, score
     weightless: bool = False  # no engine work, as for tokenize: placed at once, past caps and policy
+    api: Api | None = None  # by which an external pool could serve it; None keeps it in the fleet
     remote: bool = False  # another gateway's
     retries: int = 0  # how often its caller has sent it before
     tenant: str | None = None

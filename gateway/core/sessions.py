@@ -82,9 +82,18 @@ class Sessions:
         return len(self._openers) + len(self._later)
 
     def identify(
-        self, tenant: str | None, blocks: Sequence[int], text: bytes = b"", name: SessionName | None = None
+        self,
+        tenant: str | None,
+        blocks: Sequence[int],
+        text: bytes = b"",
+        name: SessionName | None = None,
+        *,
+        anew: bool = False,
     ) -> Turn:
-        """Ask once for each request. Without the `text` behind `blocks`, a last block is taken on trust."""
+        """Ask once for each request. Without the `text` behind `blocks`, a last block is taken on trust.
+
+        With `anew`, a first prompt that was seen before begins another session, which gets what continues it.
+        """
         if name and (session := named_session(tenant, name.own)) not in self._shared_keys:
             parent = None if name.parent is None else named_session(tenant, name.parent)
             if turn := self._named(Turn(session, 0, parent, True), blocks or [ROOT], text, name.cache_key):
@@ -93,7 +102,10 @@ class Sessions:
             return Turn(_id(self._gateway, next(self._serial)))
         scope = _id(tenant)
         if same := self._recall(scope, blocks[-1]):
-            return same.turn
+            if not anew or same.turn.turn:
+                return same.turn
+            self._forget(scope, same.last)
+            return self._file(Turn(_id(self._gateway, next(self._serial))), scope, blocks, text, None).turn
         earlier = self._continued(scope, blocks, text)
         if earlier is None or earlier.continued > (MOST_EDITS if earlier.rest or earlier.turn.turn else 0):
             turn, earlier = Turn(self._new_id(scope, blocks)), None

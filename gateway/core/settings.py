@@ -50,6 +50,11 @@ class Settings:
         timeout = self.timeout_for(service_class)
         return self.session_wait if timeout is None else min(self.session_wait, timeout)
 
+    def upstream_name(self, model: str, pool: str) -> str:
+        spec = self.models.get(model)
+        listed = spec and pool in self.pools and (pool in spec.pools or pool in spec.overflow)
+        return (listed and self.pools[pool].model) or model
+
     def slo_for(self, model: str | None, service_class: str | None) -> Slo:
         """The class's SLO, else the model's, else the gateway's."""
         if (slo := self.class_of(service_class).slo) is not None:

@@ -16,7 +16,7 @@ from gateway.core.names import names_in
 from gateway.doctor.agreement import compare
 from gateway.doctor.examine import Wanted, examine, examine_external
 from gateway.doctor.findings import Examined, Finding
-from gateway.fleet.backend import Backend, parse_backend
+from gateway.fleet.backend import Backend, parse_provider
 from gateway.fleet.roster import addresses_of
 from gateway.options import DURATION
 from gateway.serve import config_source
@@ -102,7 +102,7 @@ async def _check_external(config: Config, name: str, wanted: Wanted) -> Report:
     pool, settings, report = config.pools[name], config.settings(), {}
     models = sorted(set(names_in(name, settings.pools, settings.models).values()))
     for entry in pool.backends:
-        backend = parse_backend(entry.url, entry.api_key, entry.ca_file)  # never the fleet's key
+        backend = parse_provider(entry.url, entry.api_key, entry.ca_file)  # never the fleet's key
         server = await examine_external(backend, models, wanted, chats="chat" in pool.apis)
         report[f"{server.url} ({name})"] = server.findings
     return report

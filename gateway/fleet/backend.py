@@ -26,6 +26,7 @@ class Backend:
     tls: ssl.SSLContext | None = None
     api_key: str | None = field(default=None, repr=False)
     rank: int | None = None
+    versioned: bool = True  # its routes have /v1 after `base_path`
     from_dns: bool = False  # stands for every address of `host`
 
     def __hash__(self) -> int:
@@ -57,6 +58,10 @@ class Backend:
         if self.rank is not None:
             headers["x-data-parallel-rank"] = str(self.rank)
         return headers
+
+    def route(self, path: str) -> str:
+        """As it goes after `base_path`."""
+        return path if self.versioned else path.removeprefix("/v1")
 
     def at(self, address: str) -> "Backend":
         return replace(self, host=address, from_dns=False)
@@ -99,6 +104,12 @@ def parse_backend(text: str, api_key: str | None = None, ca_file: str | None = N
         api_key=api_key,
         from_dns=parts.scheme.startswith(DNS_PREFIX),
     )
+
+
+def parse_provider(text: str, api_key: str | None, ca_file: str | None) -> Backend:
+    """A path is what OpenAI's clients take as `base_url`, so it need not end in /v1."""
+    backend = parse_backend(text, api_key, ca_file)
+    return replace(backend, versioned=not backend.base_path or text.strip().rstrip("/").endswith("/v1"))
 
 
 @cache

@@ -31,6 +31,7 @@ class Fleet:
         self.abandon: Callable[[Request, str], None] = lambda request, reason: None  # the data path's
         self.stalls = Stalls(stall_timeout, self._refresh, background, lambda *args: self.abandon(*args))
         self.on_departure: list[Callable[[str], None]] = []
+        self.providers: dict[str, Backend] = {}  # of external pools, which are neither probed nor scraped
         self._dispatcher, self._background = dispatcher, background
         self._sources: dict[str, Source] = {}
         self._drained: Collection[str] = ()
@@ -38,7 +39,7 @@ class Fleet:
         self._members: dict[str, Member] = {}  # by name
         self._watches: dict[str, asyncio.Task[None]] = {}  # by URL
         self._relisting = Relisting(self._servers.values())
-        self._models: set[str] = set()  # of all members, in rotation or not
+        self._models: set[str] = set()  # of all members, in rotation or not, and those that list pools
         self._was_ready = False
 
     def assign(self, sources: Iterable[Source], drained: Collection[str] = ()) -> None:
@@ -62,12 +63,12 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        return any(member.serving for member in self._members.values())
+        return any(member.serving for member in self._members.values()) or bool(self.providers)
 
     @property
     def complete(self) -> bool:
         """Whether every replica's models are known."""
-        return bool(self._servers) and all(server.cards for server in self._servers.values())
+        return bool(self._servers or self.providers) and all(server.cards for server in self._servers.values())
 
     def knows(self, model: str) -> bool:
         return model in self._models
@@ -76,7 +77,11 @@ class Fleet:
         """Of cards with one name, that with the longest context, since a long prompt goes where it fits."""
         serving = [member for member in self._members.values() if member.serving]
         serving.sort(key=lambda member: member.replica.max_model_len or 0)
-        return list({card["id"]: card for member in serving for card in member.cards}.values())
+        cards = {card["id"]: card for member in serving for card in member.offered()}
+        for name, spec in self._dispatcher.settings.models.items():
+            if any(map(self._dispatcher.steering.is_external, (*spec.pools, *spec.overflow))):
+                cards.setdefault(name, {"id": name, "object": "model", "created": 0, "owned_by": "weir"})
+        return list(cards.values())
 
     def served(self) -> dict[str, set[str]]:
         """The names that each pool lists, if all its replicas have listed theirs."""
@@ -132,6 +137,9 @@ class Fleet:
             if member.leaving and member.replica.draining and not member.replica.requests:
                 self._remove(member)
         self._models = {model for member in self._members.values() for model in member.replica.models}
+        self._models.update(
+            name for name, spec in self._dispatcher.settings.models.items() if spec.pools or spec.overflow
+        )
 
     def _enlist(self) -> None:
         listed, settings = set(), self._dispatcher.settings

@@ -64,6 +64,12 @@ class Member:
             self.names = names
             self._describe()
 
+    def offered(self) -> list[Card]:
+        """Its cards, under every name by which callers can reach them."""
+        cards = {card["id"]: card for card in self.cards}
+        names = {name: name for name in cards} | self.names
+        return [cards[own] | {"id": name} for name, own in names.items() if own in cards]
+
     def listed(self, cards: list[Card]) -> None:
         self.cards = cards
         self._describe()
@@ -113,6 +119,5 @@ class Member:
 
     def _describe(self) -> None:
         prefix_caching = self.page.cache_config.get("enable_prefix_caching") != "False"
-        served = self.models
-        models = [*served, *(name for name, own in self.names.items() if own in served)]
+        models = [card["id"] for card in self.offered()]
         self.replica.update(models, self.kv_tokens, context_limit(self.cards), prefix_caching)

@@ -109,6 +109,6 @@ def _request(backend: Backend, path: str, json: bytes | None) -> bytes:
     headers = backend.headers | {"user-agent": "weir-probe"}
     if json is not None:
         headers |= {"content-type": "application/json", "content-length": str(len(json))}
-    lines = [f"{'GET' if json is None else 'POST'} {backend.base_path}{path} HTTP/1.1"]
+    lines = [f"{'GET' if json is None else 'POST'} {backend.base_path}{backend.route(path)} HTTP/1.1"]
     lines += [f"{name}: {value}" for name, value in headers.items()]
     return "\r\n".join([*lines, "", ""]).encode() + (json or b"")

@@ -1,6 +1,6 @@
 """From a client's request to the dispatcher: the body is read once, and the tenant's limits are applied."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
 
@@ -9,14 +9,13 @@ from gateway.core.prefix import BLOCK_BYTES
 from gateway.core.request import Refusal, Request
 from gateway.core.sessions import Turn, named_session
 from gateway.core.sizes import AUDIO_BYTES_PER_TOKEN, Part
-from gateway.proxy import naming
+from gateway.proxy import external, naming
 from gateway.proxy.body import Body, is_true
 from gateway.proxy.ending import refuse
 from gateway.proxy.exchange import Call, Exchange, ProxyParts, Trigger
 from gateway.proxy.form import read_form
 from gateway.proxy.limits import Rejected
 from gateway.proxy.prompt import Prompt
-from gateway.proxy.reader import HttpRequest
 from gateway.proxy.resume import Transcript, can_resume
 from gateway.proxy.routes import CANCEL_RESPONSE, CREATE_RESPONSE, GET_RESPONSE, INVOCATIONS, VERSION, Route, invoked
 
@@ -63,10 +62,15 @@ def prepare(exchange: Exchange) -> Call:
     body, places, data, salt = None, [], b"", ""
     tokens, choices, max_tokens, stream = 0, 1, None, False
     parts: Sequence[Part] = ()
-    previous = ""
+    previous, asked, settings = "", None, proxy.dispatcher.settings
+    fields: Mapping[str, Any] = {}
     if route is GET_RESPONSE or route is CANCEL_RESPONSE:
-        places = proxy.stored.places(http.path.split(b"/")[3].decode(), tenant, proxy.dispatcher.replicas)
-        model = max(proxy.dispatcher.replicas[places[0]].models, key=tenant.allows)
+        response_id = http.path.split(b"/")[3].decode()
+        places, asked = _places(proxy, tenant, response_id), proxy.stored.asked(response_id)
+        if holder := proxy.dispatcher.replicas.get(places[0]):
+            model = max(holder.models, key=tenant.allows)
+        else:
+            model = proxy.dispatcher.steering.aliases.resolve(asked or "", proxy.fleet.knows)
     elif route is VERSION:
         model = _any_model(proxy, tenant)
     elif route.form:
@@ -103,10 +107,14 @@ def prepare(exchange: Exchange) -> Call:
                     max_tokens = max_tokens or body.number(name) or None
         if route is CREATE_RESPONSE and isinstance(offered := body.get("previous_response_id"), str) and offered:
             previous = offered
-            places = proxy.stored.places(previous, tenant, proxy.dispatcher.replicas, model)
+            places = _places(proxy, tenant, previous, model)
     hashed = data[:MOST_HASHED]
     blocks = proxy.hasher.chain(f"{model}\0{salt}".encode(), hashed) if data else ()
-    turn = _turn(proxy, http, tenant, body, blocks, hashed, previous) if body and route.generates else Turn()
+    turn = _turn(exchange, model, body, blocks, hashed, previous) if body and route.generates else Turn()
+    api = None
+    if settings.models and model in settings.models:
+        asked = asked or exchange.requested or model
+        api = external.api_of(exchange.route.path, body.fields if body else fields) if tenant.external else None
     request = Request(
         arrived=exchange.arrived,
         model=model,
@@ -120,6 +128,7 @@ def prepare(exchange: Exchange) -> Call:
         stream=stream,
         generates=route.generates,
         weightless=route.weightless,
+        api=api,
         retries=http.retries,
         tenant=tenant.name,
         session=turn.session,
@@ -128,7 +137,7 @@ def prepare(exchange: Exchange) -> Call:
         named=turn.named,
         service_class=tenant.service_class,
     )
-    call = Call(request, http.body, len(data))
+    call = Call(request, http.body, len(data), asked)
     if places:
         call.pinned, *call.other_places = places
     if body:
@@ -140,12 +149,24 @@ def prepare(exchange: Exchange) -> Call:
     return call
 
 
-def _turn(
-    proxy: ProxyParts, http: HttpRequest, tenant: Tenant, body: Body, blocks: Sequence[int], text: bytes, previous: str
-) -> Turn:
+def _places(proxy: ProxyParts, tenant: Tenant, response_id: str, model: str = "") -> list[str]:
+    if provider := proxy.stored.provider(response_id, tenant, proxy.fleet.providers):
+        asked, dispatcher = proxy.stored.asked(response_id), proxy.dispatcher
+        made_by = dispatcher.steering.aliases.resolve(asked, proxy.fleet.knows) if asked else model
+        spec = dispatcher.settings.models.get(made_by)
+        pool = dispatcher.steering.providers.by_name[provider].pool
+        if spec and model in ("", made_by) and (pool in spec.pools or pool in spec.overflow):
+            return [provider]
+    return proxy.stored.places(response_id, tenant, proxy.dispatcher.replicas, model)
+
+
+def _turn(exchange: Exchange, model: str, body: Body, blocks: Sequence[int], text: bytes, previous: str) -> Turn:
+    proxy, http, tenant = exchange.proxy, exchange.http, exchange.tenant
     sessions, name = proxy.dispatcher.sessions, naming.session_name(http.header, body, proxy.hasher)
     if not previous:
-        return sessions.identify(tenant.name, blocks, text, name)
+        dispatcher = proxy.dispatcher  # where pools share a model, identical requests must not all go to one
+        anew = bool(dispatcher.settings.pools) and not http.retries and dispatcher.steering.splits(model)
+        return sessions.identify(tenant.name, blocks, text, name, anew=anew)
     step = proxy.hasher.chain(previous.encode(), repr(blocks[-1:]).encode())  # turns may all add the same words
     own = name.own if name and not name.cache_key else step[0]
     return sessions.resume(proxy.stored.session(previous) or named_session(tenant.name, own), step)
@@ -160,10 +181,12 @@ def _find_model(exchange: Exchange, name: Any) -> str:
     if not name or not isinstance(name, str):
         raise Rejected(400, "bad_model", "The request needs a `model`, as a string; /v1/models lists them.")
     exchange.requested = name[: naming.LONGEST_LABEL]
+    if proxy.dispatcher.settings.models and name == exchange.requested:  # a longer one would swell every event
+        name = proxy.dispatcher.steering.aliases.resolve(name, proxy.fleet.knows)
     # A model that the tenant may not use is refused later, and alike whether it exists or not.
     if tenant.allows(name) and not proxy.fleet.knows(name):
         raise Rejected(404, "model_not_found", f"The model `{name[:200]}` does not exist.")
-    return name[:1024]
+    return str(name[:1024])
 
 
 def _any_model(proxy: ProxyParts, tenant: Tenant) -> str:

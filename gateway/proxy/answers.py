@@ -10,6 +10,7 @@ import msgspec
 from gateway.access.access import ANYONE
 from gateway.access.budgets import BUDGET_SPENT
 from gateway.core.jitter import jittered
+from gateway.core.names import Aliases
 from gateway.core.request import Refusal
 from gateway.proxy.reader import HttpRequest
 from gateway.proxy.routes import MODELS, OPENAI, Route
@@ -37,14 +38,16 @@ def error(route: Route | None, refusal: Refusal, headers: bytes, *, jitter: bool
     return _json(refusal.status, headers, dialect.error_body(refusal.status, refusal.reason, refusal.message))
 
 
-def models(http: HttpRequest, cards: list[dict[str, Any]], headers: bytes) -> Response:
+def models(http: HttpRequest, cards: list[dict[str, Any]], aliases: Aliases, headers: bytes) -> Response:
     """Answer /v1/models or /v1/models/NAME with what the caller may use."""
     allowed = {card["id"]: card for card in cards if (http.tenant or ANYONE).allows(card["id"])}
     name = unquote(http.path.removeprefix(b"/v1/models").removeprefix(b"/").decode(errors="replace"))
     if not name:
-        return _json(200, headers, {"object": "list", "data": list(allowed.values())})
-    if name in allowed:
-        return _json(200, headers, allowed[name])
+        names = {name: name for name in allowed} | aliases.exact
+        listed = [allowed[model] | {"id": name} for name, model in names.items() if model in allowed]
+        return _json(200, headers, {"object": "list", "data": listed})
+    if card := allowed.get(aliases.resolve(name, {card["id"] for card in cards}.__contains__)):
+        return _json(200, headers, card | {"id": name})
     return error(MODELS, Refusal("model_not_found", "No such model; /v1/models lists them.", status=404), headers)
 
 

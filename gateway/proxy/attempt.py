@@ -3,22 +3,28 @@
 from time import monotonic
 
 from gateway.core.jitter import jittered
+from gateway.core.providers import Provider
 from gateway.core.request import Refusal, Usage
 from gateway.fleet.fleet import Failure
-from gateway.proxy import answers, headers
+from gateway.proxy import answers, external, headers
 from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
 from gateway.proxy.ending import end, fail, refuse
 from gateway.proxy.exchange import HEAD_SENT, Call, Exchange, Phase, Trigger
+from gateway.proxy.form import rename_form
 from gateway.proxy.headers import Header
 from gateway.proxy.meter import Meter
+from gateway.proxy.renaming import rename_request, rename_whole
+from gateway.proxy.routes import CANCEL_RESPONSE, GET_RESPONSE, VERSION
 from gateway.proxy.splice import Splice
 from gateway.proxy.stored import Holder
 from gateway.proxy.upstream import request_head
 
 MOST_BUFFERED = 8 << 20  # a larger response is relayed as it comes, and then cannot be retried
+MOST_RENAMED = 64 << 20  # one is held whole to be renamed; a larger one keeps the replica's name for its model
 BYTES_PER_TOKEN = 4  # for an answer without usage
 MOST_SILENT_TIMEOUTS = 20  # stall timeouts of silence after which even a working engine has lost a stream
 LINGER = 1.0  # seconds for a replica to end its response after the last event
+BODILESS = (GET_RESPONSE, CANCEL_RESPONSE, VERSION)
 # What each failure says of the replica. Those that are missing, such as an idle socket it closed, say nothing.
 BLAME: dict[str, Failure] = {
     "connect_failed": "connect",
@@ -41,7 +47,7 @@ def send_or_refuse(exchange: Exchange) -> None:
         exchange.attempt = Attempt(exchange, exchange.call, placement.replica)
     else:
         assert placement.refusal
-        (fail if placement.attempts else refuse)(exchange, placement.refusal)
+        (fail if placement.tried else refuse)(exchange, placement.refusal)
 
 
 class Attempt:
@@ -59,14 +65,29 @@ class Attempt:
             lines += exchange.trace.attempt(request)
         if not call.names_itself or b"x-request-id" in http.header:
             lines += headers.own(exchange.id)
-        backend = proxy.fleet.backend(replica)
+        self._provider: Provider | None = None
+        self._asked: str | None = None  # to put in the response
+        body, target = call.body, http.target
+        if call.asked:
+            self._provider = proxy.dispatcher.steering.providers.serving.get(request)
+            body = self._rename(call.asked)
+        if self._provider:
+            backend, self._heard = proxy.fleet.providers[replica], monotonic()
+            lines = external.request_headers(http.header, backend, request.api)
+            target = backend.route(http.path.decode()).encode()
+        else:
+            backend = proxy.fleet.backend(replica)
         # A retry gets a new connection: if one idle socket had been closed, the next may have been too.
         self._upstream = proxy.pool.take(backend, fresh=request.placement.attempts > 1)
-        head = request_head(backend, http.method, http.target, lines, len(call.body))
-        self._upstream.send(self, [head, call.body], proxy.limits.connect_timeout)
+        head = request_head(backend, http.method, target, lines, len(body))
+        self._upstream.send(self, [head, body], proxy.limits.connect_timeout)
 
     def on_head(self, status: int, received: list[Header]) -> None:
         exchange, call = self._exchange, self._call
+        if self._provider:
+            if status >= 300 and self._sent_back(self._provider, status, received):
+                return
+            received = external.response_headers(received)
         self._status, self._headers = status, headers.to_client(received)
         if self._client.paused:
             self.set_paused(True)
@@ -82,6 +103,7 @@ class Attempt:
             else:
                 exchange.meter = Meter(dialect, progress, hide_usage=call.hide_usage, transcript=call.transcript)
             self._meter = exchange.meter
+            self._meter.model = self._asked
         elif exchange.phase in HEAD_SENT:
             fail(exchange, Refusal("replica_error", f"The replica answered with status {status}.", status=502))
         elif status != 200:
@@ -132,6 +154,12 @@ class Attempt:
     def check(self, now: float) -> None:
         """Before its first output a replica may be silent for any time: a queue or a long prefill looks the same."""
         meter, limits, heard = self._meter, self._exchange.proxy.limits, self._heard
+        if self._provider and not (meter and meter.open):  # no probe would find it frozen
+            patience = limits.stall_timeout * (1 if self._call.request.stream else MOST_SILENT_TIMEOUTS)
+            if now - max(heard, meter.heard if meter else 0.0) > patience and not self._client.paused:
+                self.on_broken("stream_stalled")
+            if not meter or self._exchange.attempt is not self:
+                return
         if meter and not meter.open:
             if now - self._exchange.arrived > limits.hold_timeout:
                 self._send_head(Trigger.SEND_HEAD)
@@ -140,7 +168,9 @@ class Attempt:
         if meter:
             # vLLM goes on sending keep-alive comments when its engine has frozen.
             replica = self._exchange.proxy.dispatcher.replicas.get(self._replica)
-            heard = max(heard, meter.last or meter.heard, meter.heard if replica and replica.usable else 0.0)
+            heard = max(
+                heard, meter.last or meter.heard, meter.heard if self._provider or (replica and replica.usable) else 0.0
+            )
             # A tool parser may withhold a whole call, and a preempted stream pauses, while the engine works.
             if (
                 not self._had_last_event
@@ -165,6 +195,30 @@ class Attempt:
     @property
     def _had_last_event(self) -> bool:
         return bool(self._meter and (self._meter.complete or self._meter.fault))
+
+    def _rename(self, asked: str) -> bytes | bytearray:
+        """The body as this pool is to get it."""
+        exchange, body, request = self._exchange, self._call.body, self._call.request
+        model = exchange.proxy.dispatcher.settings.upstream_name(request.model, request.placement.pool)
+        if model == asked and not self._provider:
+            return body
+        self._asked, keep = asked, external.FIELDS[request.api] if self._provider and request.api else None
+        if exchange.route.form:
+            return rename_form(exchange.http.header[b"content-type"], bytes(body), model, keep)
+        if exchange.route in BODILESS:
+            return b""
+        return rename_request(body, model, keep)
+
+    def _sent_back(self, provider: Provider, status: int, received: list[Header]) -> bool:
+        """A provider's error reaches the caller only if it is about the request, and no other pool was its home."""
+        placement = self._call.request.placement
+        rejected = status in (400, 413, 422) or (status == 404 and bool(placement.pinned))
+        if rejected and placement.pool == placement.home:
+            return False
+        if not rejected:
+            provider.failed(monotonic(), external.asked_pause(status, received))
+        self._requeue("replica_rejected" if rejected else _reason_for(status))
+        return True
 
     def _relay(self, data: bytes) -> None:
         if data:
@@ -197,7 +251,7 @@ class Attempt:
             self._client.write(data)
             return
         self._whole += data
-        if len(self._whole) > MOST_BUFFERED:
+        if len(self._whole) > (MOST_RENAMED if self._asked else MOST_BUFFERED):
             self._send_head(Trigger.SPILL)
             self._release_body()
             self._client.write(bytes(self._whole))
@@ -225,7 +279,14 @@ class Attempt:
     def _retry(self, reason: str) -> bool:
         """This attempt has failed. Whether another follows; if not, the caller must tell the client."""
         exchange, call, meter = self._exchange, self._call, self._exchange.meter
-        if exchange.can(Trigger.RETRY) and call.request.placement.attempts < exchange.proxy.limits.max_attempts:
+        placement = call.request.placement
+        if self._provider:
+            if reason != "stale_connection":
+                self._provider.failed(monotonic())
+            again = exchange.phase is not Phase.STREAMING  # other weights could not continue its answer
+        else:
+            again = len(placement.tried) + 1 < exchange.proxy.limits.max_attempts
+        if again and exchange.can(Trigger.RETRY):
             body: bytes | bytearray | None = call.body
             if exchange.phase is Phase.STREAMING:
                 body = call.transcript.continuation() if call.transcript and meter and not meter.finished else None
@@ -243,7 +304,11 @@ class Attempt:
         self.hang_up()
         proxy.telemetry.retried(request, reason, self._exchange.trace)
         request.progress.events = 0
-        proxy.dispatch(proxy.dispatcher.retry(request, monotonic(), self._call.pinned))
+        if self._provider:
+            proxy.dispatch(proxy.dispatcher.bounce(request, monotonic(), for_good=reason == "replica_rejected"))
+        else:
+            resumes = self._exchange.phase is Phase.RESUMING
+            proxy.dispatch(proxy.dispatcher.retry(request, monotonic(), self._call.pinned, resumes=resumes))
 
     def _blame(self, trigger: Trigger, reason: str) -> None:
         self._exchange.advance(trigger)  # first, since the fleet may answer by abandoning the replica's requests
@@ -269,7 +334,9 @@ class Attempt:
                 self._headers += answers.retry_after(jittered(1.0))
             elif status == 501 and b"x-should-retry:" not in self._headers:
                 self._headers += answers.NO_RETRY
-            self._client.respond(status, self._headers + self._own_headers(), body)
+            self._client.respond(
+                status, self._headers + self._own_headers(), rename_whole(body, self._asked) if self._asked else body
+            )
         if status < 300:
             try:
                 reading = exchange.route.dialect.read_whole(body)
@@ -295,7 +362,7 @@ class Attempt:
     def _remember(self, response_id: str | None) -> None:
         if self._call.stores and response_id:
             holder = Holder(self._replica, self._exchange.tenant.name)
-            self._exchange.proxy.stored.store(response_id, holder, self._call.request.session)
+            self._exchange.proxy.stored.store(response_id, holder, self._call.request.session, self._call.asked)
 
 
 def _clients_fault(status: int) -> bool:

@@ -79,7 +79,8 @@ def _record(exchange: Exchange, outcome: Outcome, reason: str | None, usage: Usa
         service_class=tenant.service_class,
     )
     if exchange.request:
-        record.pool = exchange.request.placement.pool
+        placement = exchange.request.placement
+        record.pool, record.home_pool = placement.pool, None if placement.home == placement.pool else placement.home
     if call:
         _add_call(record, call, usage)
         if not exchange.request and not exchange.proxy.fleet.knows(call.request.model):

@@ -85,6 +85,7 @@ class Call(Struct):
     request: Request
     body: bytes | bytearray
     prompt_bytes: int = 0  # what `request.blocks` stands for
+    asked: str | None = None  # the name that its caller is to get back, if a pool may know the model by another
     hide_usage: bool = False  # the gateway asked for usage and the client did not
     names_itself: bool = False  # its body has a request id, which a header would override
     stores: bool = False

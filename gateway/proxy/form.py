@@ -1,6 +1,8 @@
-"""The short text fields of a multipart upload. The upload itself is forwarded as it came."""
+"""The short text fields of a multipart upload. The uploaded file keeps its bytes."""
 
 import logging
+import re
+from collections.abc import Collection
 from typing import Any
 
 from python_multipart import MultipartParser
@@ -10,6 +12,7 @@ from gateway.proxy.limits import Rejected
 
 MOST_PARTS = 256
 LONGEST_FIELD = 1024
+_DISPOSITION = re.compile(rb"\r\ncontent-disposition: *([^\r]*)", re.IGNORECASE)
 
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it would log every client's malformed form
 
@@ -36,7 +39,7 @@ class _Fields:
 
     def on_header_end(self) -> None:
         if self._header.lower() == b"content-disposition":
-            self._name = parse_options_header(self._value)[1].get(b"name", b"").decode(errors="replace")
+            self._name = _name(self._value)
             self.found[self._name] = b""
         self._header = self._value = b""
 
@@ -47,6 +50,24 @@ class _Fields:
 
     def on_end(self) -> None:
         self.complete = True
+
+
+def rename_form(content_type: bytes, body: bytes, model: str, keep: Collection[str] | None) -> bytes:
+    """For a form that `read_form` has taken. `keep` names the only fields that may be sent."""
+    delimiter = b"\r\n--" + parse_options_header(content_type)[1][b"boundary"]
+    parts = [b'\r\nContent-Disposition: form-data; name="model"\r\n\r\n' + model.encode()]
+    for part in (b"\r\n" + body).split(delimiter)[1:]:
+        if part.startswith(b"--"):
+            break
+        disposition = _DISPOSITION.search(part.partition(b"\r\n\r\n")[0])
+        name = _name(disposition[1]) if disposition else ""
+        if name != "model" and (keep is None or name in keep):
+            parts.append(part)
+    return delimiter.join([b"", *parts, b"--\r\n"])[2:]
+
+
+def _name(disposition: bytes) -> str:
+    return parse_options_header(disposition)[1].get(b"name", b"").decode(errors="replace")
 
 
 def read_form(content_type: bytes, body: bytes) -> dict[str, str]:

@@ -10,11 +10,13 @@ import msgspec
 
 from gateway.core.request import Progress, Usage
 from gateway.proxy.dialects.base import UNREADABLE, Dialect, Fault, Reading
+from gateway.proxy.renaming import rename_event
 from gateway.proxy.resume import Transcript
 
 LARGEST_EVENT = 64 << 20  # also the most preamble; one event may list a whole prompt's token ids
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA = re.compile(rb"^data: ?(.*)", re.MULTILINE)
+_SLOT = b'"\\u0077eir"'  # stands for the text while a template is renamed; no encoder writes a letter so
 _NO_TEMPLATE = b"\n\n\n"  # no event starts like this
 
 
@@ -27,6 +29,8 @@ class Meter:
         self.last = self.max_gap = self.heard = 0.0
         self.outputs = 0
         self.position = 0  # events other than outputs that the client has
+        self.model: str | None = None  # to put in place of the replica's name for it
+        self.shown: tuple[bytes, bytes] | None = None  # the template as the client gets it, if that differs
         self._overdue = False
         self.restart()
 
@@ -106,7 +110,7 @@ class Meter:
         if transcript:
             transcript.extend(shown[start:end], event)
         self.count_output(now)
-        return shown
+        return shown[start:end].join(self.shown) if self.shown else shown
 
     def _take(self, event: bytes, now: float) -> bytes:
         if self._withheld is not None:
@@ -116,7 +120,7 @@ class Meter:
             return event
         reading = self._read(event)
         if reading.fault and not self.complete:
-            self._stop(reading.fault, event)
+            self._stop(reading.fault, rename_event(event, self.model) if self.model else event)
             return b""
         transcript = self._transcript
         if transcript:
@@ -124,6 +128,8 @@ class Meter:
         if reading.text and not reading.finishes and (transcript.only_strips if transcript else not reading.usage):
             self._learn_template(event, reading.text)
         self._measure(reading, now)
+        if self.model:
+            event = rename_event(event, self.model)
         return b"" if reading.usage_only and self._hide_usage else self._pass(event, reading)
 
     def _read(self, event: bytes) -> Reading:
@@ -135,9 +141,15 @@ class Meter:
             return Reading(output=True)  # holding it back could hold back the whole answer
 
     def _learn_template(self, event: bytes, text: str) -> None:
-        head, found, tail = event.rpartition(msgspec.json.encode(text))
-        if found:
-            self._head, self._tail = head + b'"', b'"' + tail
+        quoted = msgspec.json.encode(text)
+        head, found, tail = event.rpartition(quoted)
+        if not found:
+            return
+        self.shown = None
+        if self.model:
+            before, found, after = rename_event(head + _SLOT + tail, self.model).partition(_SLOT)
+            self.shown = (before + b'"', b'"' + after) if (before, after) != (head, tail) else None
+        self._head, self._tail = (head + b'"', b'"' + tail) if found else (_NO_TEMPLATE, _NO_TEMPLATE)
 
     def _measure(self, reading: Reading, now: float) -> None:
         if reading.output:

@@ -63,7 +63,7 @@ class Proxy(ProxyParts):
         elif route and http.method != route.method:
             client.respond(200, own + cors.preflight(route.method, http.header), b"")
         else:
-            client.respond(*answers.models(http, self.fleet.models(), own))
+            client.respond(*answers.models(http, self.fleet.models(), self.dispatcher.steering.aliases, own))
 
     def dispatch(self, decided: list[Request]) -> None:
         """Act on the dispatcher's decisions. Acting may bring more, which join the line instead of recursing."""

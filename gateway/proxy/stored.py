@@ -1,7 +1,7 @@
 """Which replica holds a stored Response. vLLM keeps each in the memory of the one process that made it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from gateway.access.tenant import Tenant
@@ -21,15 +21,26 @@ class StoredResponses:
     def __init__(self) -> None:
         self._holders: OrderedDict[str, Holder] = OrderedDict()
         self._sessions: dict[str, str | None] = {}  # of those made through this gateway
+        self._names: dict[str, str] = {}  # that their callers asked for
         self.on_stored: Callable[[str, Holder], None] = lambda response_id, holder: None  # to tell other gateways
 
-    def store(self, response_id: str, holder: Holder, session: str | None = None) -> None:
+    def store(self, response_id: str, holder: Holder, session: str | None = None, asked: str | None = None) -> None:
         """A response was made through this gateway."""
         if len(response_id) <= LONGEST_ID and self._holders.get(response_id) != holder:
             self.remember(response_id, holder)
             self.on_stored(response_id, holder)
             if self._holders[response_id] == holder:
                 self._sessions[response_id] = session
+                if asked:
+                    self._names[response_id] = asked
+
+    def asked(self, response_id: str) -> str | None:
+        return self._names.get(response_id)
+
+    def provider(self, response_id: str, tenant: Tenant, providers: Collection[str]) -> str | None:
+        """An id that this gateway does not know is never looked for outside the fleet."""
+        holder = self._holders.get(response_id)
+        return holder.replica if holder and holder.tenant == tenant.name and holder.replica in providers else None
 
     def session(self, response_id: str) -> str | None:
         """Ask `places` first, which refuses another tenant's response."""
@@ -41,7 +52,9 @@ class StoredResponses:
             self._holders[response_id] = holder
             self._holders.move_to_end(response_id)
             if len(self._holders) > CAPACITY:
-                self._sessions.pop(self._holders.popitem(last=False)[0], None)
+                oldest, _ = self._holders.popitem(last=False)
+                self._sessions.pop(oldest, None)
+                self._names.pop(oldest, None)
 
     def places(self, response_id: str, tenant: Tenant, replicas: Mapping[str, Replica], model: str = "") -> list[str]:
         """Where to look for it. One that another gateway made, or this one before a restart, may be anywhere."""

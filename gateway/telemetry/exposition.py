@@ -65,6 +65,7 @@ def render(telemetry: Telemetry, reloaded: bool = True) -> bytes:
         _requests(telemetry.metrics),
         _by_replica(telemetry.metrics),
         _load(telemetry.dispatcher),
+        _pools(telemetry.metrics, telemetry.dispatcher),
         _settings(telemetry.dispatcher),
         _experiment(telemetry.experiments),
         [_family("config_last_reload_successful", stale, "", [((), int(reloaded))])],
@@ -122,6 +123,36 @@ def _load(dispatcher: Dispatcher) -> Iterator[str]:
     yield _family("demand_replicas", text, "model", [(m, demand.get(m, 0.0)) for m in _models(dispatcher)])
     text = "Times that an outside policy failed, and least-inflight chose instead."
     yield _family("policy_errors_total", text, "policy", dispatcher.policy_errors.items())
+
+
+def _pools(metrics: Metrics, dispatcher: Dispatcher) -> Iterator[str]:
+    settings, providers, now = dispatcher.settings, dispatcher.steering.providers, time.monotonic()
+    up, inflight, queued = (dict.fromkeys(settings.pools, 0) for _ in range(3))
+    replicas = [replica for replica in dispatcher.replicas.values() if replica.pool in up]
+    for replica in replicas:
+        up[replica.pool] += replica.usable and not replica.draining
+        inflight[replica.pool] += len(replica.requests)
+    for provider in providers.by_name.values():
+        up[provider.pool] += now >= provider.closed_until
+        inflight[provider.pool] += provider.inflight
+    for request in dispatcher.waiting if queued else ():
+        queued[request.placement.pool] = queued.get(request.placement.pool, 0) + 1
+    local = [pool for pool, spec in settings.pools.items() if not spec.external]
+    demand = [(pool, sum(dispatcher.predictor.demand(settings, now, pool).values())) for pool in local]
+    weights = [
+        ((model, pool), weight) for model, spec in settings.models.items() for pool, weight in spec.pools.items()
+    ]
+    verdicts, overflows = metrics.pool_verdicts.items(), metrics.overflows.items()
+    yield _family("pool_requests_total", "Offered requests by pool: good, or why not.", "model pool verdict", verdicts)
+    yield _family("overflow_requests_total", "Requests that left their home pool.", "model home pool", overflows)
+    yield _family("pool_weight", "The weight in force.", "model pool", weights)
+    yield _family("pool_backends_up", "Its backends that take requests.", "pool", up.items())
+    yield _family("pool_inflight_requests", "This gateway's requests in it.", "pool", inflight.items())
+    yield _family("pool_queued_requests", "Requests held for it.", "pool", queued.items())
+    yield _family("pool_demand_replicas", "Replicas that it needs, for work that overflowed too.", "pool", demand)
+    yield _family(
+        "pool_replica", "1 for each replica's pool.", "pool replica", [((r.pool, r.name), 1) for r in replicas]
+    )
 
 
 def _settings(dispatcher: Dispatcher) -> Iterator[str]:

@@ -86,6 +86,8 @@ class Metrics:
         self.series: dict[tuple[str, str, str], Histograms] = {}  # model, replica, policy
         self.outcomes: Counter[tuple[str, str]] = Counter()  # outcome, reason
         self.verdicts: Counter[tuple[str, str, str, str]] = Counter()  # model, class, tenant, verdict
+        self.pool_verdicts: Counter[tuple[str, str, str]] = Counter()  # model, pool, verdict
+        self.overflows: Counter[tuple[str, str, str]] = Counter()  # model, home pool, pool
         self.retries: Counter[tuple[str, str]] = Counter()  # replica, reason
         self.tenant_tokens: Counter[tuple[str, str, str]] = Counter()  # tenant, model, kind
         self.tenant_cached: Counter[tuple[str, str]] = Counter()  # tenant, model

@@ -58,8 +58,9 @@ class Telemetry:
             self._otel.finish(record, request, model, trace)
 
     def retried(self, request: Request, reason: str, trace: RequestTrace | None = None) -> None:
-        if request.placement.replica and request.placement.replica in self.dispatcher.replicas:
-            self.metrics.retries[request.placement.replica, reason] += 1
+        replica = request.placement.replica or ""
+        if replica in self.dispatcher.replicas or replica in self.dispatcher.steering.providers.by_name:
+            self.metrics.retries[replica, reason] += 1
         if trace:
             trace.end_attempt(request, reason)
 
@@ -77,7 +78,7 @@ class Telemetry:
     def _served_model(self, record: Record, request: Request | None) -> str:
         """The model's name if a replica lists it. Any other name is the client's invention and labels nothing."""
         model = record.model or ""
-        if request and request.placement.replica:
+        if (request and request.placement.replica) or model in self.dispatcher.settings.models:
             return model
         return model if any(model in replica.models for replica in self.dispatcher.replicas.values()) else ""
 
@@ -97,6 +98,11 @@ class Telemetry:
             service_class = record.service_class or ""
             known = service_class in self.dispatcher.settings.classes
             metrics.verdicts[model, service_class if known else "", tenant, verdict] += 1
+        if self.dispatcher.settings.pools and record.pool:
+            if verdict:
+                metrics.pool_verdicts[model, record.pool, verdict] += 1
+            if record.home_pool:
+                metrics.overflows[model, record.home_pool, record.pool] += 1
         if not request or not request.placement.replica:
             return
         if tenant and not request.weightless and record.outcome != "invalid":

@@ -28,6 +28,15 @@ def test_every_key_is_described(section):
     assert [key for key in keys if f"`{key}`" not in MANUAL] == []
 
 
+def test_the_page_on_pools_has_a_valid_example_and_every_key(monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/pools.md").read_text()
+    monkeypatch.setenv("KEY", "key")
+    assert ConfigSource(Path("weir.yaml")).parse_for_serving(page.split("```yaml")[1].split("```")[0].encode()).pools
+    assert [
+        key for key in pools.PoolConfig.model_fields | pools.ModelConfig.model_fields if f"`{key}`" not in page
+    ] == []
+
+
 def test_keys_marked_as_flags_are_flags():
     marked = {"--" + key.replace("_", "-") for key in re.findall(r"`(\w+)` ⚑", MANUAL)}
     assert "--max-inflight" in marked

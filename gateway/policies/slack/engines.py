@@ -6,17 +6,23 @@ from gateway.core.replica import Replica
 from gateway.core.request import Request
 from gateway.core.settings import Settings
 from gateway.policies.slack.demand import Demand
+from gateway.policies.slack.fit import KV_AIM, kv_fits
 from gateway.policies.slack.lengths import Lengths
 from gateway.policies.slack.outlook import Outlook
+from gateway.policies.slack.pressure import Pressure
 from gateway.policies.slack.residents import Residents
 from gateway.policies.slack.track import Track
+
+# With another pool to go to, a request need take no chance here.
+SURE_TTFT = 0.8  # of the limit
+HARMLESS = 0.1  # requests that it may be expected to turn bad
 
 
 class Engines:
     def __init__(self) -> None:
         self._lengths: defaultdict[str, Lengths] = defaultdict(Lengths)  # by model
-        self._demand: defaultdict[str, Demand] = defaultdict(Demand)
         self.residents = Residents()
+        self._demand: defaultdict[tuple[str, str], Demand] = defaultdict(Demand)  # by pool and model
         self._outlooks: dict[Replica, Outlook] = {}
         self._tracks: dict[Request, Track] = {}
         self._sent_to: dict[Request, Outlook] = {}
@@ -32,7 +38,7 @@ class Engines:
     def arrived(self, request: Request, now: float) -> None:
         self.residents.arrived(request, now)
         if not request.retries:
-            self._demand[request.model].arrived(request, now)
+            self._demand[request.placement.pool, request.model].arrived(request, now)
 
     def sent(self, request: Request, replica: Replica, now: float) -> float:
         track = self.track(request)
@@ -45,7 +51,7 @@ class Engines:
             self.residents.arrived(request, now)
         self.residents.sent(request, replica)
         if not request.remote:
-            self._demand[request.model].placed(request, timeline.cost)
+            self._demand[request.placement.pool, request.model].placed(request, timeline.cost)
         return track.expected - request.arrived + timeline.delays.usual
 
     def first_token(self, request: Request, now: float, told: tuple[float, float] | None = None) -> None:
@@ -85,6 +91,17 @@ class Engines:
         track = self._tracks[request]
         return None if track.first is None else (track.first, self._sent_to[request].timeline.made(track))
 
+    def in_time(self, request: Request, replica: Replica, now: float) -> bool:
+        track, outlook = self.track(request), self.outlook(replica)
+        outlook.look(now)
+        stall, wait, step = outlook.forecast(track, new := replica.uncached(request), 0)
+        if now + wait - track.arrived > SURE_TTFT * track.first_limit or step > track.pace:
+            return False
+        return (
+            kv_fits(track, outlook, KV_AIM)
+            and outlook.damage(track, new, stall, step, HARMLESS, Pressure()) <= HARMLESS
+        )
+
     def backlog(self, replica: Replica, now: float) -> float:
         return self.outlook(replica).timeline.backlog(now)
 
@@ -93,8 +110,9 @@ class Engines:
         outlook.timeline.advance(now)
         return outlook.room.kv_used
 
-    def demand(self, settings: Settings, now: float) -> dict[str, float]:
-        return {
-            model: demand.replicas(now, self._lengths[model].mean, settings.slo_for(model, None).tpot)
-            for model, demand in self._demand.items()
-        }
+    def demand(self, settings: Settings, now: float, pool: str | None = None) -> dict[str, float]:
+        total: defaultdict[str, float] = defaultdict(float)
+        for (name, model), demand in self._demand.items():
+            if pool in (None, name):
+                total[model] += demand.replicas(now, self._lengths[model].mean, settings.slo_for(model, None).tpot)
+        return dict(total)
