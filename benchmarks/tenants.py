@@ -41,7 +41,7 @@ async def closed_loop(gateway: Router, keys: list[str], each: int) -> ClosedLoop
         caller.backend, caller.on_end = replace(caller.backend, api_key=key), ended.set
         try:
             for _ in range(each):
-                caller.send(chat(TOKENS, stream=True))
+                caller.send(chat(gateway.model, TOKENS, stream=True))
                 await ended.wait()
                 served += not failures and b"data: [DONE]" in received
                 for state in failures, received, ended:

@@ -20,6 +20,7 @@ Starter = Callable[[Launcher, Path], AbstractContextManager[Router]]
 STARTERS: dict[str, Starter] = {
     "weir": lambda launcher, _: launcher.weir("weir", {}),
     "weir-slo": lambda launcher, _: launcher.weir("weir-slo", {"policy": "slack", "slo": SLO}),
+    "weir-pools": lambda launcher, _: launcher.weir_with_pools("weir-pools"),
     "weir-all": lambda launcher, _: launcher.weir_with_everything("weir-all", traced=0.01, resume=False),
     "weir-worst": lambda launcher, _: launcher.weir_with_everything("weir-worst", traced=1, resume=True),
     "vllm-router": lambda launcher, peers: launcher.rust("vllm-router", peers),

@@ -8,7 +8,6 @@ from itertools import count
 from statistics import median
 from time import monotonic_ns
 
-from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import API_KEY, Router
 from gateway.fleet.backend import parse_backend
 from gateway.proxy.headers import Header
@@ -44,11 +43,11 @@ class Caller:
         self.failures.append(reason)
 
 
-def chat(max_tokens: int, stream: bool) -> bytes:
+def chat(model: str, max_tokens: int, stream: bool) -> bytes:
     """A 5 KB prompt: a fifth is shared by all, and the rest is its own."""
     text = ("You are a helpful assistant. " * 35 + f"Question {next(_serial)} of many. " * 250)[:PROMPT_BYTES]
     messages = [{"role": "user", "content": text}]
-    return json.dumps({"model": MODEL, "messages": messages, "max_tokens": max_tokens, "stream": stream}).encode()
+    return json.dumps({"model": model, "messages": messages, "max_tokens": max_tokens, "stream": stream}).encode()
 
 
 class Streams:
@@ -65,7 +64,7 @@ class Streams:
         async with asyncio.timeout(PATIENCE):
             for number in range(self.streams):
                 self._callers.append(Caller(self.router, self.failures, self._reader(number)))
-                self._callers[-1].send(chat(100_000, stream=True))
+                self._callers[-1].send(chat(self.router.model, 100_000, stream=True))
                 await asyncio.sleep(0.001)  # spreads the streams over the replica's step
             while len(self._flowing) < self.streams and not self.failures:
                 await asyncio.sleep(0.05)
@@ -104,7 +103,7 @@ async def per_request(router: Router, clients: int, seconds: float) -> float:
         def again() -> None:
             nonlocal answered
             answered += 1
-            caller.send(chat(16, stream=False))
+            caller.send(chat(router.model, 16, stream=False))
 
         caller.on_end = again
         again()

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -44,6 +44,7 @@ class Router:
     name: str
     url: str
     process: psutil.Popen
+    model: str = MODEL  # to ask it for
 
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._family())
@@ -116,6 +117,15 @@ class Launcher:
             env |= {"PYTHONPATH": str(self.checkout), "PYTHONSAFEPATH": "1"}  # or the working directory would win
         with self.start(name, [sys.executable, "-m", "weir", "serve", "--config", config], port, **env) as router:
             yield router
+
+    @contextmanager
+    def weir_with_pools(self, name: str) -> Iterator[Router]:
+        """Every request comes by an alias, so every token is renamed."""
+        weights = {"stable": 90, "canary": 10}
+        pools = {pool: {"backends": url} for pool, url in zip(weights, self.backends, strict=True)}
+        models = {MODEL: {"aliases": "gpt-*", "pools": weights}}
+        with self.weir(name, {"backends": [], "pools": pools, "models": models}) as router:
+            yield replace(router, model="gpt-4o")
 
     @contextmanager
     def redis(self) -> Iterator[str]:

@@ -43,6 +43,26 @@ def test_models_are_merged(gpt):
     assert [(model.id, model.max_model_len) for model in gpt.models.list()] == [(MODEL, CONTEXT)]
 
 
+def test_every_api_answers_under_an_alias(pair, serve, tmp_path):
+    config = tmp_path / "weir.yaml"
+    config.write_text(json.dumps({"models": {MODEL: {"aliases": ["gpt-4o", "claude-*"]}}}))
+    url, said = serve(pair, "--config", config).url, "Grüße aus 東京"
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as gpt:
+        assert [model.id for model in gpt.models.list()] == [MODEL, "gpt-4o"]
+        assert gpt.chat.completions.create(model="gpt-4o", messages=HELLO).model == "gpt-4o"
+        chunks = list(gpt.chat.completions.create(model="gpt-4o", messages=HELLO, stream=True))
+        assert {chunk.model for chunk in chunks} == {"gpt-4o"}
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == said
+        *_, last = gpt.responses.create(model="gpt-4o", input=HELLO, stream=True)
+        assert (last.response.model, last.response.output_text) == ("gpt-4o", said)
+    with (
+        anthropic.Anthropic(base_url=url, api_key="none", max_retries=0) as claude,
+        claude.messages.stream(model="claude-next", messages=HELLO, max_tokens=64) as events,
+    ):
+        message = events.get_final_message()
+    assert (message.model, message.content[0].text) == ("claude-next", said)
+
+
 def test_chat(gpt):
     whole = gpt.chat.completions.create(model=MODEL, messages=HELLO)
     assert whole.choices[0].message.content == "Grüße aus 東京"
