@@ -172,7 +172,7 @@ class Dispatcher:
                     decided.append(request)
                 else:  # every replica is at its cap
                     request.placement.hold = Hold()
-                    self._join_queue(pool, request, now)
+                    self._join_queue(self._home(request), request, now)
             for request in chain(pool.queue.expired(now), pool.late.expired(now)):
                 message = f"No replica had room for this request in {now - request.placement.entered:.1f} s."
                 refusal = request.placement.hold.why or Refusal("queue_timeout", message)

@@ -70,13 +70,18 @@ class Steering:
 
     def way_out(self, request: Request, now: float, *, down: bool) -> Provider | Pool | None:
         """Where it could go at once. The other weighted pools only stand in for one that is `down`."""
-        placement = request.placement
-        if self.is_external(placement.pool) and (provider := self.providers.pick(placement.pool, request, now)):
+        placement, spec = request.placement, self._spec(request.model)
+        listed = placement.pool in spec.pools or placement.pool in spec.overflow  # a reload may have changed that
+        if (
+            listed
+            and self.is_external(placement.pool)
+            and (provider := self.providers.pick(placement.pool, request, now))
+        ):
             return provider
         if placement.pinned or placement.stays:
             return None
-        weighted = self._ranked(request, self._spec(request.model)) if down else []
-        for name in (*weighted, *placement.overflow):
+        weighted = self._ranked(request, spec) if down else []
+        for name in (*weighted, *filter(spec.overflow.__contains__, placement.overflow)):
             if self.is_external(name):
                 if provider := self.providers.pick(name, request, now):
                     return provider

@@ -103,6 +103,14 @@ def test_a_request_that_is_sent_back_waits_at_home_until_the_provider_opens():
     assert dispatcher.tick(5.0) == [request] and request.placement.replica == "p"
 
 
+def test_a_reload_that_drops_the_provider_also_keeps_those_that_wait():
+    dispatcher = pools({"a": 1}, ("out",), provider_cap=1, max_inflight=1)
+    _, outside, waiting = (arrive(dispatcher, api="chat") for _ in range(3))
+    dispatcher.configure(pools({"a": 1}, max_inflight=1).settings)
+    dispatcher.end(outside, 0.1)
+    assert dispatcher.tick(0.1) == [] and waiting in dispatcher.waiting
+
+
 def test_a_held_request_leaves_in_time_for_the_providers_ttft():
     dispatcher = pools({"a": 1}, ("out",), max_inflight=1, slo=Slo(ttft=1.0))
     arrive(dispatcher)
