@@ -101,6 +101,7 @@ class Gateway:
             "slo": asdict(self.dispatcher.settings.slo),
             "in_force": self.settings.describe(),
             "queued": self.dispatcher.queued,
+            "waiting_sessions": self.dispatcher.waiting_sessions,
             "redis": "off" if self.link is None else "up" if self.link.up else "down",
             "peers": len(self.dispatcher.peers),
             "config": self.live.describe(),

@@ -74,6 +74,10 @@ class Dispatcher:
         """How soon `tick` is due, while any request waits."""
         return TICK if any(pool.queue or pool.late for pool in self.pools) else SLOW_TICK
 
+    @property
+    def waiting_sessions(self) -> int:
+        return sum(len(pool.sessions) for pool in self.pools)
+
     def configure(self, settings: Settings) -> None:
         """What has been learned stays; requests already here keep their SLO and deadline."""
         self.settings = self._context.settings = settings

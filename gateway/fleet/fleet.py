@@ -92,7 +92,8 @@ class Fleet:
         return {pool: listed for pool, listed in names.items() if pool not in silent}
 
     def status(self) -> list[ReplicaStatus]:
-        return [member.status() for member in self._members.values()]
+        resident, now = self._dispatcher.predictor.resident_sessions, monotonic()
+        return [member.status(resident(member.replica, now)) for member in self._members.values()]
 
     def backend(self, replica: str) -> Backend:
         return self._members[replica].backend

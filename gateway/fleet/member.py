@@ -24,6 +24,7 @@ class ReplicaStatus(msgspec.Struct, kw_only=True):
     reason: str | None
     models: list[str]
     inflight: int
+    resident_sessions: int
     running: float | None
     waiting: float | None
     kv_usage: float | None
@@ -99,7 +100,7 @@ class Member:
         else:
             log.warning("replica %s is %s: %s", self.replica.name, state, reason)
 
-    def status(self) -> ReplicaStatus:
+    def status(self, resident_sessions: int) -> ReplicaStatus:
         page = self.page
         return ReplicaStatus(
             name=self.replica.name,
@@ -108,6 +109,7 @@ class Member:
             usable=self.serving,
             reason=self.health.reason,
             models=self.models,
+            resident_sessions=resident_sessions,
             inflight=len(self.replica.requests),
             running=page.running,
             waiting=page.waiting,

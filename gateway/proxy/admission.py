@@ -43,7 +43,7 @@ def admit(exchange: Exchange) -> None:
             refuse(exchange, NOT_READY if unknown_model and not proxy.fleet.complete else rejected.refusal)
         return
     request, now = call.request, monotonic()
-    if refusal := proxy.access.admit(exchange.tenant, request.model, request.prompt_tokens, now):
+    if refusal := proxy.access.admit(exchange.tenant, exchange.adapter or request.model, request.prompt_tokens, now):
         refuse(exchange, refusal)
         return
     exchange.advance(Trigger.ADMIT)
@@ -109,10 +109,10 @@ def prepare(exchange: Exchange) -> Call:
             previous = offered
             places = _places(proxy, tenant, previous, model)
     hashed = data[:MOST_HASHED]
-    blocks = proxy.hasher.chain(f"{model}\0{salt}".encode(), hashed) if data else ()
+    blocks = proxy.hasher.chain(f"{exchange.adapter or model}\0{salt}".encode(), hashed) if data else ()
     turn = _turn(exchange, model, body, blocks, hashed, previous) if body and route.generates else Turn()
     api = None
-    if settings.models and model in settings.models:
+    if settings.models and model in settings.models and not exchange.adapter:
         asked = asked or exchange.requested or model
         api = external.api_of(exchange.route.path, body.fields if body else fields) if tenant.external else None
     request = Request(
@@ -183,10 +183,20 @@ def _find_model(exchange: Exchange, name: Any) -> str:
     exchange.requested = name[: naming.LONGEST_LABEL]
     if proxy.dispatcher.settings.models and name == exchange.requested:  # a longer one would swell every event
         name = proxy.dispatcher.steering.aliases.resolve(name, proxy.fleet.knows)
+        if name == exchange.requested and (base := _base_of(proxy, name)):
+            exchange.adapter, name = name, base
     # A model that the tenant may not use is refused later, and alike whether it exists or not.
     if tenant.allows(name) and not proxy.fleet.knows(name):
         raise Rejected(404, "model_not_found", f"The model `{name[:200]}` does not exist.")
     return str(name[:1024])
+
+
+def _base_of(proxy: ProxyParts, name: str) -> str | None:
+    """Once one replica has loaded an adapter, the others still may. A pattern never takes another model's name."""
+    dispatcher = proxy.dispatcher
+    if name in dispatcher.settings.models or not (base := dispatcher.steering.aliases.base_of(name)):
+        return None
+    return base if all(base in r.models for r in dispatcher.replicas.values() if name in r.models) else None
 
 
 def _any_model(proxy: ProxyParts, tenant: Tenant) -> str:

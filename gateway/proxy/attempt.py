@@ -347,7 +347,7 @@ class Attempt:
         elif status == 429:
             end(exchange, "refused", "replica_overloaded")
         elif _clients_fault(status):
-            if status == 404 and b"model" in body:
+            if not exchange.adapter and status == 404 and b"model" in body:
                 self._blame(Trigger.FAIL, "model_gone")
             end(exchange, "invalid", "replica_rejected")
         else:

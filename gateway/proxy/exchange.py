@@ -144,6 +144,7 @@ class Exchange:
         self.tenant = http.tenant or ANYONE
         self.id = headers.request_id(http.header.get(b"x-request-id"))
         self.requested: str | None = None  # the name that the client gave for its model
+        self.adapter: str | None = None  # one to load on first use; it is placed and counted as its base model
         self.call: Call | None = None  # once the body has been read
         self.request: Request | None = None  # the call's, once it is admitted
         self.attempt: Relay | None = None

@@ -118,6 +118,9 @@ def _load(dispatcher: Dispatcher) -> Iterator[str]:
     usage = [(name, load.kv_usage) for name, load in loads if load.kv_usage is not None]
     yield _family("replica_kv_usage_ratio", "The share of its KV cache in use.", "replica", usage)
     yield _family("queued_requests", "Requests held at this gateway.", "", [((), dispatcher.queued)])
+    resident = [(r.name, dispatcher.predictor.resident_sessions(r, time.monotonic())) for r in replicas]
+    yield _family("resident_sessions", "Sessions that have room in its cache.", "replica", resident)
+    yield _family("waiting_sessions", "Sessions held for room in a cache.", "", [((), dispatcher.waiting_sessions)])
     demand = dispatcher.predictor.demand(dispatcher.settings, time.monotonic())
     text = "Replicas that the load offered to this gateway needs, queued and refused work included."
     yield _family("demand_replicas", text, "model", [(m, demand.get(m, 0.0)) for m in _models(dispatcher)])

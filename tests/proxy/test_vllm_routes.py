@@ -84,3 +84,29 @@ def test_version_and_detokenize_need_a_key_and_leave_no_record(start):
     assert rig.http.post("/detokenize", json={"model": "m", "tokens": [1]}, headers=KEY).status_code == 200
     assert (rig.http.get("/version").status_code, rig.http.post("/detokenize", json={}).status_code) == (401, 401)
     assert (rig.records, private.received, own.received[0].path) == ([], [], "/detokenize")
+
+
+def test_an_allowed_adapter_reaches_a_replica_and_counts_as_its_base_model(start):
+    tenants = TENANTS | {"all": {"api_keys": ["all"]}}
+    rig = start(status(404, {"error": "no such model"}), models={"m": {"adapters": "sql-*"}}, tenants=tenants)
+
+    def ask(name, key="all"):
+        return rig.http.post("/invocations", json=HELLO | {"model": name}, headers={"x-api-key": key}).status_code
+
+    assert [ask("sql-made-up"), ask("sql-1"), ask("other"), ask("sql-/../x"), ask("sql-1", "k")] == [
+        404,
+        200,
+        404,
+        404,
+        403,
+    ]
+    assert [sent.json["model"] for sent in rig.received] == ["sql-made-up", "sql-1"]
+    assert (rig.record(2).model, rig.record(2).requested_model) == ("m", "sql-1")
+    assert "sql-" not in rig.http.get("/metrics").text
+
+
+def test_sessions_show_in_metrics_and_status(start):
+    rig = start()
+    page, shown = rig.http.get("/metrics").text, rig.http.get("/admin/status").json()
+    assert f'weir_resident_sessions{{replica="{rig.replicas[0].url}"}} 0' in page and "weir_waiting_sessions 0" in page
+    assert (shown["waiting_sessions"], shown["replicas"][0]["resident_sessions"]) == (0, 0)

@@ -79,6 +79,7 @@ def _snapshot(telemetry: Telemetry, experiments: Experiments, fleet: Fleet) -> d
         "other_slos": bool((slos | class_slos) - {slo}),
         "simulated": any(card.get("owned_by") == SIMULATED_OWNER for card in fleet.models()),
         "queued": telemetry.dispatcher.queued,
+        "waiting_sessions": telemetry.dispatcher.waiting_sessions,
         "replicas": replicas,
         "pools": _pools(settings, replicas, telemetry.trend.steps),
         "background_errors": list(experiments.background.failures.values()),

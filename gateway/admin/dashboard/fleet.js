@@ -12,7 +12,7 @@ function latencyTile(name, latency, limit, note) {
   return tile(`${name} p95`, duration(latency.p95), note, tone);
 }
 
-function drawTiles({ recent, slo, queued, replicas }) {
+function drawTiles({ recent, slo, queued, waiting_sessions, replicas }) {
   const inflight = replicas.reduce((sum, replica) => sum + replica.inflight, 0);
   const tone = recent.attainment === null ? "" : recent.attainment >= 0.9 ? "good" : "bad";
   byId("tiles").replaceChildren(
@@ -20,7 +20,7 @@ function drawTiles({ recent, slo, queued, replicas }) {
     tile("Attainment", percent(recent.attainment), `${percent(recent.token_attainment)} of tokens`, tone),
     latencyTile("TTFT", recent.ttft_ms, slo.ttft_per_1k ? null : slo.ttft, `median ${duration(recent.ttft_ms.p50)}`),
     latencyTile("TPOT", recent.tpot_ms, slo.tpot, `p99 longest gap ${duration(recent.max_gap_ms.p99)}`),
-    tile("Queued now", count(queued), `${count(inflight)} in flight`),
+    tile("Queued now", count(queued), `${count(waiting_sessions)} of them sessions; ${count(inflight)} in flight`),
     tile("Refused", percent(recent.refused_share), `of ${count(recent.requests)} requests`),
   );
 }
@@ -52,11 +52,12 @@ function drawReplicas(replicas) {
       [count(replica.inflight), meter(replica.inflight / busiest)],
       count(replica.running),
       count(replica.waiting),
+      count(replica.resident_sessions),
       [percent(replica.kv_usage, 0), meter(replica.kv_usage, replica.kv_usage > 0.9 ? "alarm" : "main")],
       [percent(replica.cache_hit_rate, 0), meter(replica.cache_hit_rate)],
     ),
   );
-  const head = headings("Replica", "Health", "In flight", "Running", "Waiting", "KV use", "Cache hits");
+  const head = headings("Replica", "Health", "In flight", "Running", "Waiting", "Sessions", "KV use", "Cache hits");
   byId("replicas").replaceChildren(head, ...rows);
   byId("replica-count").textContent = `${replicas.filter((each) => each.usable).length} of ${replicas.length} usable`;
 }

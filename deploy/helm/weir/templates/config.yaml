@@ -2,6 +2,7 @@
 {{- $_ := set $config "host" "0.0.0.0" }}
 {{- $_ = set $config "port" 8080 }}
 {{- $_ = set $config "grace_period" (printf "%ds" (int .Values.gateway.drainSeconds)) }}
+{{- $_ = set $config "state_file" (default "/tmp/weir-state.json" $config.state_file) }}
 {{- if .Values.vllm.enabled }}
   {{- $own := printf "dns+http://%s-vllm.%s.svc:8000" .Release.Name .Release.Namespace }}
   {{- $home := $config }}
