@@ -1,25 +1,32 @@
-"""Checks switchback experiments in the twin, with the gateway's own plan, ledger and interval. Simulated."""
+"""Checks experiments in the twin, with the gateway's own plan, ledger and interval. Simulated."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import median
+from itertools import chain
+from random import Random
+from statistics import mean, median
 
 import click
 
-from gateway.config.experiment import ExperimentSpec
+from gateway.config.experiment import POOL_SLICE, ExperimentSpec
 from gateway.core.record import Record
 from gateway.core.request import Request
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
-from gateway.experiment.runner import unfinished_arrivals
+from gateway.experiment.runner import unfinished
+from gateway.experiment.split import results as split
 from gateway.experiment.switchback.ledger import Ledger
-from gateway.experiment.switchback.plan import Plan
+from gateway.experiment.switchback.plan import Arm, Plan, Split
 from gateway.experiment.switchback.results import Contrast, Results
 from loadtest.studies.search import find_limit
 from loadtest.studies.summary import summarize
 from loadtest.twin.fleet import parse_fleet
-from loadtest.twin.simulation import Simulation
+from loadtest.twin.simulation import Simulation, simulate
+from loadtest.workload.arrivals import lay_out
+from loadtest.workload.model import Arrival, Workload
 from loadtest.workload.spec import WorkloadSpec
 
 SETTINGS = Settings(slo=Slo(ttft=1.0, tpot=0.05))
@@ -61,7 +68,7 @@ def switchback(trial: SwitchbackTrial, seed: int) -> tuple[list[Contrast], Resul
             ledger.add(plan, record.arrival_s, record, request.slo.miss(record) is None)
 
     def look(now: float) -> Results:
-        ledger.count_unfinished(plan, unfinished_arrivals(simulation.dispatchers[0]), now)
+        ledger.count_unfinished(plan, (request.arrived for request in unfinished(simulation.dispatchers[0])), now)
         results = Results(plan, [ledger], 0.0, min(now, end), now)
         looks.append(results.compare())
         return results
@@ -97,7 +104,7 @@ def capacity(policy: str) -> float:
 
 def gain_row(trial: SwitchbackTrial, load: str, seed: int) -> str:
     looks, results = switchback(trial, seed)
-    last, separate = looks[-1], [alone(trial, arm.policy, seed) for arm in results.plan.arms]
+    last, separate = looks[-1], [alone(trial, arm.name, seed) for arm in results.plan.arms]
     gain, true_gain = last.attainment, separate[1] - separate[0]
     assert gain.estimate is not None
     named_after = next((number for number, look in enumerate(looks) if look.winner is not None), None)
@@ -111,6 +118,56 @@ def gain_row(trial: SwitchbackTrial, load: str, seed: int) -> str:
         f"{gain.estimate / true_gain - 1:+.0%}",
     )
     return "| " + " | ".join(map(str, cells)) + " |"
+
+
+# A pool is made of cells. A cell is one run of the twin: two replicas under sessions whose sizes
+# differ widely, so that misses come both in bursts and by session.
+CELL_REQUESTS, CELL_RATE, THINK_S = 2000, 3.0, 5.0
+CELL_S = CELL_REQUESTS / CELL_RATE
+SLOWER = 0.89  # the speed that costs a cell about 4 points
+LAYOUTS = {"10 and 10": (5, 5), "18 and 2": (9, 1)}  # replicas, and the cells, which hold 20,000 requests
+
+Cell = list[tuple[Record, bool]]  # each request, and whether it was good
+
+
+def cell(speed: float, seed: int) -> Cell:
+    rng, sessions, left = Random(seed), list[list[Arrival]](), CELL_REQUESTS
+    while left:
+        size, turns = min(round(rng.lognormvariate(6.5, 0.8)), 16_000), min(rng.randint(1, 9), left)
+        sessions.append([Arrival(0.0, size + 100 * n, 64, session=f"{seed}-{left}") for n in range(turns)])
+        left -= turns
+    workload = Workload(lay_out(sessions, sorted(rng.uniform(0, CELL_S) for _ in sessions), THINK_S), CELL_S)
+    fleet, settings = parse_fleet([f"qwen-27b-h100:2@{speed}"]), replace(SETTINGS, policy="least-inflight")
+    return [(record, SETTINGS.slo.miss(record) is None) for record in simulate(workload, fleet, settings, seed)]
+
+
+def pool_test(cells: Sequence[Sequence[Cell]]) -> int | None:
+    """Play each pool's cells side by side into a ledger, and look after every slice until there is a winner."""
+    plan = Plan("test", (Arm("a"), Arm("b")), POOL_SLICE, 0.0, 0.0, split=Split("m", (len(cells[0]), len(cells[1]))))
+    ending = defaultdict(list)  # by the slice in which a request ends
+    running = defaultdict(list)  # by the slice at whose end it is unfinished
+    for arm, pool in enumerate(cells):
+        for record, good in chain(*pool):
+            arrived = record.arrival_s
+            ending[last := plan.slice_at(arrived + record.lasted_s)].append((arm, arrived, record, good))
+            for number in range(plan.slice_at(arrived), last):
+                running[number].append((arm, arrived))
+    ledger = Ledger(since=0.0)
+    for number in range(max(ending) + 1):
+        for request in ending[number]:
+            split.count(ledger, plan, *request)
+        now = (number + 1) * plan.slice_s
+        split.count_unfinished(ledger, plan, running[number], now)
+        if (winner := split.SplitResults(plan, [ledger], 0.0, now, now).compare().winner) is not None:
+            return winner
+    return None
+
+
+def drawn_test(usual: list[Cell], canary: list[Cell], widths: tuple[int, int], rng: Random) -> int | None:
+    """The winner of a test whose cells are drawn at random. No cell plays twice in it."""
+    first, second = widths
+    drawn = rng.sample(usual, first + second)
+    return pool_test([drawn[:first], drawn[first:] if canary is usual else rng.sample(canary, second)])
 
 
 @click.group(help=__doc__)
@@ -147,6 +204,22 @@ def gain(seeds: int, processes: int) -> None:
         }
         for row in [pool.submit(gain_row, trials[load], load, seed + 1) for load in trials for seed in range(seeds)]:
             click.echo(row.result())
+
+
+@main.command()
+@click.option("--tests", type=click.IntRange(min=1), default=200)
+@click.option("--cells", type=click.IntRange(min=10), default=40, help="Runs of the twin at each speed.")
+def pools(tests: int, cells: int) -> None:
+    """How often a test of pools names a winner between equals, and finds a canary that is slower."""
+    usual, slower = ([cell(speed, n * cells + seed) for seed in range(cells)] for n, speed in enumerate((1.0, SLOWER)))
+    for name, runs in ("Usual", usual), ("Slower", slower):
+        click.echo(f"{name} cells attain {mean(good for run in runs for _, good in run):.1%}. Simulated.")
+    click.echo("| Replicas | Equal pools: a winner | Slower canary: found | Slower canary: wins |\n" + "|---" * 4 + "|")
+    for name, widths in LAYOUTS.items():
+        rng = Random(name)
+        equal, worse = ([drawn_test(usual, canary, widths, rng) for _ in range(tests)] for canary in (usual, slower))
+        counts = tests - equal.count(None), worse.count(0), worse.count(1)
+        click.echo(f"| {name} | " + " | ".join(f"{count} of {tests}" for count in counts) + " |")
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ class Gateway:
         self.telemetry.set_request_log(config.request_log)  # the last step that can fail
         logging.getLogger("gateway").setLevel(config.log_level.upper())
         self.settings.configure(config.settings())
-        self.experiments.configure(config.experiment.plan() if config.experiment else None)
+        self.experiments.configure(config.plan())
         self.access.configure(callers, config.prefix_hash_key)
         self.guard.key = config.admin_key
         self.proxy.limits = config.proxy_limits()

@@ -13,7 +13,7 @@ COMMANDS = {
     "serve": ("gateway.serve", "Run the gateway in front of replicas."),
     "up": ("gateway.up.cli", "Start vLLM on this machine's GPUs and serve in front of it."),
     "doctor": ("gateway.doctor.cli", "Check live replicas before they take traffic."),
-    "experiment": ("gateway.experiment.command", "A/B-test policies on a running gateway."),
+    "experiment": ("gateway.experiment.command", "A/B-test policies or pools on a running gateway."),
     "keys": ("gateway.access.command", "Make a key for a client."),
     "usage": ("loadtest.commands.usage", "Sum tokens and cost from request logs."),
     "bench": ("loadtest.commands.bench", "Send a workload to a target and measure goodput."),

@@ -36,7 +36,9 @@ def router(experiments: Experiments, guard: Guard) -> APIRouter:
     @routes.post("", dependencies=change)
     async def start(request: Request) -> Response:
         spec = await read_body(request, ExperimentSpec, "experiment")
-        return answer(summarize(await experiments.start(spec.plan()), experiments), 201)
+        return answer(
+            summarize(await experiments.start(spec.plan(experiments.settings.configured_weights)), experiments), 201
+        )
 
     @routes.get("/{id:path}", dependencies=view)
     async def show(id: str) -> Response:

@@ -41,6 +41,7 @@ from gateway.config.values import (
 from gateway.core.errors import InputError, suggestion
 from gateway.core.names import DEFAULT_POOL, ModelSpec
 from gateway.core.settings import ServiceClass, Settings, Shedding
+from gateway.experiment.switchback.plan import Plan
 from gateway.fleet.backend import Backend, Source, parse_backend
 from gateway.proxy.limits import Limits
 
@@ -165,7 +166,15 @@ class Config(ConfigSection):
         if self.pools:
             check_backends(pools, may_be_empty=bool(self.admin_key))
         check_names(pools, self.models)
+        try:
+            self.plan()
+        except InputError as error:
+            raise InputError(f"experiment: {error}") from None
         return self
+
+    def plan(self) -> Plan | None:
+        weights = {name: model.pools for name, model in self.models.items()}
+        return self.experiment.plan(weights) if self.experiment else None
 
     def all_pools(self) -> dict[str, PoolConfig]:
         """With that of the top-level `backends` first."""

@@ -1,1 +1,1 @@
-"""Switchback experiments on live traffic: their life cycle, their state in Redis, and the command that drives them."""
+"""Experiments on live traffic: their life cycle, their state in Redis, and the command that drives them."""

@@ -26,12 +26,15 @@ connection_options = together(
 
 @click.group()
 def command() -> None:
-    """A/B-test two policies on live traffic. The whole fleet alternates between them in time slices."""
+    """A/B-test two policies on live traffic, in alternating time slices, or two pools, by session."""
 
 
 @command.command()
-@click.argument("arms", nargs=-1, required=True, metavar="ARM,ARM")
-@click.option("--slice", type=DURATION, help="How long an arm is in force at a time.  [default: 60s]")
+@click.argument("arms", nargs=-1, metavar="[ARM,ARM]")
+@click.option("--pools", metavar="STABLE,CANARY", help="Test two pools of a model instead of two policies.")
+@click.option("--split", metavar="A,B", help="The pools' weights, such as 90,10.  [default: as configured]")
+@click.option("--model", help="The model, if several list both pools.")
+@click.option("--slice", type=DURATION, help="How long an arm is in force at a time.  [default: 60s; for pools 10s]")
 @click.option("--washout", type=DURATION, help="The start of each slice that is left out.  [default: a fifth]")
 @click.option("--cooldown", type=DURATION, help="The end of each slice that is left out.  [default: a fifth]")
 @click.option("--guardrail", type=float, help="Stop an arm whose attainment falls below this, such as 0.8.")
@@ -43,7 +46,9 @@ def start(arms: tuple[str, ...], url: str, admin_key: str | None, as_json: bool,
     """Start an experiment. An arm is a policy, or one with settings: lmetric:max_inflight=64."""
     listed = [arm for given in arms for arm in given.split(",") if arm.strip()]
     spec = {name: value for name, value in options.items() if value is not None}
-    _show(_ask(url, admin_key, "POST", "", {"arms": listed, **spec}), as_json)
+    if bool(listed) == ("pools" in spec):
+        raise click.UsageError("give either two policies, as in round-robin,slack, or --pools STABLE,CANARY")
+    _show(_ask(url, admin_key, "POST", "", {"arms": listed, **spec} if listed else spec), as_json)
 
 
 @command.command()
@@ -119,17 +124,24 @@ def _show(experiment: Json, as_json: bool) -> None:
         click.echo(json.dumps(experiment, indent=2))
         return
     click.echo(experiment["finding"])
+    split = experiment.get("split")  # an older gateway sends no split, warnings or errors
+    if split:
+        design = f"the sessions of {experiment['model']} split {100 * split[0]:.3g} to {100 * split[1]:.3g}"
+    else:
+        design = f"{format_duration(experiment['slice_s'])} slices, {format_duration(experiment['washout_s'])} wash-out"
+    arm = experiment["current_arm"] or ("both" if split and not experiment["ended"] else "none of its arms")
     click.echo(
-        f"Experiment {experiment['id']} ({experiment['name']}): {experiment['state']}, "
-        f"{format_duration(experiment['slice_s'])} slices, {format_duration(experiment['washout_s'])} wash-out. "
-        f"In force: {experiment['current_arm'] or 'none of its arms'}."
+        f"Experiment {experiment['id']} ({experiment['name']}): {experiment['state']}, {design}. In force: {arm}."
     )
-    for failure in experiment.get("errors", ()):  # an older gateway sends none
+    for warning in experiment.get("warnings", ()):
+        click.echo(f"Warning: {warning}")
+    for failure in experiment.get("errors", ()):
         click.echo("The task {task} failed and was restarted (count {count}): {error}".format(**failure))
     if any(arm["requests"] for arm in experiment["arms"]):
         Console().print(_table(experiment["arms"]))
     if experiment["state"] == "promoted":
-        click.echo("To make this permanent, put the arm's settings in the gateways' configuration.")
+        what = "new weights" if split else "arm's settings"
+        click.echo(f"To make this permanent, put the {what} in the gateways' configuration.")
 
 
 def _table(arms: list[Json]) -> Table:

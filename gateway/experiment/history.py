@@ -10,8 +10,9 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.settings import Settings
+from gateway.experiment.split.results import SplitResults
 from gateway.experiment.switchback.ledger import Ledger
-from gateway.experiment.switchback.plan import ARM_SETTINGS, Arm, Plan
+from gateway.experiment.switchback.plan import ARM_SETTINGS, Arm, Plan, Weights
 from gateway.experiment.switchback.results import Results
 
 HISTORY = 20
@@ -35,7 +36,7 @@ class Status(msgspec.Struct, frozen=True):
     ended: float | None = None
     breached: int | None = None  # the arm that the guardrail stopped
     kept: int | None = None  # the arm that stays in force after the end
-    replaced: str = ""  # the configured routing that `kept` stands in for
+    replaced: str = ""  # the configured routing that `kept`, or a running split, stands in for
     revision: int = 0
     changed: float = 0.0
 
@@ -50,11 +51,21 @@ class Status(msgspec.Struct, frozen=True):
 
     def arm_at(self, now: float) -> Arm | None:
         if self.state == "running":
-            return self.plan.arm_at(now)
+            return None if self.plan.split else self.plan.arm_at(now)
         return None if self.kept is None else self.plan.arms[self.kept]
 
+    def over(self, weights: Weights) -> Weights:
+        """Divide what a split's two pools get. A gateway whose configuration lacks either leaves all as it is."""
+        split, names = self.plan.split, [arm.name for arm in self.plan.arms]
+        if not split or not weights.get(split.model, {}).keys() >= set(names):
+            return weights
+        pools = weights[split.model]
+        shares = split.shares if self.kept is None else (1 - self.kept, self.kept)
+        total = sum(pools[name] for name in names)
+        return {**weights, split.model: {**pools, **{n: total * s for n, s in zip(names, shares, strict=True)}}}
 
-@dataclass
+
+@dataclass(eq=False)
 class Experiment:
     status: Status
     own: Ledger
@@ -62,7 +73,8 @@ class Experiment:
 
     def results(self, now: float) -> Results:
         status = self.status
-        return Results(status.plan, [self.own, *self.others.values()], status.started, status.ended or now, now)
+        kind = SplitResults if status.plan.split else Results
+        return kind(status.plan, [self.own, *self.others.values()], status.started, status.ended or now, now)
 
     def change(self, now: float, **changes: object) -> None:
         """Any change ends an experiment that is still running."""
@@ -75,8 +87,9 @@ class Experiment:
 class History:
     def __init__(self) -> None:
         self.experiments: dict[str, Experiment] = {}
-        self._routing = ""
-        self._routing_since = 0.0
+        self._routing: dict[str | None, str] = {}  # as configured: each model's weights, and under None the policy
+        self._routing_since: dict[str | None, float] = {}
+        self._configured = 0.0  # when the first configuration came
 
     def newest_first(self) -> list[Experiment]:
         return sorted(self.experiments.values(), key=lambda e: (e.status.started, e.status.id), reverse=True)
@@ -84,9 +97,14 @@ class History:
     def running(self) -> Experiment | None:
         return next((e for e in self.newest_first() if e.status.state == "running"), None)
 
-    def in_force(self) -> Experiment | None:
-        """The one that runs, else the last that left an arm in force."""
-        return self.running() or self._last_kept()
+    def in_force(self) -> list[Experiment]:
+        """For each subject the one that runs, else the last that left an arm in force. Later ones lie over earlier."""
+        if not (running := self.running()):
+            return self._last_kept()
+        return [*(e for e in self._last_kept() if e.status.plan.subject != running.status.plan.subject), running]
+
+    def begin(self, id: str, plan: Plan, now: float, configured: bool = False) -> Experiment:
+        return self.merge(Status(id, plan, now, configured, replaced=self._replaces(plan) if plan.split else ""), now)
 
     def merge(self, status: Status, now: float) -> Experiment:
         experiment = self.experiments.setdefault(status.id, Experiment(status, Ledger(since=now)))
@@ -94,10 +112,14 @@ class History:
             experiment.status = status
         return experiment
 
-    def note_routing(self, settings: Settings, now: float) -> None:
-        routing = ",".join(f"{name}={getattr(settings, name)}" for name in ARM_SETTINGS)
-        if routing != self._routing:
-            self._routing, self._routing_since = routing, now
+    def note_routing(self, settings: Settings, weights: Weights, now: float) -> None:
+        routing: dict[str | None, str] = {
+            model: ",".join(f"{pool}={weight:g}" for pool, weight in sorted(pools.items()))
+            for model, pools in weights.items()
+        }
+        routing[None] = ",".join(f"{name}={getattr(settings, name)}" for name in ARM_SETTINGS)
+        self._routing_since |= {model: now for model, _ in routing.items() ^ self._routing.items()}
+        self._routing, self._configured = routing, self._configured or now
 
     def stop(self, experiment: Experiment, now: float) -> None:
         """End it, or withdraw the arm that it left in force."""
@@ -108,7 +130,7 @@ class History:
         running = self.running()
         if running and running is not experiment:
             raise Conflict(f"experiment {running.status.id} is running; stop it first")
-        experiment.change(now, state="promoted", kept=arm, replaced=self._routing)
+        experiment.change(now, state="promoted", kept=arm, replaced=self._replaces(experiment.status.plan))
 
     def review(self, now: float) -> list[str]:
         """End what should have ended, and return the ids of old experiments that were dropped."""
@@ -118,21 +140,33 @@ class History:
         for experiment in self.experiments.values():
             status = experiment.status
             overtaken = status.state == "running" and experiment is not running
-            reconfigured = status.replaced != self._routing and status.changed < self._routing_since
-            if overtaken or (status.kept is not None and reconfigured):
+            stands_in = status.kept is not None or (status.state == "running" and status.plan.split)
+            if overtaken or (stands_in and self._reconfigured(status)):
                 self.stop(experiment, now)
-        dropped = [e.status.id for e in self.newest_first()[HISTORY:] if e is not self._last_kept()]
+        dropped = [e.status.id for e in self.newest_first()[HISTORY:] if e not in self._last_kept()]
         for id in dropped:
             del self.experiments[id]
         return dropped
 
-    def _last_kept(self) -> Experiment | None:
-        keeping = [e for e in self.experiments.values() if e.status.kept is not None]
-        return max(keeping, key=lambda e: e.status.changed, default=None)
+    def _last_kept(self) -> list[Experiment]:
+        keeping = sorted((e for e in self.experiments.values() if e.status.kept is not None), key=_changed)
+        return sorted({e.status.plan.subject: e for e in keeping}.values(), key=_changed)
+
+    def _replaces(self, plan: Plan) -> str:
+        return self._routing.get(plan.model, "")
+
+    def _reconfigured(self, status: Status) -> bool:
+        since = self._routing_since.get(status.plan.model, self._configured)
+        return status.replaced != self._replaces(status.plan) and (status.changed or status.started) < since
 
     def _guard(self, experiment: Experiment, now: float) -> None:
         breached = experiment.results(now).breach()
         if breached is not None:
-            experiment.change(now, state="guardrail", breached=breached, kept=1 - breached, replaced=self._routing)
+            replaced = self._replaces(experiment.status.plan)
+            experiment.change(now, state="guardrail", breached=breached, kept=1 - breached, replaced=replaced)
         elif now >= experiment.status.deadline:
             experiment.change(now, state="finished")
+
+
+def _changed(experiment: Experiment) -> float:
+    return experiment.status.changed

@@ -15,7 +15,9 @@ import msgspec
 from gateway.background import Background
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Record
-from gateway.experiment.history import Conflict, Experiment, History, Status
+from gateway.core.request import Request
+from gateway.experiment.history import Conflict, Experiment, History
+from gateway.experiment.split import results as split
 from gateway.experiment.store import Store
 from gateway.experiment.switchback.plan import Plan
 from gateway.live_settings import LiveSettings
@@ -43,29 +45,34 @@ class Experiments:
 
     def configure(self, plan: Plan | None) -> None:
         now = time.time()
-        self.history.note_routing(self.settings.configured, now)
+        self.history.note_routing(self.settings.configured, self.settings.configured_weights, now)
         if plan != self._plan:
             self._plan = plan
             self._follow_config(plan, now)
         self._apply(now)
 
-    def tally(self, record: Record, offered: bool, good: bool) -> None:
-        """Name the arm under which a request arrived, and count it there."""
+    def tally(self, record: Record, offered: bool, good: bool, request: Request | None = None) -> None:
+        """Name the arm under which a request arrived, or to whose pool it was assigned, and count it there."""
         experiment, arrived = self.latest, record.time
         if not experiment or arrived is None:
             return
         plan, ended = experiment.status.plan, experiment.status.ended
-        if arrived >= experiment.own.since and (ended is None or arrived < ended):
+        if arrived < experiment.own.since or (ended is not None and arrived >= ended):
+            return
+        if not plan.split:
             record.arm = plan.arm_at(arrived).name
             if offered:
                 experiment.own.add(plan, arrived, record, good)
+        elif request and (arm := _assigned_arm(plan, request)) is not None:
+            record.arm = plan.arms[arm].name
+            if offered:
+                split.count(experiment.own, plan, arm, arrived, record, good)
 
     async def start(self, plan: Plan) -> Experiment:
         await self.sync()
         if running := self.history.running():
             raise Conflict(f"experiment {running.status.id} is running; stop or promote it first")
-        now = time.time()
-        experiment = self.history.merge(Status(secrets.token_hex(4), plan, now), now)
+        experiment = self.history.begin(secrets.token_hex(4), plan, time.time())
         await self._publish()
         return experiment
 
@@ -82,7 +89,7 @@ class Experiments:
         with self.background.reporting("experiment-sync"):
             latest = self.latest
             if latest and (latest.own.unfinished or latest.own.written < (latest.status.ended or inf)):
-                latest.own.count_unfinished(latest.status.plan, self._arrivals(latest), time.time())
+                self._count_unfinished(latest)
             if self._store:
                 await self._store.exchange(self.history)
             dropped = self.history.review(time.time())
@@ -123,19 +130,22 @@ class Experiments:
         running, in_force = self.history.running(), self.history.in_force()
         self.latest = running or next(iter(self.history.newest_first()), None)
         if running:
-            running.own.slice(running.status.plan.slice_at(now))
-        if in_force and (arm := in_force.status.arm_at(now)):
-            self.settings.override(arm, f"arm {arm.name} of experiment {in_force.status.id} ({in_force.status.state})")
-        else:
-            self.settings.override(None)
+            plan = running.status.plan
+            running.own.slice(plan.slice_at(now) * (2 if plan.split else 1))
+        policy, weights, reasons = None, self.settings.configured_weights, []
+        for status in (experiment.status for experiment in in_force):
+            arm, weights = status.arm_at(now), status.over(weights)
+            policy = policy if status.plan.split else arm
+            reasons.append(f"{f'arm {arm.name}' if arm else 'the split'} of experiment {status.id} ({status.state})")
+        self.settings.override(policy, weights, "; ".join(reasons) or "as configured")
 
     def _announce(self) -> None:
         if not self.latest:
             return
         status = self.latest.status
         news = f"experiment {status.id} ({status.plan.name}): {status.state}"
-        if self.settings.arm and status.ended:
-            news += f"; arm {self.settings.arm.name} is in force instead of the configured routing"
+        if status.ended and self.history.in_force():
+            news += f"; in force instead of the configured routing: {self.settings.reason}"
         if news != self._news:
             self._news = news
             log.log(logging.WARNING if status.state == "guardrail" else logging.INFO, "%s", news)
@@ -148,15 +158,24 @@ class Experiments:
         if plan:
             ended = {id for id, experiment in self.history.experiments.items() if experiment.status.ended}
             ids = (blake2b(msgspec.json.encode([plan, run]), digest_size=4).hexdigest() for run in count())
-            self.history.merge(Status(next(id for id in ids if id not in ended), plan, now, configured=True), now)
+            self.history.begin(next(id for id in ids if id not in ended), plan, now, configured=True)
 
-    def _arrivals(self, experiment: Experiment) -> Iterator[float]:
-        """When the experiment's unfinished requests arrived, in Unix time."""
-        offset = time.time() - time.monotonic()
-        arrivals = (arrived + offset for arrived in unfinished_arrivals(self._dispatcher))
-        return (arrived for arrived in arrivals if experiment.own.since <= arrived < (experiment.status.ended or inf))
+    def _count_unfinished(self, experiment: Experiment) -> None:
+        plan, ledger, now = experiment.status.plan, experiment.own, time.time()
+        offset, until = now - time.monotonic(), experiment.status.ended or inf
+        arrivals = {r: at for r in unfinished(self._dispatcher) if ledger.since <= (at := r.arrived + offset) < until}
+        if plan.split:
+            arms = ((_assigned_arm(plan, request), arrived) for request, arrived in arrivals.items())
+            split.count_unfinished(ledger, plan, ((arm, arrived) for arm, arrived in arms if arm is not None), now)
+        else:
+            ledger.count_unfinished(plan, arrivals.values(), now)
 
 
-def unfinished_arrivals(dispatcher: Dispatcher) -> Iterator[float]:
-    requests = chain(dispatcher.waiting, *(replica.requests for replica in dispatcher.replicas.values()))
-    return (request.arrived for request in requests)
+def unfinished(dispatcher: Dispatcher) -> Iterator[Request]:
+    return chain(dispatcher.waiting, *(replica.requests for replica in dispatcher.replicas.values()))
+
+
+def _assigned_arm(plan: Plan, request: Request) -> int | None:
+    """Where it went afterwards is part of its outcome."""
+    names = [arm.name for arm in plan.arms]
+    return names.index(pool) if request.model == plan.model and (pool := request.placement.home) in names else None

@@ -3,6 +3,7 @@
     weir:experiments        a hash: experiment id -> {"v": 1, "data": Status}
     weir:experiments:ID     a hash: gateway id -> {"v": 1, "data": Ledger}
 
+Tests of pools are kept likewise under weir:pool-experiments, where a release that knows no pools does not look.
 Every gateway holds a copy of it all and writes back whatever Redis lacks, so an outage or an emptied Redis loses
 nothing while one gateway lives.
 """
@@ -39,7 +40,7 @@ class Store:
     def __init__(self, link: "RedisLink") -> None:
         self.reachable = False
         self._link = link
-        self._index = link.key("experiments")
+        self._indexes = link.key("experiments"), link.key("pool-experiments")
         self._gateway = secrets.token_hex(8)
         self._loaded: set[str] = set()
         self._unreadable: set[str] = set()
@@ -57,16 +58,17 @@ class Store:
     async def drop(self, ids: list[str]) -> None:
         self._loaded -= set(ids)
         with suppress(*self._link.ERRORS):
-            await self._link.client.hdel(self._index, *ids)
-            await self._link.client.delete(*(f"{self._index}:{id}" for id in ids))
+            for index in self._indexes:
+                await self._link.client.hdel(index, *ids)
+                await self._link.client.delete(*(f"{index}:{id}" for id in ids))
 
     async def _read_statuses(self, history: History) -> dict[str, Status]:
-        statuses = {}
-        for id, row in (await self._rows(self._index)).items():
+        statuses, (policies, pools) = {}, self._indexes
+        for id, row in (await self._rows(policies) | await self._rows(pools)).items():
             try:
                 status = _decode(row, Status)
-                for arm in status.plan.arms:
-                    known_policy(arm.policy)
+                for arm in () if status.plan.split else status.plan.arms:
+                    known_policy(arm.policy or "")
             except ValueError as error:
                 self._pass_over(id, error)
             else:
@@ -77,12 +79,13 @@ class Store:
 
     async def _exchange_one(self, experiment: Experiment, stored: Status | None) -> None:
         status, client = experiment.status, self._link.client
-        key = f"{self._index}:{status.id}"
+        index = self._indexes[status.plan.split is not None]
+        key = f"{index}:{status.id}"
         if not stored:
             for gateway, ledger in list(experiment.others.items()):
                 await client.hsetnx(key, gateway, _encode(ledger))
         if not stored or status.rank > stored.rank:
-            await client.hset(self._index, status.id, _encode(status))
+            await client.hset(index, status.id, _encode(status))
         settled = status.ended is not None and time.time() > status.ended + STRAGGLERS
         if stored and settled and status.id in self._loaded:
             return

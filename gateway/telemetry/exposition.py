@@ -171,10 +171,11 @@ def _settings(dispatcher: Dispatcher) -> Iterator[str]:
 def _experiment(experiments: Experiments) -> Iterator[str]:
     if not experiments.latest:
         return
-    plan, names = experiments.latest.status.plan, "experiment arm policy"
-    arms = [((plan.name, arm.name, arm.policy), arm) for arm in plan.arms]
-    in_force = [(values, int(arm == experiments.settings.arm)) for values, arm in arms]
-    yield _family("experiment_arm", "1 for the arm in force.", names, in_force)
+    status, names = experiments.latest.status, "experiment arm policy"
+    plan, weights = status.plan, experiments.settings.weights.get(status.plan.model or "", {})
+    arms = [((plan.name, arm.name, arm.policy or ""), arm) for arm in plan.arms]
+    in_force = [(values, int(arm == experiments.settings.arm or weights.get(arm.name, 0) > 0)) for values, arm in arms]
+    yield _family("experiment_arm", "1 for an arm in force.", names, in_force)
     for count in "offered", "good":
         tallies = zip(arms, experiments.latest.own.arms, strict=True)
         samples = [(values, getattr(tally, count)) for (values, _), tally in tallies]

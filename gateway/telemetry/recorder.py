@@ -51,7 +51,7 @@ class Telemetry:
         if verdict:
             self.trend.add(record, verdict)
         # No arm had a say in a request that no dispatcher saw, such as one over its tenant's rate limit.
-        self.experiments.tally(record, offered=bool(verdict and request), good=verdict == "good")
+        self.experiments.tally(record, offered=bool(verdict and request), good=verdict == "good", request=request)
         if self.log:
             self.log.write(record)
         if self._otel:

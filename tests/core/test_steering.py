@@ -63,9 +63,9 @@ def test_pools_share_no_queue_and_one_that_goes_down_hands_over_those_that_wait(
 
 def test_weights_laid_over_reach_only_listed_pools():
     settings = LiveSettings(dispatcher := pools({"a": 1, "b": 0}))
-    settings.reweigh("m", {"b": 1, "out": 1e9})
+    settings.override(None, {"m": {"b": 1, "out": 1e9}}, "a test")
     assert pool_of(dispatcher, api="chat") == "b"
-    settings.reweigh("m", None)
+    settings.override(None, {}, "as configured")
     assert pool_of(dispatcher) == "a"
 
 

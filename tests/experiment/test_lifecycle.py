@@ -6,7 +6,10 @@ from pydantic import ValidationError
 
 from gateway.background import Background
 from gateway.config.experiment import ExperimentSpec
+from gateway.core.errors import InputError
+from gateway.core.names import ModelSpec, PoolSpec
 from gateway.core.record import Record
+from gateway.core.request import Request
 from gateway.core.settings import Settings
 from gateway.experiment import runner
 from gateway.experiment.history import HISTORY, Conflict
@@ -35,12 +38,19 @@ class Gateway:
 
     def reload(self, settings, spec):
         self.settings.configure(settings)
-        self.experiments.configure(spec and spec.plan())
+        self.experiments.configure(spec and spec.plan(self.settings.configured_weights))
 
     async def policy(self):
         await self.experiments.sync()
         assert not self.experiments.background.failures
         return self.dispatcher.settings.policy
+
+    async def weights(self):
+        await self.policy()
+        return tuple(self.dispatcher.settings.models["m"].pools.values())
+
+    async def start(self, **spec):
+        return await self.experiments.start(ExperimentSpec(**spec).plan(self.settings.configured_weights))
 
     def serve(self, arrived, good=True):
         record = Record(arrival_s=0.0, time=arrived)
@@ -132,9 +142,83 @@ async def test_old_experiments_are_dropped_but_not_the_one_in_force(clock):
     assert (len(gateway.experiments.history.experiments), await gateway.policy()) == (HISTORY + 1, "round-robin")
 
 
+def weighted(*weights, policy="kv-cost"):
+    pools = dict(zip("abc", weights, strict=False))
+    return Settings(policy=policy, models={"m": ModelSpec(pools=pools)}, pools=dict.fromkeys(pools, PoolSpec()))
+
+
+async def test_a_pool_and_a_policy_stay_promoted_each_until_its_own_routing_changes(clock):
+    gateway = Gateway()
+    gateway.reload(weighted(72, 8, 20), None)
+    for spec in ({"arms": "round-robin,lmetric"}, {"pools": "a,b", "split": "1,1"}):
+        clock.now += 1
+        experiment = await gateway.start(**spec)
+        running = await gateway.weights()
+        await gateway.experiments.promote(experiment, 1)
+    assert (running, await gateway.weights(), await gateway.policy()) == ((40, 40, 20), (0, 80, 20), "lmetric")
+    clock.now += 1
+    await gateway.start(pools="b,c", split="3,1")
+    assert await gateway.weights() == (0, 75, 25)
+    await gateway.experiments.stop(gateway.experiments.latest)
+    clock.now += 1
+    gateway.reload(weighted(72, 8, 20, policy="cache-aware"), None)
+    assert (await gateway.weights(), await gateway.policy()) == ((0, 80, 20), "cache-aware")
+    for weights in (50, 50, 0), (72, 8, 20):
+        clock.now += 1
+        gateway.reload(weighted(*weights), None)
+        assert await gateway.weights() == weights
+
+
+async def test_new_weights_end_a_running_split_and_start_a_configured_one_anew(clock):
+    gateway, spec = Gateway(), ExperimentSpec(pools="a,b")
+    gateway.reload(weighted(90, 10), None)
+    experiment = await gateway.start(pools="a,b")
+    for weights, configured in ((100, 0), None), ((90, 10), spec), ((90, 10), spec), ((50, 50), spec):
+        clock.now += 1
+        gateway.reload(weighted(*weights), configured)
+        assert (await gateway.weights(), experiment.status.state) == (weights, "stopped")
+    assert [e.status.state for e in gateway.experiments.history.newest_first()] == ["running", "stopped", "stopped"]
+
+
+async def test_a_request_counts_for_the_pool_that_it_drew_wherever_it_went(clock):
+    gateway, drew = Gateway(), []
+    gateway.reload(weighted(50, 50), None)
+    for pool in "ab":
+        gateway.dispatcher.add_replica(pool, ["m"]).join(pool)
+    experiment = await gateway.start(pools="a,b")
+    for number in range(200):
+        request = Request(arrived=0.0, model="m", prompt_tokens=1, session=str(number))
+        gateway.dispatcher.arrive(request, 0.0)
+        request.placement.pool = "a"  # as if it had overflowed
+        gateway.experiments.tally(record := Record(arrival_s=0.0, time=clock.now), True, True, request)
+        drew.append(record.arm)
+    assert 80 < experiment.own.arms[1].offered == drew.count("b") == 200 - drew.count("a") < 120
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
+        ({"pools": "a,x"}, "no model lists both a and x"),
+        ({"pools": "a,b"}, "m and n list both pools"),
+        ({"pools": "a,c", "model": "n"}, "the model n does not list both"),
+        ({"pools": "a,c"}, "c has no weight"),
+        ({"pools": "c,d", "split": "1,1"}, "no traffic to split"),
+    ],
+)
+def test_pools_that_cannot_be_split_are_refused(spec, message):
+    with pytest.raises(InputError, match=message):
+        ExperimentSpec(**spec).plan({"m": {"a": 9, "b": 1, "c": 0, "d": 0}, "n": {"a": 1, "b": 1}})
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({}, "either arms"),
+        ({"pools": "a,a"}, "different pools"),
+        ({"pools": "a,b", "split": "100"}, "two weights"),
+        ({"pools": "a,b", "split": "100,0"}, "greater than"),
+        ({"pools": "a,b", "washout": "5s"}, "not of pools"),
+        ({"arms": "slack,lmetric", "split": "1,1"}, "not of policies"),
         ({"arms": "slack"}, "two arms"),
         ({"arms": "slack,lmetric,kv-cost"}, "two arms"),
         ({"arms": "slack,lmetrik"}, "did you mean lmetric"),

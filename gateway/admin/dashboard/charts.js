@@ -29,7 +29,8 @@ function seriesPath(steps, value, x, y) {
 }
 
 function armBands(experiment, from, to, x, bottom) {
-  return (experiment?.slices ?? []).map((slice) => {
+  if (!experiment || experiment.split) return [];
+  return experiment.slices.map((slice) => {
     const start = Math.max(slice.start, experiment.started, from);
     const end = Math.min(slice.start + experiment.slice_s, experiment.ended ?? to);
     return box(`band ${armHue(experiment, slice.arm)}`, x(start), CHART.top, x(end), bottom);

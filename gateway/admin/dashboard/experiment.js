@@ -4,9 +4,10 @@ const armHue = (experiment, name) => `arm${experiment.arms.findIndex((arm) => ar
 
 function armsTable(experiment) {
   const pair = (latency) => `${duration(latency.p50)} / ${duration(latency.p95)}`;
-  const rows = experiment.arms.map((arm) => {
+  const rows = experiment.arms.map((arm, index) => {
     const notes = Object.entries(arm.settings).map(([key, value]) => `${key} ${value}`);
-    if (arm.name !== arm.policy) notes.unshift(arm.policy);
+    if (experiment.split) notes.push(`${percent(experiment.split[index], 0)} of sessions`);
+    else if (arm.name !== arm.policy) notes.unshift(arm.policy);
     if (arm.name === experiment.winner) notes.push("winner");
     if (arm.name === experiment.current_arm) notes.push("in force");
     if (arm.name === experiment.stopped_arm) notes.push("stopped");
@@ -69,15 +70,17 @@ function drawExperiment(experiment) {
   const { difference, guardrail } = experiment;
   const facts = [
     experiment.state === "guardrail" ? "ended by its guardrail" : experiment.state,
+    ...(experiment.split ? [`pools of ${experiment.model}`] : []),
     `${duration(1000 * experiment.slice_s)} slices`,
-    `${duration(1000 * experiment.washout_s)} wash-out`,
-    `${difference.pairs} pairs`,
+    ...(experiment.split ? [] : [`${duration(1000 * experiment.washout_s)} wash-out`, `${difference.pairs} pairs`]),
     ...(guardrail ? [`guardrail ${percent(guardrail, 0)}`] : []),
   ];
   const title = html("h2", "", `Experiment: ${experiment.name}`, html("small", "", ` ${facts.join(" · ")}`));
   const finding = html("p", `finding ${experiment.stopped_arm ? "bad" : ""}`, experiment.finding);
   const charts = html("div", "");
-  section.replaceChildren(html("div", "panels", html("div", "", title, finding, armsTable(experiment)), charts));
+  const warnings = experiment.warnings.map((warning) => html("p", "bad", warning));
+  const words = html("div", "", title, finding, warnings, armsTable(experiment));
+  section.replaceChildren(html("div", "panels", words, charts));
   const width = charts.clientWidth;
   if (difference.low !== null) {
     const caption = `Difference in ${difference.metric}, with its ${percent(difference.confidence, 0)} interval`;

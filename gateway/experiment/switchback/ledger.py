@@ -21,6 +21,7 @@ class Ledger(msgspec.Struct):
     slices: dict[int, SliceTally] = {}  # every slice it served, idle ones too
     unfinished: dict[int, int] = {}  # requests still under way, by slice
     arms: tuple[Tally, Tally] = msgspec.field(default_factory=lambda: (Tally(), Tally()))
+    sessions: dict[int, SliceTally] = {}  # by group of sessions, in a test of pools
 
     def slice(self, number: int) -> SliceTally:
         return self.slices.get(number) or self.slices.setdefault(number, SliceTally())

@@ -1,5 +1,6 @@
 """Which arm is in force when. Slices count from the clock's zero, so gateways agree without talking."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from hashlib import blake2b
 from typing import Literal
@@ -10,13 +11,14 @@ from gateway.core.durations import parse_wait
 from gateway.core.settings import Settings, Shedding
 
 Metric = Literal["attainment", "goodput"]
+Weights = Mapping[str, Mapping[str, float]]  # by model and pool
 
 
 class Arm(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A policy with its settings. None leaves a setting as configured."""
+    """A policy with its settings, or a pool. None leaves a setting as configured."""
 
     name: str
-    policy: str
+    policy: str | None = None
     shedding: Shedding | None = None
     max_inflight: int | None = None
     max_queue: int | None = None
@@ -32,8 +34,20 @@ class Arm(msgspec.Struct, frozen=True, omit_defaults=True):
 ARM_SETTINGS = tuple(name for name in Arm.__struct_fields__ if name != "name")
 
 
+class Split(msgspec.Struct, frozen=True):
+    """The arms are two of this model's pools, and divide what the two are configured to get in this ratio."""
+
+    model: str
+    weights: tuple[float, float]
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        first, second = self.weights
+        return first / (first + second), second / (first + second)
+
+
 class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Slices 2k and 2k+1 are a pair: each arm gets one of them, in random order."""
+    """Slices 2k and 2k+1 are a pair: each arm gets one of them, in random order. With a `split`, both run at once."""
 
     name: str
     arms: tuple[Arm, Arm]
@@ -44,6 +58,17 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     metric: Metric = "attainment"
     guardrail: float | None = None
     duration_s: float | None = None
+    split: Split | None = None
+
+    @property
+    def model(self) -> str | None:
+        """Whose weights it sets. None if it sets the policy, for all models."""
+        return self.split.model if self.split else None
+
+    @property
+    def subject(self) -> tuple[str, ...]:
+        """An arm that is kept replaces the one kept before it for the same subject."""
+        return (self.split.model, *sorted(arm.name for arm in self.arms)) if self.split else ()
 
     @property
     def measured_s(self) -> float:
@@ -54,6 +79,8 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def arm_of(self, number: int) -> int:
         """The index of the arm that has slice `number`."""
+        if self.split:
+            return number % 2
         coin = blake2b(b"%d/%d" % (self.seed, number // 2), digest_size=1).digest()[0]
         return (coin + number) % 2
 

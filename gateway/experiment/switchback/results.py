@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import sqrt
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
@@ -28,7 +28,7 @@ class SliceResult(NamedTuple):
 
 class ArmResult(Figures):
     name: str
-    policy: str
+    policy: str | None
     settings: dict[str, object]
 
 
@@ -48,6 +48,7 @@ class Results:
     started: float
     until: float  # the experiment's end, or now
     now: float
+    guarded: ClassVar[tuple[int, ...]] = (0, 1)  # the arms that the guardrail may stop
 
     def slice(self, number: int) -> SliceResult:
         tallies = [ledger.slices[number] for ledger in self.ledgers if number in ledger.slices]
@@ -60,10 +61,9 @@ class Results:
         return [self.slice(number) for number in range(first, last + 1)]
 
     def arm(self, index: int) -> ArmResult:
-        seconds = sum(self._seconds(number) for number in self._served() if self.plan.arm_of(number) == index)
-        figures = Figures.of([ledger.arms[index] for ledger in self.ledgers], seconds)
+        figures = Figures.of([ledger.arms[index] for ledger in self.ledgers], self._measured_s(index))
         settings = msgspec.to_builtins(self.plan.arms[index])
-        name, policy = settings.pop("name"), settings.pop("policy")
+        name, policy = settings.pop("name"), settings.pop("policy", None)
         return ArmResult(**msgspec.structs.asdict(figures), name=name, policy=policy, settings=settings)
 
     def compare(self) -> Contrast:
@@ -72,7 +72,7 @@ class Results:
         attainment = estimate_mean(_attainment_gains(pairs), bound=1.0)
         goodput = estimate_mean([(b.good - a.good) / self.plan.measured_s for a, b in pairs])
         deciding = attainment if self.plan.metric == "attainment" else goodput
-        return Contrast(len(pairs), attainment, goodput, _winner(deciding))
+        return Contrast(len(pairs), attainment, goodput, winner(deciding))
 
     def breach(self) -> int | None:
         """The arm that is below the guardrail, by more than chance, over some run of its latest slices.
@@ -88,7 +88,8 @@ class Results:
             requests[arm] += latest.offered + latest.unfinished
             good[arm] += latest.good + latest.unfinished
             chance = GUARDRAIL_SIGMAS * sqrt(requests[arm] * floor * (1 - floor))
-            if requests[arm] >= GUARDRAIL_REQUESTS and good[arm] < floor * requests[arm] - chance:
+            below = good[arm] < floor * requests[arm] - chance
+            if below and requests[arm] >= GUARDRAIL_REQUESTS and arm in self.guarded:
                 return arm
         return None
 
@@ -97,6 +98,9 @@ class Results:
 
     def _served(self) -> set[int]:
         return {number for ledger in self.ledgers for number in ledger.slices}
+
+    def _measured_s(self, arm: int) -> float:
+        return sum(self._seconds(number) for number in self._served() if self.plan.arm_of(number) == arm)
 
     def _seconds(self, number: int) -> float:
         start, end = self.plan.window(number)
@@ -128,7 +132,7 @@ def _attainment_gains(pairs: Sequence[Sequence[SliceResult]]) -> list[float]:
     return [(b.good - a.good - average * (b.offered - a.offered)) / typical_slice for a, b in pairs]
 
 
-def _winner(difference: Estimate) -> int | None:
+def winner(difference: Estimate) -> int | None:
     if difference.low is not None and difference.low > 0:
         return 1
     return 0 if difference.high is not None and difference.high < 0 else None
