@@ -17,6 +17,7 @@ from gateway.experiment.switchback.results import Results
 
 HISTORY = 20
 MAX_SLICES = 5000
+_SESSION_WAIT = Settings().session_wait
 
 State = Literal["running", "stopped", "finished", "guardrail", "promoted"]
 
@@ -117,7 +118,9 @@ class History:
             model: ",".join(f"{pool}={weight:g}" for pool, weight in sorted(pools.items()))
             for model, pools in weights.items()
         }
-        routing[None] = ",".join(f"{name}={getattr(settings, name)}" for name in ARM_SETTINGS)
+        # Release 0.1.0 stores this text without session_wait, so its default goes unsaid.
+        names = (name for name in ARM_SETTINGS if name != "session_wait" or settings.session_wait != _SESSION_WAIT)
+        routing[None] = ",".join(f"{name}={getattr(settings, name)}" for name in names)
         self._routing_since |= {model: now for model, _ in routing.items() ^ self._routing.items()}
         self._routing, self._configured = routing, self._configured or now
 
