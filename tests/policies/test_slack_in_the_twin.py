@@ -128,7 +128,6 @@ def test_batch_work_fills_spare_room_and_is_shed_first():
     assert much > 300 > 3 * little
 
 
-@SHORT
 def test_a_flooding_tenant_does_not_starve_a_quiet_one():
     pairs = [(traffic(100, 15, seed, tenant="flood"), traffic(4, 15, seed + 1, tenant="quiet")) for seed in (0, 2, 4)]
     records = [r for pair in pairs for r in run(together(*pair))]

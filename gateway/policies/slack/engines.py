@@ -95,7 +95,7 @@ class Engines:
         track, outlook = self.track(request), self.outlook(replica)
         outlook.look(now)
         stall, wait, step = outlook.forecast(track, new := replica.uncached(request), 0)
-        doubt = 1 / outlook.timeline.cost.sure_prefill - 1  # a forecast leaves out what is not yet sure
+        doubt = 1 / outlook.timeline.sure_prefill - 1  # a forecast leaves out what is not yet sure
         wait += doubt * (outlook.backlog + stall)
         if now + wait - track.arrived > SURE_TTFT * track.first_limit or step > track.pace:
             return False

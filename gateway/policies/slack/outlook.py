@@ -48,7 +48,7 @@ class Outlook:
         elif now == self.now:
             return
         self.now, self._launches = now, timeline.launches(now, self.step)
-        self.backlog = timeline.backlog(now) * timeline.cost.sure_prefill
+        self.backlog = timeline.backlog(now) * timeline.sure_prefill
         timeline.delays.expire(now)
         self._delay = max(timeline.delays.usual, timeline.delays.intake)
         if bypassing and room.bypass_waiting:
@@ -63,7 +63,7 @@ class Outlook:
         each time. So one that opens a step asks for room for others too, which then follow it at once.
         """
         timeline, cost, step = self.timeline, self.timeline.cost, self.step
-        stall = cost.prefill(track.prompt_tokens, new) * timeline.stretch * cost.sure_prefill
+        stall = cost.prefill(track.prompt_tokens, new) * timeline.stretch * timeline.sure_prefill
         if self._launches:
             if others_held > 0 and timeline.decoding:
                 stall += min(min(others_held, GROUP) * stall, GROUP_LAUNCHES * cost.launch)
@@ -93,7 +93,9 @@ class Outlook:
         cost = self.timeline.cost
         delay = min(self.timeline.delays.usual, MOST_DELAY * track.first_limit)
         return (
-            (cost.prefill(track.prompt_tokens, new) + cost.launch) * cost.sure_prefill + self.step_alone(track) + delay
+            (cost.prefill(track.prompt_tokens, new) + cost.launch) * self.timeline.sure_prefill
+            + self.step_alone(track)
+            + delay
         )
 
     def step_alone(self, track: Track) -> float:
@@ -105,7 +107,7 @@ class Outlook:
         each = cost.weights[DECODED] * track.choices + cost.weights[CONTEXT] * track.prompt_tokens
         prefill = cost.prefill(track.prompt_tokens, new)
         launch = min(cost.launch, prefill) * LAUNCH_SHARE
-        return (prefill + launch) * cost.sure_prefill + track.generates * made * each * cost.sure_step
+        return (prefill + launch) * self.timeline.sure_prefill + track.generates * made * each * cost.sure_step
 
     def end_risk(self, track: Track, first: float, step: float) -> float:
         """The chance that a request yet to be sent ends too late, for its E2E limit or as a whole response."""

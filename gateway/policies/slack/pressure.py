@@ -9,6 +9,7 @@ PRICE = 4.0  # requests crowded out by a request's worth of work then, since the
 LOAD_MEMORY, LOAD_SPAN = 10.0, 3  # seconds, and E2E limits, over the longer of which the offered load is averaged
 EASY, STRAINED = 0.8, 1.0  # offered loads between which the pool goes from catching up to falling behind
 FULL = 0.85  # the offered load that fills a replica, whose steps take the rest
+FLOOD = 4  # times as many requests as another tenant has waiting
 LEAST_SPARE = 0.01  # of the pool's time, so that late requests always probe for room
 GRACE = 4.0  # seconds of late work that each replica is trusted to clear while few are late, as after one burst
 MANY_LATE = 0.08  # the share at which that trust is gone
@@ -26,6 +27,11 @@ class Backlog:
         own = self._tenants.get(tenant, (0, 0.0))[1] - waits * work
         others = len(self._tenants) - (tenant in self._tenants)
         return min(own + others * (own + work), self.work - waits * work)
+
+    def dwarfs(self, tenant: str | None) -> bool:
+        """Whether other tenants have far more waiting, so that the pressure is their doing."""
+        own, others = self._tenants.get(tenant, (0, 0.0))[0], len(self._tenants) - (tenant in self._tenants)
+        return self.requests - own > FLOOD * others * max(own, 1)
 
     def add(self, sign: int, work: float, tenant: str | None) -> None:
         requests, own = self._tenants.pop(tenant, (0, 0.0))

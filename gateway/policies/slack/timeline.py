@@ -22,6 +22,7 @@ CHUNK_MEMORY = 0.9  # tokens a chunk follow the last ten streams or so
 STRETCH_GAIN = 0.2  # likewise the slowing by bypassing requests, over five windows
 SILENCE, SILENT_CHUNKS = 0.25, 8  # seconds and chunks, past both of which a stream is being held back
 HIDDEN = 2.0  # times its prediction, after which a prefill that no gauge shows waiting has ended unseen
+TELLING, BORNE_GAIN = 0.1, 0.5  # a wait predicted to last this many seconds tests the costs; the last few count
 LEAST_STRETCH, MOST_STRETCH = 0.1, 20.0  # below 1 only while the costs are a guess; beyond these it is a stall
 
 
@@ -37,6 +38,7 @@ class Timeline:
         self.tokens_per_chunk = 1.0
         self.requests = 0
         self.sequences = 0  # choices of all requests
+        self._borne_out = 0.0  # the share of their predicted wait that recent first tokens really took
         self.stretch = 1.0  # how much slower requests that bypass the gateway make everything
         self.idle_since = -float("inf")
         self.changes = 0  # grows when anything but the time does
@@ -62,6 +64,13 @@ class Timeline:
     def step(self) -> float:
         """Seconds between tokens once everything sent is decoding."""
         return self.cost.step(self.context, self.sequences) * self.stretch
+
+    @property
+    def sure_prefill(self) -> float:
+        """The share of a predicted prefill to count on. In a flood, first tokens tell long before a window closes."""
+        return (
+            max(self.cost.sure_prefill, self._borne_out) if self.cost.observations < SETTLED else self.cost.sure_prefill
+        )
 
     def made(self, track: Track) -> float:
         """Tokens a choice that a decoding request has."""
@@ -105,6 +114,8 @@ class Timeline:
                 self.budget.observe(track.new_tokens, (self.chunks - begun) * self.tokens_per_chunk)
             passed_over = max((self.chunks - track.origin - PIPELINE) * self.tokens_per_chunk - track.chunked, 0.0)
             self.delays.add_intake(passed_over * self.step, now)
+            if (predicted := track.expected - track.sent) > TELLING:
+                self._borne_out += BORNE_GAIN * (min((now - track.sent) / predicted, 1.0) - self._borne_out)
             if self.cost.observations >= SETTLED:
                 self.delays.add_delay(now - track.expected)
         self._finish_prefill(track, now)

@@ -21,6 +21,7 @@ TTFT_HOPE = 1.15  # of the limit, up to which that error leaves a chance
 END_RISK = 0.3  # the most that waiting and a busy replica may add to a request's own chance of ending too late
 PATIENCE = 0.3  # size-blind: arrivals are late once the head of the queue has waited this share of its time
 MISSING = 0.15  # the share of a replica's requests that must have missed to prove it overloaded
+STRAINED = 0.3  # and under an E2E limit the strain, since long answers miss that at any load
 
 TOO_LONG = Refusal(
     "slo_unreachable", "This request cannot meet its latency limit, and the fleet has no time to spare for late ones."
@@ -78,9 +79,10 @@ class Timely:
                     urgency, _time_used(track, outlook, pressure, now + wait + queued + 2 * step, step) / TTFT_AIM
                 )
         urgency, options = min(max(urgency, age), 1.0), []
-        most = CALM_DAMAGE + scarcity * (PRESSED_DAMAGE - CALM_DAMAGE)
+        blame = 0.0 if pressure.held.dwarfs(track.request.tenant) else scarcity
+        most = CALM_DAMAGE + blame * (PRESSED_DAMAGE - CALM_DAMAGE)
         for outlook, stall, wait, step, chance in in_time:
-            excused = _unproven(track, outlook, age)
+            excused = _unproven(track, outlook, pressure, age)
             strict = age < 1 and (urgency < 1 or scarcity == 1)
             if has_room(track, outlook, wait, step, self._context.settings, strict=strict):
                 allowed = inf if excused else LEAST_DAMAGE + (chance * most - LEAST_DAMAGE) * urgency**URGENCY
@@ -103,14 +105,14 @@ def _hold(track: Track, pressure: Pressure) -> Hold:
     return _WAIT
 
 
-def _unproven(track: Track, outlook: Outlook, age: float) -> bool:
+def _unproven(track: Track, outlook: Outlook, pressure: Pressure, age: float) -> bool:
     """Whether damage that is only predicted, while the replica's requests end well, would cost it all.
 
     Waiting uses up an E2E limit and spares others little, and a request with no deadline is good whenever it is sent.
     """
-    if outlook.missed > MISSING:
-        return False
-    return not (track.slo.ttft or track.slo.tpot) if track.slo.e2e else age >= 1 and not track.slo.ttft
+    if not track.slo.e2e:
+        return age >= 1 and not track.slo.ttft and outlook.missed <= MISSING
+    return not (track.slo.ttft or track.slo.tpot or (outlook.missed > MISSING and pressure.strain > STRAINED))
 
 
 def _has_time(track: Track, outlooks: list[Outlook], pressure: Pressure, now: float) -> bool:
@@ -127,7 +129,7 @@ def _time_used(track: Track, outlook: Outlook, pressure: Pressure, first: float,
     used = (first - track.arrived) / track.first_limit
     if track.banks_ttft and track.slo.ttft:  # one that starts in debt can afford no stall, and shuts others out
         used = pressure.scarcity * (first - track.arrived) / track.slo.ttft
-    weight = pressure.strain * (not _unproven(track, outlook, 0.0)) if track.slo.e2e else track.banks_ttft
+    weight = pressure.strain * (not _unproven(track, outlook, pressure, 0.0)) if track.slo.e2e else track.banks_ttft
     if used > TTFT_HOPE or not weight:
         return used
     at_best = outlook.end_risk(track, track.arrived, outlook.step_alone(track))
