@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint test-services test-agents test-vllm test-install chaos mutants
+.PHONY: demo test test-long lint test-services test-agents test-vllm test-install chaos mutants
 
 demo: .venv/.weir
 	$(BIN)/weir demo
 
 test: .venv/.test
 	$(BIN)/pytest -q
+
+test-long: .venv/.test
+	$(BIN)/pytest -q -m long
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -7,6 +7,8 @@ import yaml
 
 from tests.processes import run_weir
 
+pytestmark = pytest.mark.long
+
 TARGET = ("--sim", "qwen-27b-h100", "--slo", "ttft=2s,tpot=100ms")
 
 

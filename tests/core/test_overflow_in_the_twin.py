@@ -13,6 +13,8 @@ from loadtest.twin.fleet import parse_fleet
 from loadtest.twin.simulation import Simulation
 from tests.policies.test_slack_in_the_twin import CHAT, traffic
 
+pytestmark = pytest.mark.long
+
 POOLS = {"default": PoolSpec(), "provider": PoolSpec(external=True, apis=frozenset(["chat"]), providers=("p",))}
 CAPACITY = 24  # requests a second, of one replica
 SECONDS = 30

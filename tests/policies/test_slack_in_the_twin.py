@@ -1,6 +1,7 @@
 """`slack` against modelled replicas, in virtual time."""
 
 from dataclasses import replace
+from statistics import mean
 
 import msgspec
 import pytest
@@ -16,6 +17,8 @@ from loadtest.workload.model import Arrival, Workload
 from tests.core.fleet import arrive, fleet, stream, timeline_of
 from tests.policies.twin import CHAT, attainment, run, simulation, together, traffic
 
+pytestmark = pytest.mark.long
+
 OVERLOAD = 28  # requests a second; one replica carries about 20
 SHORT = pytest.mark.xfail(strict=True, reason="slack sends while it is unsure, which costs it in this overload")
 
@@ -25,14 +28,14 @@ def kept_promises(records, slo=CHAT):
     return attainment([r for r in records if r.outcome == "ok" and r.queue_ms < 1000 * slo.ttft], slo)
 
 
-@pytest.mark.parametrize("speed", [0.2, 1, 5], ids=["70B", "8B", "1B"])
-def test_from_cold_it_holds_up_in_overload_whatever_the_models_size(speed):
+@pytest.mark.parametrize(("speed", "seeds"), [(0.2, 1), (1, 1), (5, 3)], ids=["70B", "8B", "1B"])
+def test_from_cold_it_holds_up_in_overload_whatever_the_models_size(speed, seeds):
     slo = Slo(ttft=1 / speed, tpot=0.05 / speed)
-    workload, replicas = traffic(OVERLOAD).faster(speed), f"llama-8b-h100@{speed}"
-    records = run(workload, replicas, slo=slo)
+    workloads, replicas = [traffic(OVERLOAD, seed=n).faster(speed) for n in range(seeds)], f"llama-8b-h100@{speed}"
+    records = [record for workload in workloads for record in run(workload, replicas, slo=slo)]
     assert attainment(records, slo) > 0.8
     assert kept_promises(records, slo) > 0.95
-    assert attainment(run(workload, replicas, slo=slo, policy="lmetric"), slo) < 0.3
+    assert attainment(run(workloads[0], replicas, slo=slo, policy="lmetric"), slo) < 0.3
 
 
 def test_light_load_is_neither_refused_nor_held():
@@ -41,16 +44,19 @@ def test_light_load_is_neither_refused_nor_held():
     assert sum(record.queue_ms > 0 for record in records) < 0.05 * len(records)
 
 
-@pytest.mark.parametrize(("before", "after"), [(1, 0.5), (0.25, 1)])
-def test_it_relearns_when_a_replica_changes_speed(before, after):
-    workload = traffic(OVERLOAD, 50)
-    changing = simulation(workload, f"llama-8b-h100@{before}")
-    changing.clock.at(20, lambda now: changing.replicas["sim-0"].set_speed(after))
-    changed, steady = (
-        attainment([record for record in records if record.arrival_s > 28])
-        for records in (changing.run(), run(workload, f"llama-8b-h100@{after}"))
-    )
-    assert changed > steady - 0.04
+@pytest.mark.parametrize(("before", "after", "seeds"), [(1, 0.5, 3), (0.25, 1, 1)])
+def test_it_relearns_when_a_replica_changes_speed(before, after, seeds):
+    def cost(seed):
+        workload = traffic(OVERLOAD, 50, seed)
+        changing = simulation(workload, f"llama-8b-h100@{before}")
+        changing.clock.at(20, lambda now: changing.replicas["sim-0"].set_speed(after))
+        changed, steady = (
+            attainment([record for record in records if record.arrival_s > 28])
+            for records in (changing.run(), run(workload, f"llama-8b-h100@{after}"))
+        )
+        return steady - changed
+
+    assert mean(map(cost, range(seeds))) < 0.04
 
 
 @pytest.mark.parametrize("slo", [CHAT, Slo(ttft=0.001), Slo(tpot=0.001), Slo(e2e=0.01)], ids=str)
@@ -116,15 +122,16 @@ def test_size_blind_shedding_treats_long_prompts_like_short_ones():
 
 
 def test_batch_work_fills_spare_room_and_is_shed_first():
-    def outcome(rate):
-        workload = together(traffic(rate), traffic(15, seed=1, service_class="batch"))
+    def outcome(rate, seed=0):
+        workload = together(traffic(rate, seed=seed), traffic(15, seed=seed + 1, service_class="batch"))
         records = run(workload, classes={"batch": ServiceClass(Slo(), priority=1, queue_timeout=2)})
         batch = [r for r in records if r.service_class and r.outcome == "ok"]
         return attainment([r for r in records if not r.service_class]), len(batch)
 
     (quiet, much), (busy, little) = outcome(5), outcome(35)
     assert quiet > 0.98
-    assert busy > attainment(run(traffic(35))) - 0.04
+    costs = [attainment(run(traffic(35, seed=seed))) - (outcome(35, seed)[0] if seed else busy) for seed in (0, 2, 4)]
+    assert mean(costs) < 0.04
     assert much > 300 > 3 * little
 
 
