@@ -32,9 +32,10 @@ from loadtest.workload.published import read_published
 PROFILE = "llama-8b-h100"
 THINK_CAP_S = 10.0
 WARMUP_S = 1200.0  # every session starts at its smallest, and takes about this long to grow
-REPLICA_HOURS = 4.0  # in each window: 2,400 turns or more, of some 50 sessions
+REPLICA_HOURS = 4.0  # in a crowded window: 2,000 turns or more, of some 50 sessions
+SHORT_HOURS = 1.5  # in the windows of the other groups
 HOST_GIB = 128  # 1,048,576 tokens, or some 14 sessions
-WAITS = {"unlimited": inf, "default": Settings().session_wait}
+WAITS = {"unlimited": inf, "default": Settings().session_wait, "none": 0.0}
 
 
 class AgentFleet(NamedTuple):
@@ -103,15 +104,18 @@ def done(run: Simulation, workload: AgentWorkload) -> Done:
     )
 
 
+def key_of(fleet: AgentFleet, name: str, half: Half, seed: int) -> str:
+    return f"{'slack' if name in WAITS else 'rivals'}|{fleet}|{half} {seed}|{name}"
+
+
 def measured(kept: Kept, sessions: Path, fleet: AgentFleet, name: str, half: Half, seeds: int) -> Done:
     """`name` is a published policy, or one of slack's WAITS. The mean over the seeds."""
-    side = "slack" if name in WAITS else "rivals"
     settings = Settings(policy="slack", session_wait=WAITS[name]) if name in WAITS else Settings(policy=name)
+    hours = REPLICA_HOURS if fleet in CROWDED else SHORT_HOURS
     runs = []
     for seed in range(seeds):
-        key = f"{side}|{fleet}|{half} {seed}|{name}"
-        if key not in kept.results:
-            kept.put(key, result := done(*simulation(sessions, fleet, settings, half, seed)))
+        if (key := key_of(fleet, name, half, seed)) not in kept.results:
+            kept.put(key, result := done(*simulation(sessions, fleet, settings, half, seed, hours)))
             click.echo(f"{key}: {result}", err=True)
         runs.append(kept.results[key])
     return Done(*map(fmean, zip(*runs, strict=True)))  # type: ignore[arg-type]
@@ -125,19 +129,20 @@ def rivals(fleet: AgentFleet) -> list[str]:
 def table(kept: Kept, sessions: Path, group: str, half: Half, seeds: int) -> Iterator[str]:
     """The rival is the best on the very half that is shown. What has not been measured is left out."""
 
-    def known(side: str, fleet: AgentFleet, names: list[str]) -> dict[str, Done]:
-        keys = (f"{side}|{fleet}|{half} {seed}|{name}" for name in names for seed in range(seeds))
-        whole = all(key in kept.results for key in keys)
-        return {name: measured(kept, sessions, fleet, name, half, seeds) for name in names if whole}
+    def known(fleet: AgentFleet, names: list[str]) -> dict[str, Done]:
+        whole = [
+            name for name in names if all(key_of(fleet, name, half, seed) in kept.results for seed in range(seeds))
+        ]
+        return {name: measured(kept, sessions, fleet, name, half, seeds) for name in whole}
 
     yield f"\n| Simulated, {group} | Policy | Turns/min | Tokens/s | Hits | Prompt | Wait p99, most | Session | Lost |"
     yield "|" + "---|" * 9
     ratios: dict[str, list[tuple[float, float]]] = {name: [] for name in WAITS}
     for fleet in GROUPS[group]:
-        theirs = known("rivals", fleet, rivals(fleet))
+        theirs = known(fleet, rivals(fleet))
         if best := max(theirs, key=theirs.__getitem__, default=None):
-            yield _line(fleet, f"`{best}`", theirs[best])
-        for name, ours in known("slack", fleet, list(WAITS)).items():
+            yield _line(fleet, f"`{best}`, best of {len(theirs)}", theirs[best])
+        for name, ours in known(fleet, list(WAITS)).items():
             yield _line(fleet, f"`slack`, wait {name}", ours)
             if best:
                 tokens = max(each.output_tokens_per_s for each in theirs.values())
@@ -159,13 +164,21 @@ def _line(fleet: AgentFleet, title: str, run: Done) -> str:
 @click.option("--group", "groups", type=click.Choice(list(GROUPS)), multiple=True, default=list(GROUPS))
 @click.option("--half", type=click.Choice(["tune", "report"]), default="report")
 @click.option("--side", type=click.Choice(["both", "rivals", "slack", "neither"]), default="both", help="Whom to run.")
+@click.option("--only", type=click.Choice([*PUBLISHED, *WAITS]), multiple=True, help="Run no other policy or wait.")
 @click.option("--keep", type=click.Path(dir_okay=False, path_type=Path), help="A JSON file of runs, not to repeat.")
 @click.option(
     "--afresh", is_flag=True, help="First forget this side's runs of these groups, as after a change of code."
 )
 @click.option("--seeds", type=click.IntRange(min=1), default=1)
 def main(
-    sessions: Path, groups: tuple[str, ...], half: Half, side: str, keep: Path | None, afresh: bool, seeds: int
+    sessions: Path,
+    groups: tuple[str, ...],
+    half: Half,
+    side: str,
+    only: tuple[str, ...],
+    keep: Path | None,
+    afresh: bool,
+    seeds: int,
 ) -> None:
     gc.set_threshold(100_000)
     kept, sides = Kept(keep), [each for each in ("rivals", "slack") if side in (each, "both")]
@@ -174,7 +187,8 @@ def main(
         kept.forget(lambda name: name.startswith(tuple(f"{each}|{fleet}|{half} " for each, fleet in runs)))
     for each, fleet in runs:
         for name in WAITS if each == "slack" else rivals(fleet):
-            measured(kept, sessions, fleet, name, half, seeds)
+            if name in only or not only:
+                measured(kept, sessions, fleet, name, half, seeds)
     for group in groups:
         click.echo("\n".join(table(kept, sessions, group, half, seeds)))
 

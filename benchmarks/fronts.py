@@ -11,10 +11,11 @@ import msgspec
 
 from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import Launcher
+from gateway.core.durations import format_wait
 from gateway.core.settings import Settings
 from loadtest.studies.summary import Summary
 
-Front = str | Settings  # "direct", a Rust router's name, or weir with these settings
+Front = str | Settings  # "direct", a Rust router's name with any flags, or weir with these settings
 
 
 @contextmanager
@@ -28,9 +29,11 @@ def in_front(
         if front == "direct":
             yield list(backends)
         elif isinstance(front, str):
-            yield [stack.enter_context(launcher.rust(front, peers)).url]
+            name, *flags = front.split()
+            yield [stack.enter_context(launcher.rust(name, peers, *flags)).url]
         else:
             config: dict[str, object] = {"policy": front.policy, "slo": str(front.slo), "shedding": front.shedding}
+            config["session_wait"] = format_wait(front.session_wait)
             if front.queue_timeout:
                 config |= {"max_inflight": front.max_inflight, "queue_timeout": f"{front.queue_timeout}s"}
             if gateways > 1:

@@ -154,10 +154,10 @@ class Launcher:
             yield router
 
     @contextmanager
-    def rust(self, name: str, peers: Path) -> Iterator[Router]:
+    def rust(self, name: str, peers: Path, *flags: str) -> Iterator[Router]:
         """At its defaults, unless the name ends in `-bare`."""
         port, program = free_port(), name.removesuffix("-bare")
-        command = [peers / program, *RUST[program], *(() if program == name else BARE)]
+        command = [peers / program, *RUST[program], *(() if program == name else BARE), *flags]
         listen = [
             "--host=127.0.0.1",
             f"--port={port}",

@@ -13,10 +13,11 @@ import click
 
 from benchmarks.fronts import bench
 from benchmarks.gpu import admission, fleet, testers
+from benchmarks.gpu.agents import AgentStudy
 from benchmarks.gpu.chat import ChatStudy
 from benchmarks.gpu.engines import KINDS, EngineLauncher, GpuEngines, write_shape
 
-PARTS = ("testers", "mooncake-conv", "chat-defaults", "chat-tuned", "fleet")
+PARTS = ("testers", "mooncake-conv", "chat-defaults", "chat-tuned", "fleet", "agents")
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
@@ -30,6 +31,8 @@ def warm_up(engines: list[EngineLauncher], out: Path) -> None:
 
 @click.command(help=__doc__)
 @click.option("--traces", type=FOLDER, required=True)
+@click.option("--sessions", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="For the agents' part.")
+@click.option("--agent-seconds", type=click.FloatRange(min=1), default=70, show_default=True, help="Of each run.")
 @click.option("--out", type=FOLDER, required=True)
 @click.option("--models", type=FOLDER, default=".gpu/models", help="Where model shapes are written, or found.")
 @click.option("--peers", type=FOLDER, default=Path(sys.executable).parent, help="Has vllm-router.")
@@ -37,10 +40,12 @@ def warm_up(engines: list[EngineLauncher], out: Path) -> None:
 @click.option("--engine", "kind", type=click.Choice(KINDS), default="gpu")
 @click.option("--rows", type=click.IntRange(min=2), default=500, show_default=True, help="In each chat run.")
 @click.option("--max-num-batched-tokens", "tuned", default=1536, show_default=True, help="Of the tuned engine.")
-@click.option("--seconds", type=float, default=inf, help="Begin no chat run that would end later than this.")
+@click.option("--seconds", type=float, default=inf, help="Begin no chat or agents' run that would end later than this.")
 @click.option("--keep", is_flag=True, help="Leave the 8B engine running, for a later command with the same --out.")
 def main(
     traces: Path,
+    sessions: Path | None,
+    agent_seconds: float,
     out: Path,
     models: Path,
     peers: Path,
@@ -51,6 +56,8 @@ def main(
     seconds: float,
     keep: bool,
 ) -> None:
+    if "agents" in parts and parts != PARTS and not sessions:
+        raise click.UsageError("--part agents needs --sessions")
     out.mkdir(parents=True, exist_ok=True)
     engines, chat = GpuEngines(kind, models, out), ChatStudy(traces, out, rows, time.monotonic() + seconds)
     if "testers" in parts or "mooncake-conv" in parts:
@@ -71,6 +78,9 @@ def main(
         with engines.launched("1b", 2, kv_gib=28) as pair:
             warm_up(pair, out / "warm-1b")
             fleet.run(pair, traces, out)
+    if "agents" in parts and sessions:
+        engines.clear()
+        AgentStudy(sessions, peers, out, agent_seconds, chat.deadline).run(engines)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ import psutil
 
 from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import free_port
+from loadtest.twin.profile import Profile
 
 KINDS = ("gpu", "timed", "sim")
 CHECKOUT = Path(__file__).parents[2]
@@ -89,16 +90,13 @@ class GpuEngines:
         python = sys.executable if self.kind == "gpu" else str(CHECKOUT / ".venv-vllm/bin/python")
         return [python, "-m", "vllm.entrypoints.cli.main"]
 
-    @contextmanager
-    def launched(self, shape: str, count: int, kv_gib: int) -> Iterator[list[EngineLauncher]]:
+    def launched(self, shape: str, count: int, kv_gib: int) -> AbstractContextManager[list[EngineLauncher]]:
         """Not yet up, so that the caller can work meanwhile."""
-        engines: list[EngineLauncher] = []
-        try:
-            engines.extend(self._launch(shape, index, kv_gib) for index in range(count))
-            yield engines
-        finally:
-            for engine in engines:
-                engine.kill()
+        return _killed_after(self._launch(shape, index, kv_gib) for index in range(count))
+
+    def like(self, profiles: Sequence[Profile]) -> AbstractContextManager[list[EngineLauncher]]:
+        """8B replicas with the caches and the context of these."""
+        return _killed_after(self._launch_like(profile, index) for index, profile in enumerate(profiles))
 
     @contextmanager
     def alone(self, flags: list[str], *, keep: bool) -> Iterator[EngineLauncher]:
@@ -123,7 +121,18 @@ class GpuEngines:
         file = self.logs / KEPT
         return msgspec.json.decode(file.read_bytes(), type=EngineLauncher) if file.exists() else None
 
-    def _launch(self, shape: str, index: int, kv_gib: int, flags: Sequence[str] = ()) -> EngineLauncher:
+    def _launch_like(self, profile: Profile, index: int) -> EngineLauncher:
+        kv_gib, flags = profile.kv_tokens >> 13, [f"--max-model-len={profile.max_model_len}"]
+        if self.kind == "sim":
+            (file := self.logs / f"profile-{index}.json").write_bytes(profile.to_json())
+            return self._launch("8b", index, kv_gib, profile=str(file))
+        if profile.kv_offloading_size:
+            flags += [f"--kv-offloading-size={profile.kv_offloading_size:g}", "--kv-offloading-backend=native"]
+        return self._launch("8b", index, kv_gib, flags)
+
+    def _launch(
+        self, shape: str, index: int, kv_gib: int, flags: Sequence[str] = (), profile: str = PROFILE
+    ) -> EngineLauncher:
         port = free_port()
         log = self.logs / f"{shape}-{index}-{port}.log"
         environment = os.environ | ENVIRONMENT | {"VLLM_CACHE_ROOT": str(self.logs / "cache" / f"{shape}-{index}")}
@@ -132,7 +141,7 @@ class GpuEngines:
             environment |= {"CPUSHIM_KV_TOKENS": str(kv_gib << 13), "PYTHONPATH": str(CHECKOUT), "OMP_NUM_THREADS": "1"}
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [*self._command(shape, kv_gib), *flags, "--host=127.0.0.1", f"--port={port}"],
+                [*self._command(shape, kv_gib, profile), *flags, "--host=127.0.0.1", f"--port={port}"],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -142,15 +151,26 @@ class GpuEngines:
         born = psutil.Process(process.pid).create_time()
         return EngineLauncher(f"http://127.0.0.1:{port}", process.pid, born, str(log), list(flags))
 
-    def _command(self, shape: str, kv_gib: int) -> list[str]:
+    def _command(self, shape: str, kv_gib: int, profile: str) -> list[str]:
         if self.kind == "sim":
-            return [sys.executable, "-m", "weir", "sim", f"{PROFILE}@{SPEEDS[shape]}", "--model", MODEL]
+            return [sys.executable, "-m", "weir", "sim", f"{profile}@{SPEEDS[shape]}", "--model", MODEL]
         command = [*self.vllm, "serve", str(write_shape(self.models, shape)), "--served-model-name", MODEL]
         command += ["--load-format=dummy", "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
         if self.kind == "timed":  # with the limits that vLLM picks on an H100
             return [*command, "--enforce-eager", "--max-num-seqs=1024", "--max-num-batched-tokens=8192"]
         memory = ["--gpu-memory-utilization=0.1", f"--kv-cache-memory-bytes={kv_gib << 30}"]
         return [*command, "--attention-backend=FLASH_ATTN", *memory]
+
+
+@contextmanager
+def _killed_after(launches: Iterator[EngineLauncher]) -> Iterator[list[EngineLauncher]]:
+    engines: list[EngineLauncher] = []
+    try:
+        engines.extend(launches)
+        yield engines
+    finally:
+        for engine in engines:
+            engine.kill()
 
 
 def write_shape(models: Path, shape: str) -> Path:

@@ -10,7 +10,7 @@ from gateway.core.replica import Replica
 from gateway.core.request import Hold, Refusal, Request
 from gateway.policies.slack.residents import Residence, Residents, WorkingSet
 
-FILL = 0.92  # of a cache, up to which sessions are let in: those that are in go on growing
+FILL = 0.96  # of a cache, up to which sessions are let in: those that are in go on growing
 OVERFULL = 1.0  # of a cache, past which one has to leave
 CROWDED = 0.5  # of the pool's caches, from which a session stays on its replica: moving it would evict others
 NOTICE = 0.2  # of the longest wait, in which room is made: long enough for the residents to come by
