@@ -30,6 +30,7 @@ SERIES = {
     "vllm:prompt_tokens_total": "prompt_tokens",
     "sglang:prompt_tokens_total": "prompt_tokens",
     "llamacpp:prompt_tokens_total": "prompt_tokens",
+    "vllm:prompt_tokens_cached_total": "prompt_tokens_cached",
     "vllm:generation_tokens_total": "generation_tokens",
     "sglang:generation_tokens_total": "generation_tokens",
     "llamacpp:tokens_predicted_total": "generation_tokens",
@@ -66,6 +67,7 @@ class Scrape:
     cache_hits: float | None = None
     host_hits: float | None = None
     kv_host_tokens: float | None = None
+    prompt_tokens_cached: float | None = None
     load_bytes: float | None = None
     load_s: float | None = None
     store_bytes: float | None = None
@@ -84,7 +86,9 @@ class Scrape:
 
     @property
     def computed_tokens(self) -> float:
-        return (self.prompt_tokens or 0.0) - self.cached_tokens
+        """With offloading, vLLM counts a waiting request's hits again at each step, so those are the last resort."""
+        cached = self.cached_tokens if self.prompt_tokens_cached is None else self.prompt_tokens_cached
+        return (self.prompt_tokens or 0.0) - cached
 
     @property
     def offload_gib(self) -> float:

@@ -131,3 +131,13 @@ def test_the_doctor_does_not_blame_a_cache_that_has_hardly_turned_over():
 def test_a_bad_size_is_refused(ending):
     with pytest.raises(InputError):
         parse_fleet(["llama-8b-h100" + ending])
+
+
+def test_hits_that_are_counted_again_while_a_request_waits_do_not_shrink_the_tier():
+    page = read_page(
+        b'vllm:cache_config_info{kv_offloading_backend="native",kv_offloading_size="16.0"} 1\n'
+        b"vllm:prompt_tokens_total 1000000\nvllm:prompt_tokens_cached_total 800000\n"
+        b"vllm:prefix_cache_hits_total 650000\nvllm:external_prefix_cache_hits_total 300000\n"
+        b"vllm:kv_offload_store_bytes_total %d\n" % (200_000 * 131_072)
+    )
+    assert host_tier(page).tokens == 131_072
