@@ -65,7 +65,8 @@ async def examine_external(backend: Backend, models: Collection[str], wanted: Wa
         if model in server.listed:
             server.findings.append(Finding("ok", "models", f"reachable and authorised; lists {model}"))
         else:
-            fix = suggestion(model, sorted(server.listed)) if server.listed else f"/v1/models gave {listing}"
+            path = backend.base_path + backend.route("/v1/models")
+            fix = suggestion(model, sorted(server.listed)) if server.listed else f"{path} gave {listing}"
             change = "Set the pool's `model` to the provider's name for it; --paid tries it."
             server.findings.append(Finding("warn", "models", f"does not list {model}; {fix[:300]}", change))
         if wanted.paid and chats:
@@ -160,7 +161,7 @@ def _client(backend: Backend) -> httpx.AsyncClient:
         request.extensions["sni_hostname"] = backend.server_name
 
     return httpx.AsyncClient(
-        base_url=backend.url,
+        base_url=backend.url + backend.route("/v1"),
         headers=backend.headers | {"accept-encoding": "identity"},
         verify=backend.tls or False,
         timeout=None,

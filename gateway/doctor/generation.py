@@ -72,11 +72,11 @@ async def _short_stream(client: httpx.AsyncClient, model: str, timeout: float, e
     prompt = "Count from one to a hundred."
     try:
         chat = body | {"messages": [{"role": "user", "content": prompt}]}
-        return await _stream(client, "/v1/chat/completions", chat, timeout)
+        return await _stream(client, "/chat/completions", chat, timeout)
     except Failed as failure:
         if external or (not 400 <= failure.status < 500 and failure.status != 501):
             raise
-    return await _stream(client, "/v1/completions", body | {"prompt": prompt}, timeout)  # a base model has no template
+    return await _stream(client, "/completions", body | {"prompt": prompt}, timeout)  # a base model has no template
 
 
 async def check_full_context(client: httpx.AsyncClient, model: str, context: int | None, timeout: float) -> Finding:
@@ -87,7 +87,7 @@ async def check_full_context(client: httpx.AsyncClient, model: str, context: int
     prompt = random.choices(range(300, 1000), k=context - 1)
     body = {"model": model, "prompt": prompt, "max_tokens": 1, "stream": True}
     try:
-        stream = await _stream(client, "/v1/completions", body, max(timeout, FULL_CONTEXT_TIMEOUT))
+        stream = await _stream(client, "/completions", body, max(timeout, FULL_CONTEXT_TIMEOUT))
     except Failed as failure:
         change = "Lower --max-model-len, or --gpu-memory-utilization if the server's log shows it ran out of memory."
         if failure.status == 413:

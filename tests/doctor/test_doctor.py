@@ -161,6 +161,14 @@ def test_a_provider_gets_its_own_key_and_nothing_to_pay_for_unless_asked(replica
     assert configured(**config)[0] == 1
 
 
+def test_a_provider_is_asked_below_its_own_base_path(replica, configured):
+    own, provider = replica(), replica()
+    provider.pages["/v1beta/openai/models"] = provider.pages.pop("/v1/models")
+    pool = {"backends": [{"url": f"{provider.url}/v1beta/openai/"}], "external": True}
+    assert configured("--paid", backends=own.url, models={"m": {"overflow": "p"}}, pools={"p": pool}) == (0, {})
+    assert [request.path for request in provider.received] == ["/v1beta/openai/chat/completions"]
+
+
 def test_a_models_name_cannot_steer_the_terminal(replica):
     result = CliRunner().invoke(main, ["doctor", replica(model="a\x1b[2Jb").url, "--model", "m"], color=True)
     assert "serves a [2Jb, not m" in result.stdout
