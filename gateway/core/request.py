@@ -46,7 +46,8 @@ class Placement(Struct, kw_only=True, gc=False):
     """The dispatcher writes it. A decided request has one of `replica` and `refusal`."""
 
     pool: str = DEFAULT_POOL  # where it waits or runs
-    home: str = DEFAULT_POOL  # the pool that its model's weights gave it
+    home: str = DEFAULT_POOL  # where it began: the first pool that was up, in the order of its model's weights
+    assigned: str | None = None  # the first in that order, up or not. None if no weights placed it
     overflow: tuple[str, ...] = ()  # the pools that it may still go to
     stays: bool = False  # part of its answer is out, so no other pool can give the rest
     replica: str | None = None

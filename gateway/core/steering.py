@@ -60,7 +60,8 @@ class Steering:
             home = provider.pool if provider else holder or DEFAULT_POOL
         elif spec.pools:
             pools = self._ranked(request, spec)
-            home = next((pool for pool in pools if self._is_up(pool, request, now)), (pools or [*spec.pools])[0])
+            placement.assigned = (pools or [*spec.pools])[0]
+            home = next((pool for pool in pools if self._is_up(pool, request, now)), placement.assigned)
         else:
             others = (pool for pool in self._context.settings.pools if pool not in spec.overflow)
             home = next((pool for pool in others if self._find(pool, request.model)), DEFAULT_POOL)

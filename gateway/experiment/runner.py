@@ -66,7 +66,7 @@ class Experiments:
         elif request and (arm := _assigned_arm(plan, request)) is not None:
             record.arm = plan.arms[arm].name
             if offered:
-                split.count(experiment.own, plan, arm, arrived, record, good)
+                split.count(experiment.own, plan, arm, arrived, record, good and request.placement.pool == record.arm)
 
     async def start(self, plan: Plan) -> Experiment:
         await self.sync()
@@ -176,6 +176,6 @@ def unfinished(dispatcher: Dispatcher) -> Iterator[Request]:
 
 
 def _assigned_arm(plan: Plan, request: Request) -> int | None:
-    """Where it went afterwards is part of its outcome."""
-    names = [arm.name for arm in plan.arms]
-    return names.index(pool) if request.model == plan.model and (pool := request.placement.home) in names else None
+    """Where it went instead is part of its outcome: the other pool's answers must not hide a failing one."""
+    names, pool = [arm.name for arm in plan.arms], request.placement.assigned or request.placement.home
+    return names.index(pool) if request.model == plan.model and pool in names else None

@@ -8,7 +8,7 @@ import redis
 from tests.experiment.conftest import CHAT
 from tests.experiment.test_live import AUTH, KEY, counts, experiment, listed
 from tests.processes import gateway, redis_server, wait_for
-from tests.scripted import ScriptedReplica, answer
+from tests.scripted import ScriptedReplica, answer, status
 
 
 def pools_of(weir, requests=40):
@@ -47,3 +47,21 @@ def test_a_guardrail_and_a_promotion_hold_across_gateways_and_a_restart(tmp_path
             assert counts(listed(restarted)[0]) == counts(before)
         with redis.Redis.from_url(store.url) as client:  # all that a release without pools reads
             assert client.keys("weir:experiments*") == []
+
+
+@pytest.mark.parametrize("fault", ["errors", "down"])
+def test_a_canary_is_stopped_though_the_stable_pool_answers_for_it(tmp_path, fault):
+    with ScriptedReplica() as stable, ScriptedReplica() as canary:
+        pools = {"stable": {"backends": [stable.url]}, "canary": {"backends": [canary.url]}}
+        config = {"pools": pools, "models": {"m": {"pools": {"stable": 1, "canary": 1}}}}
+        (tmp_path / "weir.yaml").write_text(json.dumps(config))
+        with gateway("--config", tmp_path / "weir.yaml", "--admin-key", KEY) as weir:
+            weir.http.post("/admin/experiments", json={"pools": list(pools), "guardrail": 0.8}, headers=AUTH)
+            canary.default = status(500)
+            if fault == "down":
+                canary.kill()
+            assert pools_of(weir, 80) == {"stable": 80}
+            arms = listed(weir)[0]["arms"]
+            assert [arm["attainment"] for arm in arms] == [1.0, 0.0]
+            assert arms[1]["requests"] >= 20
+            wait_for(lambda: listed(weir)[0]["state"] == "guardrail")
