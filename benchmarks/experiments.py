@@ -1,13 +1,14 @@
 """Checks experiments in the twin, with the gateway's own plan, ledger and interval. Simulated."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import accumulate
+from math import sqrt
 from random import Random
-from statistics import mean, median
+from statistics import mean, median, variance
 
 import click
 
@@ -18,7 +19,7 @@ from gateway.core.settings import Settings
 from gateway.core.slo import Slo
 from gateway.experiment.runner import unfinished
 from gateway.experiment.split import results as split
-from gateway.experiment.switchback.ledger import Ledger
+from gateway.experiment.switchback.ledger import Ledger, SliceTally
 from gateway.experiment.switchback.plan import Arm, Plan, Split
 from gateway.experiment.switchback.results import Contrast, Results
 from loadtest.studies.search import find_limit
@@ -124,10 +125,13 @@ def gain_row(trial: SwitchbackTrial, load: str, seed: int) -> str:
 # differ widely, so that misses come both in bursts and by session.
 CELL_REQUESTS, CELL_RATE, THINK_S = 2000, 3.0, 5.0
 CELL_S = CELL_REQUESTS / CELL_RATE
-SLOWER = 0.89  # the speed that costs a cell about 4 points
+SLOWER = 0.88  # the speed that costs a cell 5 points
 LAYOUTS = {"10 and 10": (5, 5), "18 and 2": (9, 1)}  # replicas, and the cells, which hold 20,000 requests
+ROUNDS = 2  # of that many
+POOL_PLAN = Plan("test", (Arm("a"), Arm("b")), POOL_SLICE, 0.0, 0.0, split=Split("m", (1, 1)))
 
 Cell = list[tuple[Record, bool]]  # each request, and whether it was good
+Bank = list[list[Ledger]]  # the steps of each cell
 
 
 def cell(speed: float, seed: int) -> Cell:
@@ -141,33 +145,54 @@ def cell(speed: float, seed: int) -> Cell:
     return [(record, SETTINGS.slo.miss(record) is None) for record in simulate(workload, fleet, settings, seed)]
 
 
-def pool_test(cells: Sequence[Sequence[Cell]]) -> int | None:
-    """Play each pool's cells side by side into a ledger, and look after every slice until there is a winner."""
-    plan = Plan("test", (Arm("a"), Arm("b")), POOL_SLICE, 0.0, 0.0, split=Split("m", (len(cells[0]), len(cells[1]))))
+def steps(run: Cell) -> list[Ledger]:
+    """What a cell adds to the first arm in each slice. Tests share cells, so each is counted once."""
     ending = defaultdict(list)  # by the slice in which a request ends
     running = defaultdict(list)  # by the slice at whose end it is unfinished
-    for arm, pool in enumerate(cells):
-        for record, good in chain(*pool):
-            arrived = record.arrival_s
-            ending[last := plan.slice_at(arrived + record.lasted_s)].append((arm, arrived, record, good))
-            for number in range(plan.slice_at(arrived), last):
-                running[number].append((arm, arrived))
-    ledger = Ledger(since=0.0)
-    for number in range(max(ending) + 1):
-        for request in ending[number]:
-            split.count(ledger, plan, *request)
-        now = (number + 1) * plan.slice_s
-        split.count_unfinished(ledger, plan, running[number], now)
-        if (winner := split.SplitResults(plan, [ledger], 0.0, now, now).compare().winner) is not None:
-            return winner
+    for record, good in run:
+        ending[last := POOL_PLAN.slice_at(record.arrival_s + record.lasted_s)].append((record, good))
+        for number in range(POOL_PLAN.slice_at(record.arrival_s), last):
+            running[number].append((0, record.arrival_s))
+    ledgers = [Ledger(since=0.0) for _ in range(max(ending) + 1)]
+    for number, ledger in enumerate(ledgers):
+        for record, good in ending[number]:
+            split.count(ledger, POOL_PLAN, 0, record.arrival_s, record, good)
+        split.count_unfinished(ledger, POOL_PLAN, running[number], 0.0)
+    return ledgers
+
+
+def pool_test(rounds: Sequence[Sequence[tuple[int, list[Ledger]]]]) -> tuple[int, int] | None:
+    """Play each round's cells side by side, each for its arm, and look after every slice. The winner and its round."""
+    ledger, now = Ledger(since=0.0), 0.0
+    for played, cells in enumerate(rounds):
+        start = 2 * POOL_PLAN.slice_at(now)
+        for number in range(max(len(run) for _, run in cells)):
+            now += POOL_SLICE
+            ledger.unfinished, ledger.written = Counter(), now
+            for arm, step in ((arm, run[number]) for arm, run in cells if number < len(run)):
+                for sums, added, shift in (ledger.slices, step.slices, start), (ledger.sessions, step.sessions, 0):
+                    for key, tally in added.items():
+                        total = sums.setdefault(key + shift + arm, SliceTally())
+                        total.offered += tally.offered
+                        total.good += tally.good
+                for key, count in step.unfinished.items():
+                    ledger.unfinished[key + start + arm] += count
+            if (winner := split.SplitResults(POOL_PLAN, [ledger], 0.0, now, now).compare().winner) is not None:
+                return winner, played
     return None
 
 
-def drawn_test(usual: list[Cell], canary: list[Cell], widths: tuple[int, int], rng: Random) -> int | None:
-    """The winner of a test whose cells are drawn at random. No cell plays twice in it."""
-    first, second = widths
+def drawn_test(usual: Bank, canary: Bank, widths: tuple[int, int], rng: Random) -> tuple[int, int] | None:
+    """A test whose cells are drawn at random. No cell plays twice in it."""
+    first, second = (ROUNDS * width for width in widths)
     drawn = rng.sample(usual, first + second)
-    return pool_test([drawn[:first], drawn[first:] if canary is usual else rng.sample(canary, second)])
+    pools = drawn[:first], drawn[first:] if canary is usual else rng.sample(canary, second)
+    return pool_test([[(arm, run) for arm in (0, 1) for run in pools[arm][n::ROUNDS]] for n in range(ROUNDS)])
+
+
+def standard_error(attainments: Sequence[Sequence[float]], widths: tuple[int, int]) -> float:
+    """Of the difference after one round, from how far whole cells differ."""
+    return sqrt(sum(variance(cells) / width for cells, width in zip(attainments, widths, strict=True)))
 
 
 @click.group(help=__doc__)
@@ -208,18 +233,24 @@ def gain(seeds: int, processes: int) -> None:
 
 @main.command()
 @click.option("--tests", type=click.IntRange(min=1), default=200)
-@click.option("--cells", type=click.IntRange(min=10), default=40, help="Runs of the twin at each speed.")
+@click.option("--cells", type=click.IntRange(min=10 * ROUNDS), default=40, help="Runs of the twin at each speed.")
 def pools(tests: int, cells: int) -> None:
     """How often a test of pools names a winner between equals, and finds a canary that is slower."""
-    usual, slower = ([cell(speed, n * cells + seed) for seed in range(cells)] for n, speed in enumerate((1.0, SLOWER)))
-    for name, runs in ("Usual", usual), ("Slower", slower):
-        click.echo(f"{name} cells attain {mean(good for run in runs for _, good in run):.1%}. Simulated.")
-    click.echo("| Replicas | Equal pools: a winner | Slower canary: found | Slower canary: wins |\n" + "|---" * 4 + "|")
+    banks = [[cell(speed, n * cells + seed) for seed in range(cells)] for n, speed in enumerate((1.0, SLOWER))]
+    attainments = [[mean(good for _, good in run) for run in runs] for runs in banks]
+    click.echo(f"Simulated. Usual cells attain {mean(attainments[0]):.1%}, slower ones {mean(attainments[1]):.1%}.")
+    click.echo("Counts are of tests, within 20,000 requests and within 40,000.")
+    click.echo("| Replicas | Standard error | Equal pools: a winner | Slower canary: found | Slower canary: wins |")
+    click.echo("|---" * 5 + "|")
+    usual, slower = ([steps(run) for run in runs] for runs in banks)
     for name, widths in LAYOUTS.items():
         rng = Random(name)
-        equal, worse = ([drawn_test(usual, canary, widths, rng) for _ in range(tests)] for canary in (usual, slower))
-        counts = tests - equal.count(None), worse.count(0), worse.count(1)
-        click.echo(f"| {name} | " + " | ".join(f"{count} of {tests}" for count in counts) + " |")
+        equal, worse = (Counter(drawn_test(usual, bank, widths, rng) for _ in range(tests)) for bank in (usual, slower))
+        counts = (
+            ", ".join(map(str, accumulate(sum(ends[arm, n] for arm in arms) for n in range(ROUNDS))))
+            for ends, arms in ((equal, (0, 1)), (worse, (0,)), (worse, (1,)))
+        )
+        click.echo(f"| {name} | {standard_error(attainments, widths):.1%} | {' | '.join(counts)} |")
 
 
 if __name__ == "__main__":

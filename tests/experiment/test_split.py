@@ -1,8 +1,10 @@
 from random import Random
 
+import numpy as np
 import pytest
 
 from gateway.core.record import Record
+from gateway.experiment.split.interval import boundary
 from gateway.experiment.split.results import SplitResults, count, count_unfinished
 from gateway.experiment.switchback.ledger import Ledger
 from gateway.experiment.switchback.plan import Arm, Plan, Split
@@ -54,6 +56,25 @@ def test_requests_that_are_alike_seldom_make_a_winner(alike):
     runs = [list(looks(alike(Random(seed)))) for seed in range(20)]
     assert sum(any(look.winner is not None for look in run) for run in runs) <= 2
     assert sum(run[-1].attainment.low is not None for run in runs) >= 15
+
+
+def test_a_small_canary_is_found_though_its_misses_come_in_bursts():
+    *_, last = looks(lambda arm, number: (not arm or number % 10 > 1, None), slices=60)
+    assert last.winner == 0
+    assert last.attainment.low < -0.2 < last.attainment.high
+
+
+def test_an_outage_of_both_pools_does_not_hide_a_gap():
+    rng = Random(3)
+    *_, last = looks(lambda arm, number: (not 10 <= number < 15 and rng.random() < (0.98, 0.8)[arm], None), slices=80)
+    assert last.winner == 0
+
+
+def test_a_random_walk_seldom_crosses_the_boundary_but_not_never():
+    steps = np.arange(1, 1001)
+    walks = np.random.default_rng(0).standard_normal((4000, len(steps))).cumsum(axis=1)
+    limits = np.array([boundary(step / 90) for step in steps]) * np.sqrt(steps)
+    assert 0.03 < (abs(walks) > limits).any(axis=1).mean() <= 0.05
 
 
 def test_a_few_sessions_give_no_interval_however_many_requests():

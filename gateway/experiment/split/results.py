@@ -4,7 +4,7 @@ Both arms run in every slice, so a ledger files arm `a` of slice `k` under 2k + 
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from zlib import crc32
 
 from gateway.core.record import Record
@@ -43,44 +43,48 @@ class SplitResults(Results):
         return [self.slice(number) for number in range(first, last + 1)]
 
     def compare(self) -> Contrast:
-        slices = self._settled()
-        arms = [[SliceTally(pair[arm].offered, pair[arm].good) for pair in slices] for arm in (0, 1)]
-        attainment = estimate_difference(arms, [self._sessions(0), self._sessions(1)])
+        arms, unfinished = self._settled()
+        groups = _summed(ledger.sessions for ledger in self.ledgers)
+        sessions = [[tally for number, tally in sorted(groups.items()) if number % 2 == arm] for arm in (0, 1)]
+        attainment = estimate_difference(arms, sessions)
         if attainment.low is not None and attainment.high is not None:
             # However the unfinished end, they move an arm's attainment by no more than their share.
-            unknown = sum(
-                sum(s.unfinished for s in arm) / sum(s.offered + s.unfinished for s in arm)
-                for arm in zip(*slices, strict=True)
-            )
+            unknown = sum(n / (n + sum(s.offered for s in arm)) for n, arm in zip(unfinished, arms, strict=True) if n)
             attainment.low, attainment.high = max(attainment.low - unknown, -1.0), min(attainment.high + unknown, 1.0)
-        return Contrast(len(slices), attainment, Estimate(), winner(attainment))
+        return Contrast(len(arms[0]), attainment, Estimate(), winner(attainment))
 
     def _measured_s(self, arm: int) -> float:
         return self.until - self.started
 
-    def _settled(self) -> list[tuple[SliceResult, SliceResult]]:
-        """The slices with traffic, up to the last at which nearly all requests so far have ended.
+    def _settled(self) -> tuple[list[list[SliceTally]], tuple[int, int]]:
+        """Each arm's slices with traffic, up to the last by which nearly all requests ended, and how many did not.
 
         None is skipped: refusals end at once and slow answers late, so picking among slices would pick by outcome.
         """
-        reported = min([self.now, *(ledger.written for ledger in self._live() if ledger.written < self.until)])
-        numbers = {number // 2 for ledger in self.ledgers for number in (*ledger.slices, *ledger.unfinished)}
-        slices, settled, spare = [], 0, [0.0, 0.0]
-        for number in sorted(numbers):
+        live, tallies, empty = self._live(), _summed(ledger.slices for ledger in self.ledgers), SliceTally()
+        reported = min([self.now, *(ledger.written for ledger in live if ledger.written < self.until)])
+        running = dict(sum((Counter(ledger.unfinished) for ledger in live), Counter[int]()))
+        arms: list[list[SliceTally]] = [[], []]
+        offered, waited, settled, unfinished = [0, 0], [0, 0], 0, (0, 0)
+        for number in sorted({number // 2 for number in (*tallies, *running)}):
             if (number + 1) * self.plan.slice_s > reported:
                 break
-            pair = self.slice(2 * number), self.slice(2 * number + 1)
-            if any(s.offered or s.unfinished for s in pair):
-                slices.append(pair)
-                spare = [
-                    left + UNFINISHED_SHARE * s.offered - s.unfinished for left, s in zip(spare, pair, strict=True)
-                ]
-                settled = len(slices) if min(spare) >= 0 else settled
-        return slices[:settled]
+            for arm in 0, 1:
+                arms[arm].append(tally := tallies.get(2 * number + arm, empty))
+                offered[arm] += tally.offered
+                waited[arm] += running.get(2 * number + arm, 0)
+            if waited[0] <= UNFINISHED_SHARE * offered[0] and waited[1] <= UNFINISHED_SHARE * offered[1]:
+                settled, unfinished = len(arms[0]), (waited[0], waited[1])
+        return [arm[:settled] for arm in arms], unfinished
 
-    def _sessions(self, arm: int) -> list[SliceTally]:
-        groups = (
-            [ledger.sessions[number] for ledger in self.ledgers if number in ledger.sessions]
-            for number in range(arm, 2 * SESSION_GROUPS, 2)
-        )
-        return [SliceTally(sum(t.offered for t in group), sum(t.good for t in group)) for group in groups]
+
+def _summed(parts: Iterable[Mapping[int, SliceTally]]) -> dict[int, SliceTally]:
+    """Over the gateways, without those that are empty."""
+    sums: dict[int, SliceTally] = {}
+    for part in parts:
+        for number, tally in part.items():
+            if known := sums.get(number):
+                sums[number] = SliceTally(known.offered + tally.offered, known.good + tally.good)
+            elif tally.offered:
+                sums[number] = tally
+    return sums

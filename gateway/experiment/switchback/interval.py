@@ -30,11 +30,11 @@ def estimate_mean(values: Sequence[float], bound: float = inf) -> Estimate:
     if n < MIN_PAIRS:
         return Estimate(mean)
     variance = fsum((value - mean) ** 2 for value in values) / n
-    radius = standard_errors(n) * sqrt(variance / n)
+    radius = _standard_errors(n) * sqrt(variance / n)
     return Estimate(mean, max(mean - radius, -bound), min(mean + radius, bound))
 
 
-def standard_errors(n: float) -> float:
+def _standard_errors(n: float) -> float:
     """The radius of that interval after `n` observations."""
     edge = ((1 - CONFIDENCE) ** 2 / (n + 1)) ** (1 / n)
     return sqrt(n * (n + 1) * (1 - edge) / (edge * (n + 1) - 1))
