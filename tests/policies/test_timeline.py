@@ -7,7 +7,7 @@ from pytest import approx
 from gateway.core.gauges import Load
 from gateway.core.request import Usage
 from gateway.policies.slack.cost import SETTLED
-from tests.core.fleet import stream, timeline_of
+from tests.core.fleet import fleet, stream, timeline_of
 from tests.policies.engines import decoding, has_made, priced, starting
 
 
@@ -254,3 +254,11 @@ def test_a_stream_that_has_ended_is_no_witness():
     dispatcher.end(decoding(dispatcher), 0.0)
     timeline.advance(0.5)
     assert made(dispatcher, whole) == approx(51)
+
+
+def test_an_idle_replica_stops_seeming_slow_once_the_bypassing_load_has_gone():
+    dispatcher = fleet(1)
+    timeline = timeline_of(dispatcher)
+    timeline.stretch = 12.0
+    dispatcher.scraped(dispatcher.replicas["a"], Load(running=0, waiting=0), 1.0)
+    assert timeline.stretch == 1

@@ -146,13 +146,13 @@ class Timeline:
         elapsed = now - self._now
         if elapsed <= least:
             return
+        if self.stretch != 1 and not self.replica.gauges.bypassing:
+            self.stretch, self.changes = 1.0, self.changes + 1
         if not self.requests:
             self._now = now
             return
         chunks = self._chunks_in(elapsed)
         self._now = now
-        if not self.replica.gauges.bypassing:
-            self.stretch = 1.0
         self._window_busy += elapsed
         if chunks > 0:
             steps, totals = chunks * self.tokens_per_chunk, self._totals
