@@ -1,32 +1,26 @@
 """The README's plot of simulated goodput against load: python -m benchmarks.curve --traces DIR > FILE.svg"""
 
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from benchmarks.cases import CASES
-from gateway.core.settings import Settings
+from benchmarks.tuning import Aim, Kept, Trial, TuningCase
 from loadtest.report.axes import Axis
 from loadtest.report.charts import Series, line_chart, standalone
-from loadtest.studies.summary import summarize
-from loadtest.twin.fleet import parse_fleet
-from loadtest.twin.simulation import simulate
+from loadtest.twin.conditions import Conditions
 
-CASE = CASES["azure-conv"]
-SPEEDS = (5, 10, 12, 14, 16, 19, 23, 28)
-SLACK = Settings(slo=CASE.slo)
-ARMS = {
-    "slack": SLACK,
-    "slack, size-blind": replace(SLACK, shedding="size-blind"),
-    "lmetric, best static cap": replace(SLACK, policy="lmetric", max_inflight=128, queue_timeout=0.5),
-    "lmetric": replace(SLACK, policy="lmetric"),
+SPEEDS = (10, 16, 20.7, 31, 62)  # the third is slack's capacity, and the last three times that
+ARMS = {  # as benchmarks.capacity found them for callers that retry
+    "slack": TuningCase("slack", 8192),
+    "lmetric, engine tuned": TuningCase("lmetric", 1536, queued=16384),
+    "lmetric, engine defaults": TuningCase("lmetric", 8192),
 }
 
 
-def point(traces: Path, settings: Settings, speed: float) -> tuple[float, float]:
-    workload = CASE.workload(traces, "report", speed, seed=1)
-    summary = summarize(simulate(workload, parse_fleet(CASE.fleet), settings, 1), settings, workload.duration_s)
+def point(traces: Path, setup: TuningCase, speed: float) -> tuple[float, float]:
+    summary = Trial("azure-conv", traces, Kept(None), Aim(retries=2), "report", 1).run(setup, speed, Conditions())
+    assert summary
+    click.echo(f"{setup} at {speed:g}x: {summary.goodput_rps:.1f}/s, {summary.served_share:.0%} served", err=True)
     return summary.offered_rps, summary.goodput_rps
 
 

@@ -162,8 +162,10 @@ def test_an_error_names_the_place_and_the_fix(read, content, message):
 def test_all_errors_are_shown_at_once_and_a_flag_is_named_as_one(read):
     with pytest.raises(InputError) as refused:
         read("port: x\nmax_queue: y", backends=("ftp://a",), experiment={"slice": "long"})
-    places = ("line 1: port", "line 2: max_queue", "--backend: ", "--slice: ", "--experiment: this is required")
+    places = ("line 1: port", "line 2: max_queue", "--backend: ", "--slice: ")
     assert all(place in str(refused.value) for place in places)
+    with pytest.raises(InputError, match="--experiment: give either arms"):
+        read("port: 1", backends=("http://a",), experiment={"slice": "5s"})
 
 
 @pytest.mark.parametrize(

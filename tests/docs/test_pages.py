@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ADMIN_KEY = "the-admin-key"
 SHORTER = {
-    "bench": "--duration 2s",
+    "bench": "--duration 2s --warmup 0s",
     "compare": "--duration 3s --repeats 2",
     "capacity": "--duration 2s --repeats 1 --max-load 4",
     "autoscale": "--confirm 0 --signal demand",
