@@ -20,7 +20,6 @@ from loadtest.twin.conditions import Conditions
 
 BUDGETS = (512, 768, 1024, 1536, 2048, 4096, 8192, 16384)
 OWN_BUDGETS = (768, 1536, 8192)  # fewer for slack, whose runs take longer
-HOPE = 1.3  # times the rival's capacity
 QUEUED = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48)  # times 1,024 tokens, for each second of the TTFT limit
 WINDOWS = ((0, 0.5), (64, 0.0), (64, 0.5))  # with the KV usage from which each applies
 CAPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192)
@@ -83,12 +82,10 @@ def knobs(key: str, search: Search) -> list[Knob]:
 
 
 def find(traces: Path, kept: Kept, key: str, side: str, name: str, seeds: int) -> Found:
-    search, start, shift = SEARCHES[side][name], CASES[key].start, 1.0
+    search, start = SEARCHES[side][name], CASES[key].start
     trial = Trial(key, traces, kept, search.aim)
     if side == "slack":
-        rival = kept.results.get(f"rivals|{key}|{name}")  # only says where to begin
-        start, shift = (HOPE * rival[1], rival[2][0] / rival[1]) if rival and rival[1] else (2 * start, 1.0)
-        setup, rung = trial.best(TuningCase("slack", OWN_BUDGETS[1]), rung_of(start), [knob("budget", OWN_BUDGETS)])
+        setup, rung = trial.best(TuningCase("slack", OWN_BUDGETS[1]), rung_of(2 * start), [knob("budget", OWN_BUDGETS)])
     else:
         first = (
             find(traces, kept, key, side, search.after, seeds) if search.after else Found(TuningCase("lmetric"), 0, [])
@@ -98,7 +95,7 @@ def find(traces: Path, kept: Kept, key: str, side: str, name: str, seeds: int) -
     found = Found(
         setup,
         trial.load(rung),
-        [trial.load(report.highest(setup, rung + rung_of(shift or 1.0), 4)) for report in reports],
+        [trial.load(report.highest(setup, rung, 4)) for report in reports],
     )
     kept.put(f"{side}|{key}|{name}", found)
     return found

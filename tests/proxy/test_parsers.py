@@ -36,13 +36,15 @@ def call_for(body, path=CHAT, dispatcher=None):
     proxy = SimpleNamespace(
         limits=Limits(resume_streams=True),
         dispatcher=dispatcher or new_dispatcher(Settings()),
-        fleet=SimpleNamespace(knows=lambda model: True),
+        fleet=SimpleNamespace(knows=lambda model: True, providers={}),
         hasher=PrefixHasher(),
         stored=StoredResponses(),
     )
     request = HttpRequest(proxy, body=bytearray(body if isinstance(body, bytes) else json.dumps(body).encode()))
     return prepare(
-        SimpleNamespace(proxy=proxy, http=request, route=find_route(path.encode()), tenant=Tenant(), arrived=0.0)
+        SimpleNamespace(
+            proxy=proxy, http=request, route=find_route(path.encode()), tenant=Tenant(), arrived=0.0, adapter=None
+        )
     )
 
 

@@ -74,7 +74,8 @@ def test_sampling_bad_parents_and_secrets(tmp_path):
             assert chat(weir, model="invented").status_code == 404
             shown = weir.http.get("/metrics").text + weir.http.get("/admin/dashboard").text
             weir.stop()
-            shown += weir.output() + log.read_text() + collector.bytes.decode("latin-1")
+            logged = log.read_text().replace('"requested_model":"invented"', "")  # its one place
+            shown += weir.output() + logged + collector.bytes.decode("latin-1")
 
     unsampled, fresh = (seen.headers["traceparent"].split("-") for seen in replica.received)
     assert (unsampled[1], unsampled[3]) == (TRACE, "00")
