@@ -23,7 +23,7 @@ _PLAIN = ModelSpec()
 
 
 @dataclass(slots=True)
-class Latency:
+class FirstTokenTimes:
     mean: float
     deviation: float
 
@@ -38,7 +38,9 @@ class Steering:
         self.leaving: dict[Request, float] = {}  # those that wait and could overflow, with the time to do so
         self._context, self._find = context, find
         self._mains: OrderedDict[str, str] = OrderedDict()
-        self._latencies: dict[tuple[str, bool], Latency] = {}  # by pool, and whether to the end or the first token
+        self._latencies: dict[
+            tuple[str, bool], FirstTokenTimes
+        ] = {}  # by pool, and whether to the end or the first token
         self.configure()
 
     def configure(self) -> None:
@@ -122,7 +124,7 @@ class Steering:
 
     def answered(self, request: Request, now: float, *, whole: bool) -> None:
         key, seconds = (request.placement.pool, whole), now - request.placement.sent
-        self._latencies.setdefault(key, Latency(seconds, seconds / DEVIATIONS)).add(seconds)
+        self._latencies.setdefault(key, FirstTokenTimes(seconds, seconds / DEVIATIONS)).add(seconds)
 
     def _stay(self, limit: float | None, key: tuple[str, bool]) -> float:
         latency = self._latencies.get(key)
