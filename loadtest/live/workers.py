@@ -2,12 +2,11 @@
 
 import asyncio
 import gc
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, wait
 from time import monotonic
 
 import uvloop
@@ -16,6 +15,7 @@ from loadtest.live.driver import TICK_S, Driver
 from loadtest.live.health import Measured
 from loadtest.live.progress import Counts
 from loadtest.live.schedule import Shard
+from loadtest.parallel import start_worker
 
 GoOn = Callable[[Counts], bool]
 
@@ -50,7 +50,7 @@ def run_apart(shares: Sequence[Shard], go_on: GoOn) -> list[Measured]:
     """A worker says that it is ready, is told the origin, reports its counts each tick and at last what it measured."""
     try:
         with ExitStack() as workers:
-            pipes = [_start_worker(workers) for _ in shares]
+            pipes = [start_worker(__name__, workers) for _ in shares]
             for pipe, share in zip(pipes, shares, strict=True):
                 pipe.send(share)
             for pipe in pipes:
@@ -61,19 +61,6 @@ def run_apart(shares: Sequence[Shard], go_on: GoOn) -> list[Measured]:
             return _gather(pipes, go_on)
     except (EOFError, ConnectionError):
         raise OSError("a load process ended unexpectedly") from None
-
-
-def _start_worker(workers: ExitStack) -> Connection:
-    """Not through multiprocessing, whose children run the caller's script again."""
-    ours, theirs = Pipe()
-    workers.enter_context(ours)
-    with theirs:
-        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-        # A session of its own, since Ctrl-C is the parent's to act on.
-        worker = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True)
-    workers.enter_context(worker)
-    workers.callback(worker.kill)
-    return ours
 
 
 def _gather(pipes: list[Connection], go_on: GoOn) -> list[Measured]:

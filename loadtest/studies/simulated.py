@@ -13,7 +13,7 @@ from gateway.core.request import Request
 from gateway.core.settings import Settings
 from gateway.fleet.offloading import GIB
 from gateway.fleet.scrape import Scrape
-from loadtest.live.progress import Counts, ProgressLine
+from loadtest.live.progress import QUIET_S, Counts, ProgressLine
 from loadtest.studies.engines import TimedScrape
 from loadtest.studies.target import Run
 from loadtest.twin.conditions import Conditions
@@ -24,7 +24,6 @@ from loadtest.twin.simulation import PLAIN, Simulation
 from loadtest.workload.model import Workload
 
 READINGS = 200  # in the arrival window
-QUIET_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,6 @@ class SimTarget:
 
 
 def _show_progress(simulation: Simulation, label: str | None, workload: Workload) -> ProgressLine:
-    """Most runs are over at once, and need none."""
     progress, counts, began = ProgressLine(label, workload), Counts(), monotonic()
 
     def show(record: Record, job: Request, now: float) -> None:
