@@ -15,7 +15,7 @@ from gateway.core.record import Record
 
 BACKLOG_BYTES = 16 << 20
 FLUSH_INTERVAL = 0.05
-TAIL_BYTES = 1 << 20
+TAIL_BYTES, TAIL_ROWS = 1 << 20, 100  # a gateway that crashes again and again tears a row each time
 
 log = logging.getLogger(__name__)
 
@@ -114,10 +114,10 @@ def _tail(path: Path) -> bytes:
 
 def _origin(tail: bytes) -> float:
     """The Unix time of `arrival_s` zero. Rows after a restart keep the file's, so the file stays one trace."""
-    for row in reversed(tail.splitlines()[-2:]):
+    for row in reversed(tail.splitlines()[-TAIL_ROWS:]):
         try:
             record = msgspec.json.decode(row, type=Record)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeDecodeError):
             continue
         if record.time is not None:
             return record.time - record.arrival_s

@@ -20,7 +20,8 @@ from loadtest.twin.fit.calibration import Calibration
 from loadtest.twin.fit.procedure import Fit, fit
 from loadtest.twin.fit.replay import Miss, misses
 from loadtest.twin.fit.stretch import Row
-from loadtest.workload.records import read_records, write_records
+from loadtest.workload.files import TornRows
+from loadtest.workload.records import read_log, write_records
 
 MOST_READ = 200_000  # rows of a file
 COUNT = click.IntRange(1, 10**12)
@@ -82,8 +83,11 @@ def command(
 def _read(path: Path, model: str | None, replica: str | None) -> list[Row]:
     if path.is_dir() and (files := sorted(path.glob("*.jsonl"))) and not (path / REQUESTS).exists():
         raise InputError(f"{path} is not a run folder; fit one of its files: {', '.join(map(str, files[:8]))}")
-    wanted = (row for row in read_records(path, Row) if model in (None, row.model) and replica in (None, row.replica))
+    torn = TornRows()
+    wanted = (row for row in read_log(path, torn, Row) if model in (None, row.model) and replica in (None, row.replica))
     rows = list(islice(wanted, MOST_READ))
+    for note in torn.notes:
+        say(f"Note: {note}", err=True)
     if not rows and (model or replica):
         raise InputError(f"{path} has no record of that {'model' if model else 'replica'}")
     if len(models := sorted({row.model for row in rows if row.model and row.outcome == "ok"})) > 1:

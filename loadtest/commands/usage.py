@@ -69,8 +69,8 @@ def command(
         csv.writer(sys.stdout).writerows([bill.columns, *(map(_csv_cell, row) for row in rows)])
     elif rows:
         _show(bill.columns, rows)
-    for note in logs.notes + bill.notes():
-        say(f"Note: {note}.", err=True)
+    for note in (*logs.notes, *(f"{note}." for note in bill.notes())):
+        say(f"Note: {note}", err=True)
 
 
 def _csv_cell(cell: Cell) -> Cell:

@@ -2,14 +2,17 @@
 
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+import msgspec
+
 from gateway.core.errors import InputError
 
 RECORDS_FILE = "requests.jsonl"
+BROKEN_OFF = '{"(the gzip file ends early)'
 _JSON = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 
@@ -42,3 +45,37 @@ def open_text(path: Path) -> Iterator[TextIO]:
             yield file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is a damaged or unfinished gzip file: {error}") from None
+
+
+def lines_of(file: Iterable[str]) -> Iterator[str]:
+    """Where a gzip file breaks off, its last line is a torn one."""
+    try:
+        yield from file
+    except EOFError:
+        yield BROKEN_OFF
+
+
+def is_torn(line: str) -> bool:
+    """Whether it is a JSON object's beginning. It need not be the last: a gateway that starts again appends."""
+    text = line.rstrip().rstrip("\0")  # a power cut can leave zeros in place of the last write
+    try:
+        msgspec.json.decode(text, type=dict)
+    except (msgspec.DecodeError, RecursionError) as error:
+        # A number that was cut after its point or sign is called invalid.
+        return text[:1] in "{" and ("truncated" in str(error) or text.endswith(tuple(".-+e")))
+    return False
+
+
+class TornRows:
+    """Is told the place of each row that was skipped."""
+
+    def __init__(self) -> None:
+        self._count, self._first = 0, ""
+
+    def __call__(self, place: str) -> None:
+        self._count, self._first = self._count + 1, self._first or place
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        more = f", and {self._count - 1:,} more" * (self._count > 1)
+        return (f"{self._first}: skipped a row that was cut short{more}.",) * bool(self._count)

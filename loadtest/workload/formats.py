@@ -32,13 +32,14 @@ class Format:
     marks: tuple[str, ...] = ()  # further fields that it must have
     time_unit: str | None = None
     block_tokens: int = 512
+    logged: bool = False  # written a row at a time, so a crash may have torn one
 
     @property
     def required(self) -> list[str]:
         return [name for name in (self.time, self.input, self.output, *self.marks) if name]
 
 
-RECORDS = Format("weir records", "arrival_s", "input_tokens", "output_tokens", time_unit="s")
+RECORDS = Format("weir records", "arrival_s", "input_tokens", "output_tokens", time_unit="s", logged=True)
 SHAREGPT = Format("ShareGPT", marks=("conversations",))
 BODIES = "request bodies"
 MAPPED = "mapped columns"
@@ -51,7 +52,7 @@ FORMATS = (
     Format("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens"),
     Format("BurstGPT", "Timestamp", "Request tokens", "Response tokens", time_unit="s"),
     SHAREGPT,
-    *(Format(BODIES, marks=(field,)) for field in ("body", "messages", "prompt")),
+    *(Format(BODIES, marks=(field,), logged=True) for field in ("body", "messages", "prompt")),
 )
 
 

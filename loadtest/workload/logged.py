@@ -8,9 +8,10 @@ from pathlib import Path
 from gateway.core.errors import InputError
 from gateway.core.record import Record
 from loadtest.workload.cells import MAX_TOKENS
+from loadtest.workload.files import TornRows
 from loadtest.workload.model import MAX_REQUESTS
 from loadtest.workload.model_filter import ModelFilter
-from loadtest.workload.records import read_records
+from loadtest.workload.records import read_log
 from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptedTurn, ScriptWriter
 
 
@@ -25,8 +26,8 @@ def read_logged(path: Path, model: str | None = None) -> tuple[list[Script], tup
     """The sessions of two or more served turns, and a note on the rest."""
     sessions: dict[object, list[Logged]] = defaultdict(list)
     rows = blocks = 0
-    models = ModelFilter(model)
-    for row in _rows(path):
+    models, torn = ModelFilter(model), TornRows()
+    for row in _rows(path, torn):
         if not models.keeps(row.model):
             continue
         rows, blocks = rows + 1, blocks + len(row.hash_ids or ())
@@ -42,12 +43,12 @@ def read_logged(path: Path, model: str | None = None) -> tuple[list[Script], tup
         raise InputError(f"{path} has no `session` with two served turns, so --agents has nothing to replay")
     left_out = rows - sum(len(script.turns) for script in scripts)
     note = f"Left out {left_out:,} of {rows:,} rows, which were not served or were no part of a conversation."
-    return scripts, (note,) * bool(left_out) + models.notes
+    return scripts, torn.notes + (note,) * bool(left_out) + models.notes
 
 
-def _rows(path: Path) -> Iterator[_LoggedRow]:
+def _rows(path: Path, torn: TornRows) -> Iterator[_LoggedRow]:
     try:
-        yield from read_records(path, _LoggedRow)
+        yield from read_log(path, torn, _LoggedRow)
     except InputError as error:
         raise InputError(f"{error}; --agents replays published sessions, or weir's records as JSON Lines") from None
 

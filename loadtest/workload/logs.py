@@ -12,6 +12,7 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.record import Record
+from loadtest.workload.files import TornRows
 from loadtest.workload.records import read_log
 
 
@@ -62,13 +63,8 @@ class Logs:
             raise InputError(f"cannot keep the list of rows read ({error}); set TMPDIR to a folder with room") from None
 
     def _read(self, path: Path, seen: sqlite3.Connection) -> Iterator[Record]:
-        repeats, torn, first_torn = 0, 0, ""
-
-        def on_torn(place: str) -> None:
-            nonlocal torn, first_torn
-            torn, first_torn = torn + 1, first_torn or place
-
-        for number, record in enumerate(read_log(path, on_torn)):
+        repeats, torn = 0, TornRows()
+        for number, record in enumerate(read_log(path, torn)):
             if not self._wanted.keeps(record):
                 continue
             # Rows that lack an id or a time may be alike by chance, so their place in the file tells them apart.
@@ -78,9 +74,6 @@ class Logs:
                 yield record
             else:
                 repeats += 1
-        if torn:
-            self.notes.append(
-                f"{first_torn}: skipped a row that was cut short" + f", and {torn - 1:,} more" * (torn > 1)
-            )
+        self.notes += torn.notes
         if repeats:
-            self.notes.append(f"{path}: rows that had been read before count once ({repeats:,} of them)")
+            self.notes.append(f"{path}: rows that had been read before count once ({repeats:,} of them).")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -62,8 +63,11 @@ def read_published(path: Path) -> tuple[Script, ...]:
 
 
 def _looks_like_sessions(file: Path) -> bool:
-    with open_text(file) as text:
-        head = "".join(filter(_has_data, text.read(_HEAD_CHARS).splitlines())).lstrip()
+    head = ""
+    with open_text(file) as text, suppress(EOFError):  # whoever reads an unfinished gzip file says so
+        while len(head) < _HEAD_CHARS and (line := text.readline(_HEAD_CHARS)):
+            head += line if _has_data(line) else " "
+    head = head.lstrip()
     return head.startswith(("{", "[")) and all(mark.search(head) for mark in _MARKS)
 
 

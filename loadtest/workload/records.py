@@ -8,7 +8,7 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.record import RECORD_VERSION, Record
-from loadtest.workload.files import locate, open_text
+from loadtest.workload.files import is_torn, lines_of, locate, open_text
 
 Kind = TypeVar("Kind", bound=Record)
 
@@ -22,33 +22,34 @@ def read_records(path: Path | str, kind: type[Record] = Record) -> Iterator[Reco
     return _read(Path(path), kind, None)
 
 
-def read_log(path: Path, on_torn: Callable[[str], None]) -> Iterator[Record]:
+@overload
+def read_log(path: Path, on_torn: Callable[[str], None]) -> Iterator[Record]: ...
+@overload
+def read_log(path: Path, on_torn: Callable[[str], None], kind: type[Kind]) -> Iterator[Kind]: ...
+def read_log(path: Path, on_torn: Callable[[str], None], kind: type[Record] = Record) -> Iterator[Record]:
     """As `read_records`, but a row that a crash or a copy cut short is skipped, and `on_torn` is told its place."""
-    return _read(path, Record, on_torn)
+    return _read(path, kind, on_torn)
 
 
 def _read(path: Path, kind: type[Kind], on_torn: Callable[[str], None] | None) -> Iterator[Kind]:
-    file = locate(path)
-    with open_text(file) as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
+    file, decode = locate(path), msgspec.json.Decoder(kind).decode
+    with open_text(file) as text:
+        for number, line in enumerate(lines_of(text) if on_torn else text, 1):
             try:
-                yield _decode(line, kind)
+                try:
+                    record = decode(line)
+                except msgspec.DecodeError:
+                    if not line.strip():
+                        continue
+                    record = _decode_loosely(line, kind)
+                if record.v > RECORD_VERSION:
+                    check_version(record.v)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
-                if not (on_torn and _is_torn(line)):
+                if not (on_torn and is_torn(line)):
                     raise InputError(f"{file}, line {number}: {error}") from None
                 on_torn(f"{file}, line {number}")
-
-
-def _is_torn(line: str) -> bool:
-    """It need not be the last, since a gateway that starts again appends to its log."""
-    try:
-        msgspec.json.decode(line.strip(), type=dict)
-    except (msgspec.DecodeError, RecursionError) as error:
-        # A number that was cut after its point or sign is called invalid.
-        return line.startswith("{") and ("truncated" in str(error) or line.rstrip()[-1] in ".-+e")
-    return False
+            else:
+                yield record
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
@@ -62,7 +63,7 @@ def check_version(version: object) -> None:
         raise ValueError(f"record format {version} is newer than this weir reads ({RECORD_VERSION}); upgrade weir")
 
 
-def _decode(line: str, kind: type[Kind]) -> Kind:
+def _decode_loosely(line: str, kind: type[Kind]) -> Kind:
     fields = msgspec.json.decode(line, type=dict)
     check_version(fields.get("v"))
     # Null means unknown in every field, also in those that have a default.

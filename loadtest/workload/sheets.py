@@ -11,6 +11,7 @@ from typing import Any, TextIO
 import msgspec
 
 from gateway.core.errors import InputError
+from loadtest.workload.files import is_torn, lines_of
 from loadtest.workload.formats import Format, ReadOptions, fold, recognise, unknown_format
 
 MAX_TITLE_LINES = 100
@@ -24,6 +25,10 @@ class BadRowError(ValueError):
     def __init__(self, cause: object, column: str | int | None = None) -> None:
         super().__init__(str(cause))
         self.column = column
+
+
+class TornRowError(BadRowError):
+    pass
 
 
 class Sheet:
@@ -94,13 +99,15 @@ class DelimitedSheet(Sheet):
 
 class Objects(Sheet):
     def __init__(self, path: Path, rows: Iterator[tuple[int, Any]], options: ReadOptions) -> None:
-        first = next(rows, None)
-        while first and options.skip_bad_rows and not isinstance(first[1], dict):
-            first = next(rows, None)
-        if first is None:
+        passed = []
+        for first in rows:
+            passed.append(first)
+            if isinstance(first[1], dict) or not (options.skip_bad_rows or isinstance(first[1], TornRowError)):
+                break
+        if not passed:
             raise InputError(f"{path} holds no requests")
         self.line = first[0]
-        self._rows = chain([first], rows)
+        self._rows = chain(passed, rows)
         try:
             self.names = list(self.fields(first[1]))
         except BadRowError as error:
@@ -131,7 +138,7 @@ def open_sheet(path: Path, file: TextIO, options: ReadOptions) -> Sheet:
         if re.match(r"\s*(\[\s*[{\]]|[{\[]\s*$)", line):
             return Objects(path, _document(path, line + file.read(MAX_DOCUMENT_CHARS - len(line)), number), options)
         if line.lstrip().startswith("{"):
-            return Objects(path, _lines(chain([line], file), number), options)
+            return Objects(path, _lines(chain([line], lines_of(file)), number), options)
         for delimiter in _DELIMITERS:
             names = [name.strip() for name in next(csv.reader([line[:65536]], delimiter=delimiter), [])]
             format = recognise(names, options)
@@ -159,6 +166,8 @@ def _decode_slowly(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
+        if is_torn(text):
+            return TornRowError("not valid JSON: it was cut short", error.colno)
         return BadRowError(f"not valid JSON ({error.msg})", error.colno)
     except (RecursionError, ValueError):
         return BadRowError("JSON that is nested too deeply, or a number that is too long")

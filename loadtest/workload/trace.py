@@ -12,11 +12,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from gateway.core.errors import InputError
-from loadtest.workload.files import locate, open_text
+from loadtest.workload.files import TornRows, locate, open_text
 from loadtest.workload.formats import ReadOptions
 from loadtest.workload.model import MAX_REQUESTS, Arrival, TooManyRequestsError
 from loadtest.workload.rows import UNKNOWN, RecordRows, Rows, rows_of
-from loadtest.workload.sheets import BadRowError, located, open_sheet
+from loadtest.workload.sheets import BadRowError, TornRowError, located, open_sheet
 
 Result = TypeVar("Result")
 
@@ -44,6 +44,7 @@ class Scan:
     def __init__(self, path: Path, rows: Rows, part: TraceSlice, origin: float | None) -> None:
         self.path, self.rows, self.part, self.origin = path, rows, part, origin
         self.earliest, self.latest = inf, -inf
+        self._torn = TornRows()
         self.end_s = part.start_s + part.span_s  # whoever reads the scan may bring this forward
 
     def __iter__(self) -> Iterator[list[Arrival]]:
@@ -70,16 +71,19 @@ class Scan:
                     self._bad_row(error)
 
     def _bad_row(self, error: BadRowError) -> None:
-        if not self.rows.options.skip_bad_rows:
+        if isinstance(error, TornRowError) and self.rows.sheet.format.logged:
+            self._torn(f"{self.path}, line {self.rows.sheet.line}")
+        elif self.rows.options.skip_bad_rows:
+            self.rows.left_out["could not be read"] += 1
+        else:
             raise error
-        self.rows.left_out["could not be read"] += 1
 
     @property
     def notes(self) -> tuple[str, ...]:
         notes = [f"Left out {count:,} row{'s' * (count > 1)} that {why}." for why, count in self.rows.left_out.items()]
         if isinstance(self.rows, RecordRows) and len(self.rows.scenarios) > 1 and not self.rows.options.scenario:
             notes.append(f"The {len(self.rows.scenarios)} scenarios follow one another; --scenario picks one.")
-        return (*notes, *self.rows.models.notes)
+        return (*self._torn.notes, *notes, *self.rows.models.notes)
 
     def nothing_found(self) -> InputError:
         self.rows.models.check(self.path)
