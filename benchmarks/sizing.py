@@ -9,7 +9,8 @@ import click
 import yaml
 
 from loadtest.sizing.estimate import MemoryEstimate, estimate, read_model
-from loadtest.sizing.launch import GIB, Flags, parse_gpu
+from loadtest.sizing.gpus import GIB, parse_gpu
+from loadtest.sizing.launch import Flags
 
 SHAPES = Path(__file__).with_name("sizing_shapes.yaml")
 DIMS = (

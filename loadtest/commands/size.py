@@ -12,7 +12,8 @@ from gateway.options import Parsed
 from loadtest.commands.values import number
 from loadtest.sizing.answer import answer, as_text
 from loadtest.sizing.estimate import estimate, read_model
-from loadtest.sizing.launch import GPUS, Flags, parse_gpu
+from loadtest.sizing.gpus import GPUS, parse_gpu
+from loadtest.sizing.launch import Flags
 from loadtest.sizing.precision import BY_FLAG
 from loadtest.sizing.source import load_config
 

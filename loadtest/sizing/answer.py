@@ -5,7 +5,8 @@ from math import inf
 from typing import Any
 
 from loadtest.sizing.estimate import TP_SIZES, MemoryEstimate, Model, estimate, smallest_fit
-from loadtest.sizing.launch import GIB, Flags, Gpu
+from loadtest.sizing.gpus import GIB, Gpu
+from loadtest.sizing.launch import Flags
 from loadtest.sizing.precision import QUANTISED_WHILE_LOADING
 from loadtest.sizing.weights import count_parameters
 

@@ -8,7 +8,8 @@ from collections import Counter
 from dataclasses import dataclass
 from math import ceil
 
-from loadtest.sizing.launch import Flags, Gpu
+from loadtest.sizing.gpus import Gpu
+from loadtest.sizing.launch import Flags
 from loadtest.sizing.shape import LayerType, Shape
 from loadtest.sizing.weights import kv_heads_per_gpu, last_stage
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from gateway.core.errors import InputError
 from loadtest.sizing.cache import Layout, cache_layout
-from loadtest.sizing.launch import Flags, Gpu
+from loadtest.sizing.gpus import Gpu
+from loadtest.sizing.launch import Flags
 from loadtest.sizing.overhead import overhead_bytes
 from loadtest.sizing.precision import MXFP4, Precision, read_precision
 from loadtest.sizing.shape import Shape, read_shape
@@ -72,13 +73,13 @@ def estimate(model: Model, gpu: Gpu, flags: Flags) -> MemoryEstimate:
         cache_dtype = "fp8" if model.precision and model.precision.fp8_cache else dtype
 
     budget = gpu.memory * flags.gpu_memory_utilization
-    weights = weight_bytes(shape, flags, model.precision, _width(dtype))
-    overhead = overhead_bytes(shape, gpu, flags, _width(dtype))
+    weights = weight_bytes(shape, flags, model.precision, dtype_bytes(dtype))
+    overhead = overhead_bytes(shape, gpu, flags, dtype_bytes(dtype))
     cache = max(0.0, budget - weights - overhead)
     if flags.kv_cache_memory_bytes:  # vLLM then ignores its share, and runs out of memory if the sum is too much
         budget = gpu.memory
         cache = flags.kv_cache_memory_bytes if weights + overhead + flags.kv_cache_memory_bytes <= budget else 0
-    layout = cache_layout(shape, gpu, flags, _width(dtype), _width(cache_dtype))
+    layout = cache_layout(shape, gpu, flags, dtype_bytes(dtype), dtype_bytes(cache_dtype))
     return MemoryEstimate(flags, dtype, cache_dtype, budget, weights, overhead, cache, layout)
 
 
@@ -106,5 +107,5 @@ def _dtype(shape: Shape, flags: Flags) -> str:
     return {"half": "float16", "float": "float32"}.get(flags.dtype, flags.dtype)
 
 
-def _width(dtype: str) -> int:
+def dtype_bytes(dtype: str) -> int:
     return 1 if dtype.startswith("fp8") else 4 if dtype == "float32" else 2

@@ -4,7 +4,8 @@ The four constants were read from the start-ups of Qwen2.5-7B and Gemma 2 (vLLM 
 error on other models.
 """
 
-from loadtest.sizing.launch import GIB, Flags, Gpu
+from loadtest.sizing.gpus import GIB, Gpu
+from loadtest.sizing.launch import Flags
 from loadtest.sizing.shape import Shape
 
 BYTES_PER_LOGIT = 14

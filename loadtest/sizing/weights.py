@@ -28,17 +28,23 @@ def count_parameters(shape: Shape, flags: Flags) -> tuple[int, int]:
 
 def weight_bytes(shape: Shape, flags: Flags, precision: Precision | None, value_bytes: int) -> float:
     """Of a pipeline's stages the last is taken: it holds the output head and samples."""
-    total = 0.0
-    for layer in last_stage(shape, flags):
-        for part in _layer(shape, layer, flags, precision):
-            if precision and part.module and precision.covers(layer, part.module):
-                total += part.per_gpu * precision.bits / 8
-            else:
-                total += part.per_gpu * value_bytes
+    total = sum(part.per_gpu * width for part, width in stored_parts(shape, flags, precision, value_bytes))
     tables = 1 if shape.tie_word_embeddings or flags.pipeline_parallel_size > 1 else 2
     sharded = (tables * _embedding(shape) + _vision(shape, flags)) / flags.tensor_parallel_size
     rotary_table = shape.max_position_embeddings * (shape.qk_rope_head_dim or shape.head_dim)
     return total + (sharded + rotary_table) * value_bytes
+
+
+def stored_parts(
+    shape: Shape, flags: Flags, precision: Precision | None, value_bytes: int
+) -> Iterator[tuple[Part, float]]:
+    """Each part of the last stage's layers, with the bytes of one of its weights."""
+    for layer in last_stage(shape, flags):
+        for part in _layer(shape, layer, flags, precision):
+            if precision and part.module and precision.covers(layer, part.module):
+                yield part, precision.bits / 8
+            else:
+                yield part, value_bytes
 
 
 def last_stage(shape: Shape, flags: Flags) -> range:

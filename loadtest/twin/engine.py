@@ -89,7 +89,7 @@ class Engine:
             return None
         scheduler, steps, turn, end = self.scheduler, 0, self._turn, self._gpu_free
         seconds, most = self._decode_s(), scheduler.plain_steps()
-        growth = self._costs.context_ns * 1e-9 * len(scheduler.decoding) / self._speed
+        growth = self._costs.growth_s(len(scheduler.decoding), scheduler.context) / self._speed
         while end <= now and steps < most:
             before, turn, end = turn, end, end + seconds
             seconds += growth

@@ -9,13 +9,18 @@ import msgspec
 from gateway.core.errors import InputError
 from gateway.fleet.offloading import GIB, LOAD_BYTES_PER_S
 
-PROFILE_VERSION = 1
+PROFILE_VERSION = 2
 MOST_WINDOW = 4096
 MOST_HOST_GIB = 65536
 BUILT_IN = ("llama-8b-h100", "qwen-27b-h100")
 
 Cost = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=10**12)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+# What version 2 added. These costs follow from the model's shape, so a fit does not search for them.
+SHAPE_COSTS = ("experts_ms", "expert_share", "reduce_us", "window_tokens", "window_context_ns", "window_attention_ns")
+_SINCE_2 = ("gpus", "estimated", *SHAPE_COSTS)
 
 
 class Costs(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -26,11 +31,17 @@ class Costs(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     sequence_us: Cost = 0.0  # for each sequence that decodes
     context_ns: Cost = 0.0  # for each cached token that decoding reads
     attention_ns: Cost = 0.0  # for each pair of tokens in a prefill
+    experts_ms: Cost = 0.0  # reading every routed expert once; they are not in `weights_ms`
+    expert_share: Share = 0.0  # of them, that one token visits
+    reduce_us: Cost = 0.0  # for each token, in the all-reduces between GPUs
+    window_tokens: Cost = 0.0  # how far back windowed layers look; the next two are for those layers
+    window_context_ns: Cost = 0.0
+    window_attention_ns: Cost = 0.0
     # On the host, to launch a step that prefills. It runs while the GPU works on the step before.
     launch_ms: Cost = 0.0
     graph_launch_ms: Cost = 0.0  # instead, if the step is small enough to have a CUDA graph
     mixed_launch_ms: Cost = 0.0  # on top, if it decodes too: linear attention then runs two sets of kernels
-    launch_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0  # of the step, run before its last kernel is queued
+    launch_share: Share = 0.0  # of the step, run before its last kernel is queued
     # Between the client and the engine. The API server does all but the first one at a time.
     latency_ms: Cost = 0.0
     request_ms: Cost = 0.0
@@ -39,16 +50,36 @@ class Costs(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     output_us: Cost = 0.0  # for each token of a stream
 
     def step_s(self, prefill: int, decodes: int, context: int, pairs: float) -> float:
-        k = self.overlap
-        matrix_ms: float = (self.weights_ms**k + (self.token_us * 1e-3 * (prefill + decodes)) ** k) ** (1 / k)
+        k, tokens, read_ms = self.overlap, prefill + decodes, self.weights_ms
+        if self.experts_ms:
+            read_ms += self.experts_ms * (1 - (1 - self.expert_share) ** tokens)
+        matrix_ms: float = (read_ms**k + (self.token_us * 1e-3 * tokens) ** k) ** (1 / k)
         attention_ns = self.context_ns * context + self.attention_ns * pairs
-        return matrix_ms * 1e-3 + self.sequence_us * 1e-6 * decodes + attention_ns * 1e-9
+        if window := self.window_tokens:
+            attention_ns += self.window_context_ns * min(context, decodes * window)
+            attention_ns += self.window_attention_ns * min(pairs, prefill * window)
+        seconds = matrix_ms * 1e-3 + self.sequence_us * 1e-6 * decodes + attention_ns * 1e-9
+        return seconds + self.reduce_us * 1e-6 * tokens
+
+    def growth_s(self, decodes: int, context: int) -> float:
+        """How much longer each step that only decodes is than the one before, for as long as no window fills."""
+        filling = self.window_context_ns if context < decodes * self.window_tokens else 0.0
+        return (self.context_ns + filling) * 1e-9 * decodes
+
+
+class KnownError(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How far the medians of estimated profiles have been from real runs, as shares."""
+
+    ttft: Cost
+    tpot: Cost
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    format_version: int = PROFILE_VERSION
+    format_version: int = 1
     name: str
     description: str = ""
+    gpus: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 1
+    estimated: KnownError | None = None  # None if the costs were fitted to timings
     costs: Costs
     kv_tokens: Count
     block_tokens: Count = 16
@@ -61,7 +92,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     cold_start_s: Cost | None = None
     max_num_queued_tokens: Count | None = None
     cache_aware_admission_window: Annotated[int, msgspec.Meta(ge=0, le=MOST_WINDOW)] = 0
-    cache_aware_admission_threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.5
+    cache_aware_admission_threshold: Share = 0.5
     kv_bytes_per_token: Count | None = None
     kv_offloading_size: Annotated[float, msgspec.Meta(ge=0, le=MOST_HOST_GIB)] = 0.0  # GiB
     kv_load_bytes_per_s: Annotated[float, msgspec.Meta(ge=1e6, le=1e15)] = LOAD_BYTES_PER_S
@@ -90,12 +121,25 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     def context_limit(self) -> int:
         return min(self.max_model_len, self.kv_tokens - self.sequence_overhead)
 
+    @property
+    def caveat(self) -> str | None:
+        """What goes with every figure from an estimated profile."""
+        if self.estimated is None:
+            return None
+        return (
+            f"The profile of {self.name} is estimated, not measured. Such estimates have been off by up to "
+            f"{self.estimated.tpot:.0%} in median TPOT and {self.estimated.ttft:.0%} in median TTFT."
+        )
+
     def to_json(self) -> bytes:
         """The later fields are left out unless used, since an older weir refuses a field that it does not know."""
         fields = msgspec.to_builtins(self)
-        for field in msgspec.structs.fields(self):
-            if field.name.startswith(("max_num_queued", "cache_aware", "kv_")) and fields[field.name] == field.default:
-                del fields[field.name]
+        for struct, values in ((Profile, fields), (Costs, fields["costs"])):
+            for field in msgspec.structs.fields(struct):
+                later = field.name in _SINCE_2 or field.name.startswith(("max_num_queued", "cache_aware", "kv_"))
+                if later and values[field.name] == field.default:
+                    del values[field.name]
+        fields["format_version"] = 2 if any(name in fields or name in fields["costs"] for name in _SINCE_2) else 1
         return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
 
 
@@ -104,10 +148,10 @@ class _Versioned(msgspec.Struct):
 
 
 def load_profile(name: str) -> Profile:
-    """A built-in profile, or a file that `weir fit` wrote."""
+    """A built-in profile, or a file that `weir fit` or `weir size` wrote."""
     source = files(__package__) / "profiles" / f"{name}.json" if name in BUILT_IN else Path(name)
     if not source.is_file():
-        raise InputError(f"no profile {name!r}; use {', '.join(BUILT_IN)} or a file from `weir fit`")
+        raise InputError(f"no profile {name!r}; use {', '.join(BUILT_IN)} or a file from `weir fit` or `weir size`")
     try:
         text = source.read_text(encoding="utf-8-sig")
         version = msgspec.json.decode(text, type=_Versioned).format_version

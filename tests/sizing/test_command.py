@@ -50,7 +50,7 @@ def test_fp8_weights_with_a_wider_cache_draw_a_warning(size, run_size):
         (DENSE | {"quantization_config": {"quant_method": "awq"}}, "-q fp8", "already int4"),
         (DENSE, "-tp 3", "use one of 1, 2, 4, 8, 16, 32"),
         (HYBRID, "-tp 32", "use one of 1, 2, 4, 8, 16"),
-        (DENSE, "--gpu t1000", "give one of a100"),
+        (DENSE, "--gpu t1000", "give one of a10g, a100"),
         (DENSE, "--gpu-memory-utilization nan", "from 0.01 to 1"),
         (DENSE, "--max-model-len 0", "positive whole number"),
         ("models/absent.json", "", "no such file"),

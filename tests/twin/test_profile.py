@@ -37,7 +37,7 @@ def test_a_profile_survives_saving_with_a_byte_order_mark(name, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"format_version": 2, "novelty": 1}, "upgrade weir"),
+        ({"format_version": 3, "novelty": 1}, "upgrade weir"),
         ({"kv_token": 5}, "unknown field `kv_token`"),
         ({"kv_tokens": 4}, "no room"),
         ({"costs": {"weights_ms": 0, "token_us": 1}}, "weights_ms"),

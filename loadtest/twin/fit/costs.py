@@ -12,7 +12,7 @@ from loadtest.twin.api_server import MERGING
 from loadtest.twin.fit.limits import peaks
 from loadtest.twin.fit.replay import replay
 from loadtest.twin.fit.stretch import RequestTiming, Stretch
-from loadtest.twin.profile import Costs, Profile
+from loadtest.twin.profile import SHAPE_COSTS, Costs, Profile
 
 Vector = NDArray[np.float64]
 
@@ -57,7 +57,8 @@ class Objective:
     def __init__(self, stretches: Sequence[Stretch], guess: Costs) -> None:
         self._stretches = stretches
         crowded = any(peaks(stretch)[0] > MERGING for stretch in stretches)  # or nothing shows the cost of output
-        self._names = [name for name in Costs.__struct_fields__ if crowded or name != "output_us"]
+        held = SHAPE_COSTS if crowded else (*SHAPE_COSTS, "output_us")
+        self._names = [name for name in Costs.__struct_fields__ if name not in held]
         self._guess = self._vector(guess)
         self._groups = [_groups(stretch) for stretch in stretches]
         self._measured = self._bands([[request.measured for request in stretch.sent] for stretch in stretches])

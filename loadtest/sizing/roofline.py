@@ -1,0 +1,157 @@
+"""A profile for the twin from a sized launch: its work, divided by what the GPU and its host achieve."""
+
+from dataclasses import dataclass
+
+from gateway.core.errors import InputError
+from loadtest.sizing.estimate import MemoryEstimate, Model, dtype_bytes
+from loadtest.sizing.gpus import EXAMPLE, PCIE_5, Gpu, Speeds
+from loadtest.sizing.work import Work, count_work
+from loadtest.twin.profile import Costs, KnownError, Profile
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """What a running vLLM adds to the kernels' own speed. `python -m benchmarks.estimate` finds these."""
+
+    arithmetic: float = 0.85  # of what one large product reaches
+    overlap: float = 2.2
+    kernel_us: float = 3.8  # on the GPU, to start and drain one
+    logit_bytes: float = 150.0  # moved for each logit in sampling
+    launch_us: float = 85.0  # on the host, to launch one kernel
+    linear_launch: float = 2.2  # times that, for one of a linear-attention layer
+    launch_share: float = 0.3
+    latency_ms: float = 10.0
+    prompt_us: float = 1.0  # in the API server, for each prompt token
+    output_us: float = 90.0
+
+
+CALIBRATED = Efficiency()
+KNOWN_ERROR = KnownError(ttft=0.35, tpot=0.15)
+
+# From published timings of vLLM's kernels, on seven GPUs.
+ATTENTION_SHARE = EXPERT_SHARE = 0.8  # of a large product's speed
+NARROW_GAIN = 0.6  # a format with twice the arithmetic on the sheet is 2 ** 0.6 times as fast
+FP8_CACHE_SHARE = 0.8  # of the bandwidth at which a 16-bit cache is read
+LINK_SHARE = 0.6
+REDUCE_S, PCIE_HOP_S = 5e-6, 4e-6  # the least time of an all-reduce; over PCIe, for each GPU
+
+# Kernels in a layer, counted in vLLM 0.26. In a step that prefills, no graph holds those of the attention itself.
+AROUND, ATTENTION, ROUTING = 8, 2, 5
+LINEAR_AROUND, LINEAR_DECODE, LINEAR_PREFILL, LINEAR_MIXED = 11, 3, 9, 3
+
+SHORT_WINDOW = 2048  # most requests fill one this long
+
+
+def estimate_profile(
+    name: str, model: Model, gpu: Gpu, launch: MemoryEstimate, efficiency: Efficiency = CALIBRATED
+) -> Profile:
+    """One replica, started as `launch`, which is `estimate(model, gpu, flags)`."""
+    flags, layout = launch.flags, launch.layout
+    if gpu.speeds is None:
+        raise InputError(f"a profile needs the GPU's speeds too: name it, or describe it as in --gpu {EXAMPLE}")
+    if flags.gpus > flags.tensor_parallel_size:
+        raise InputError(
+            "a profile is of one engine, with no pipeline or data parallelism; "
+            "size one rank, and simulate several as replicas, as in --sim FILE:4"
+        )
+    if not launch.fits:
+        raise InputError("the model does not fit as given, so it has no profile")
+    work = count_work(model, launch)
+    default_tokens, default_seqs = gpu.batch_limits
+    seqs = flags.max_num_seqs or default_seqs
+    kv_tokens, state_tokens, token_bytes = _cache(model, launch, work)
+    weights = model.precision.name if model.precision else launch.dtype
+    return Profile(
+        name=name,
+        description=f"Estimated for {flags.gpus} x {gpu.name}, with {weights} weights and a {launch.cache_dtype} cache",
+        gpus=flags.gpus,
+        estimated=KNOWN_ERROR,
+        costs=_costs(model, gpu.speeds, launch, work, efficiency),
+        kv_tokens=kv_tokens,
+        block_tokens=layout.block_tokens,
+        state_tokens=state_tokens,
+        max_model_len=flags.max_model_len,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=flags.max_num_batched_tokens or default_tokens,
+        graph_tokens=1 if flags.enforce_eager else min(2 * seqs, 512),
+        prefix_caching=not work.linear_layers if flags.enable_prefix_caching is None else flags.enable_prefix_caching,
+        kv_bytes_per_token=token_bytes * flags.gpus,
+    )
+
+
+def _cache(model: Model, launch: MemoryEstimate, work: Work) -> tuple[int, int, int]:
+    """The twin's cache has a price for each token and one for each sequence: its size, the second, and a token's bytes.
+
+    A short window is charged whole to each sequence, and a long one as if it were full attention.
+    """
+    layout, groups = launch.layout, launch.layout.groups
+    states = groups.get("linear_attention", 0)
+    growing = sum(groups.values()) - states
+    fixed = states * layout.states * layout.block_tokens
+    if work.full_layers and model.shape.window <= SHORT_WINDOW < launch.flags.max_model_len:
+        fixed += (growing - groups["full_attention"]) * (model.shape.window + layout.block_tokens)
+        growing = groups["full_attention"]
+    token_bytes = growing * layout.block_bytes // layout.block_tokens
+    return launch.blocks * layout.block_tokens // growing, fixed // growing, token_bytes
+
+
+def _costs(model: Model, speeds: Speeds, launch: MemoryEstimate, work: Work, efficiency: Efficiency) -> Costs:
+    shape, flags = model.shape, launch.flags
+    read = speeds.bandwidth * 1e9 * speeds.read_share
+    matmul = speeds.tflops * 1e12 * speeds.matmul_share * efficiency.arithmetic
+    if launch.dtype == "float32":  # no tensor cores
+        matmul /= 8
+    narrow = {"fp8": speeds.fp8, "nvfp4": speeds.fp4}.get(model.precision.name if model.precision else "", 0)
+    narrow_matmul = matmul * max(1, narrow / speeds.tflops) ** NARROW_GAIN  # other formats are unpacked to 16 bits
+    token_s = work.plain.flops / matmul + work.quantised.flops / narrow_matmul + work.activation_bytes / read
+    token_s += work.experts.flops / (matmul * EXPERT_SHARE)
+
+    cache_read = read * (FP8_CACHE_SHARE if dtype_bytes(launch.cache_dtype) == 1 else 1)
+    context_s = max(work.attention.bytes / cache_read, work.attention.decode_flops / (matmul * ATTENTION_SHARE))
+    pair_s = work.attention.prefill_flops / (matmul * ATTENTION_SHARE)
+    sequence_s = work.head.flops / matmul + (2 * work.state_bytes + shape.vocab_size * efficiency.logit_bytes) / read
+
+    reduces = 2 * work.layers if flags.tensor_parallel_size > 1 else 0
+    least_reduce_s, reduce_byte_s = _all_reduce(speeds, flags.tensor_parallel_size)
+    attending, linear = work.full_layers + work.window_layers, work.linear_layers
+    kernels = attending * (AROUND + ATTENTION) + work.expert_layers * ROUTING
+    decode_kernels = kernels + linear * (LINEAR_AROUND + LINEAR_DECODE)
+    step_s = (work.plain.bytes + work.quantised.bytes + work.head.bytes) / read
+    step_s += decode_kernels * efficiency.kernel_us * 1e-6 + reduces * least_reduce_s
+    launch_ms = efficiency.launch_us * 1e-3
+    if flags.enforce_eager:  # the host then launches each kernel of each step
+        step_s = max(step_s, (decode_kernels + reduces) * launch_ms * 1e-3)
+    linear_ms = linear * launch_ms * efficiency.linear_launch
+
+    costs = {
+        "weights_ms": step_s * 1e3,
+        "token_us": token_s * 1e6,
+        "overlap": efficiency.overlap,
+        "sequence_us": sequence_s * 1e6,
+        "context_ns": work.full_layers * context_s * 1e9,
+        "attention_ns": work.full_layers * pair_s * 1e9,
+        "launch_ms": (kernels + reduces) * launch_ms + (LINEAR_AROUND + LINEAR_PREFILL) * linear_ms,
+        "graph_launch_ms": attending * (1 + ATTENTION) * launch_ms + (1 + LINEAR_PREFILL) * linear_ms,
+        "mixed_launch_ms": LINEAR_MIXED * linear_ms,
+        "launch_share": efficiency.launch_share,
+        "latency_ms": efficiency.latency_ms,
+        "detokenize_us": efficiency.prompt_us,
+        "output_us": efficiency.output_us,
+        "experts_ms": work.experts.bytes / read * 1e3,
+        "expert_share": shape.num_experts_per_tok / shape.experts if work.experts.bytes else 0,
+        "reduce_us": reduces * work.reduced_bytes * reduce_byte_s * 1e6,
+        "window_tokens": shape.window if work.window_layers else 0,
+        "window_context_ns": work.window_layers * context_s * 1e9,
+        "window_attention_ns": work.window_layers * pair_s * 1e9,
+    }
+    return Costs(**{cost: float(f"{value:.5g}") for cost, value in costs.items()})
+
+
+def _all_reduce(speeds: Speeds, gpus: int) -> tuple[float, float]:
+    """Its least time, and the time for each byte, of which every GPU sends 2 (n - 1) / n."""
+    link, least = speeds.link * 1e9 * LINK_SHARE, REDUCE_S
+    if speeds.fabric == "mesh":
+        link *= min(7, max(1, gpus - 1)) / 7
+    elif speeds.link <= PCIE_5:  # more than a pair contend for the host's bridges
+        link, least = link * (2 / gpus) ** 0.5, PCIE_HOP_S * gpus
+    return least, 2 * (gpus - 1) / gpus / link
