@@ -36,6 +36,7 @@ def predict(row: dict[str, str], shapes: dict[str, dict[str, Any]]) -> MemoryEst
         gpu_memory_utilization=float(row["gpu_memory_utilization"]),
         dtype=row["dtype"].removeprefix("torch."),
         kv_cache_dtype=row["kv_cache_dtype"],
+        vllm_version=(0, 19),
     )
     config = shape | dict(zip(DIMS, shape["dims"], strict=True))
     return estimate(read_model(config, quantization), parse_gpu(row["gpu"]), flags)

@@ -16,6 +16,7 @@ from loadtest.sizing.gpus import GPUS, parse_gpu
 from loadtest.sizing.launch import Flags
 from loadtest.sizing.precision import BY_FLAG
 from loadtest.sizing.source import load_config
+from loadtest.sizing.versions import parse_version, version_name
 
 AUTO = -1
 COUNT = click.IntRange(1, 4096)
@@ -37,6 +38,13 @@ def _length(text: str) -> int:
 
 
 AMOUNT, LENGTH = Parsed("n", _amount), Parsed("n|auto", _length)
+vllm_version_option = click.option(
+    "--vllm-version",
+    type=Parsed("version", parse_version),
+    default=version_name(Flags.vllm_version),
+    show_default=True,
+    help="The release whose defaults apply.",
+)
 
 
 @click.command()
@@ -49,9 +57,7 @@ AMOUNT, LENGTH = Parsed("n", _amount), Parsed("n|auto", _length)
 @click.option("--pipeline-parallel-size", "-pp", type=COUNT, default=1)
 @click.option("--data-parallel-size", "-dp", type=COUNT, default=1)
 @click.option("--enable-expert-parallel", "-ep", is_flag=True)
-@click.option(
-    "--gpu-memory-utilization", type=number("share", 0.01, 1), default=Flags.gpu_memory_utilization, show_default=True
-)
+@click.option("--gpu-memory-utilization", type=number("share", 0.01, 1), help="[default: the version's]")
 @click.option("--kv-cache-memory-bytes", type=AMOUNT, help="A fixed cache size per GPU.")
 @click.option("--dtype", type=click.Choice(DTYPES, case_sensitive=False), default="auto")
 @click.option(
@@ -69,6 +75,7 @@ AMOUNT, LENGTH = Parsed("n", _amount), Parsed("n|auto", _length)
 @click.option("--enforce-eager", is_flag=True, help="Only passed on to the command.")
 @click.option("--trust-remote-code", is_flag=True, help="Only passed on to the command.")
 @click.option("--revision", help="A branch, tag or commit on the hub.")
+@vllm_version_option
 @click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
 def command(config: str, gpu: str, max_model_len: int | None, as_json: bool, **vllm_flags: Any) -> None:
     """Work out what fits on a GPU before launching it.

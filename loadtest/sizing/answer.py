@@ -8,6 +8,7 @@ from loadtest.sizing.estimate import TP_SIZES, MemoryEstimate, Model, estimate, 
 from loadtest.sizing.gpus import GIB, Gpu
 from loadtest.sizing.launch import Flags
 from loadtest.sizing.precision import QUANTISED_WHILE_LOADING
+from loadtest.sizing.versions import NEWEST, version_name
 from loadtest.sizing.weights import count_parameters
 
 # Overheads differ by about this much between vLLM versions.
@@ -26,6 +27,7 @@ def answer(name: str, model: Model, gpu: Gpu, flags: Flags) -> dict[str, Any]:
         "max_model_len": flags.max_model_len,
         "longest_context": found.longest_context,
         "min_tensor_parallel_size": smallest.flags.tensor_parallel_size if smallest else None,
+        "vllm_version": version_name(flags.vllm_version),
         "gpu": gpu.name,
         "gpus": flags.gpus,
         "budget_gib": round(found.budget / GIB, 2),
@@ -59,9 +61,11 @@ def _warnings(model: Model, gpu: Gpu, found: MemoryEstimate) -> list[str]:
             f"The model's own limit is {shape.max_position_embeddings:,} tokens. "
             "vLLM refuses a longer --max-model-len unless RoPE scaling is configured."
         )
-    if "linear_attention" in shape.layer_types and flags.enable_prefix_caching is None:
+    if flags.vllm_version > NEWEST:
+        warnings.append(f"Sized as vLLM {version_name(NEWEST)}, the newest whose defaults are known.")
+    if "linear_attention" in shape.layer_types and flags.enable_prefix_caching is None and found.layout.states == 1:
         warnings.append(
-            "Counted without prefix caching. With it (the default in vLLM 0.35) a request keeps a second "
+            "Counted without prefix caching. With it (the default since vLLM 0.28) a request keeps a second "
             f"linear-attention state, which leaves {tokens_with(enable_prefix_caching=True)}."
         )
     if shape.vision_config and not flags.language_model_only:

@@ -11,6 +11,7 @@ from math import ceil
 from loadtest.sizing.gpus import Gpu
 from loadtest.sizing.launch import Flags
 from loadtest.sizing.shape import LayerType, Shape
+from loadtest.sizing.versions import batch_limits, vllm_defaults
 from loadtest.sizing.weights import kv_heads_per_gpu, last_stage
 
 DEFAULT_BLOCK = 16
@@ -48,13 +49,16 @@ def cache_layout(shape: Shape, gpu: Gpu, flags: Flags, value_bytes: int, cache_b
     block = flags.block_size or DEFAULT_BLOCK
     if "linear_attention" in layers:
         block *= ceil(_state_bytes(shape, flags, value_bytes) / (block * token_bytes))
-    in_flight = 2 * (flags.max_num_batched_tokens or gpu.batch_limits[0])  # two steps are scheduled at a time
+    in_flight = 2 * batch_limits(flags, gpu)[0]  # two steps are scheduled at a time
+    caching = flags.enable_prefix_caching
+    if caching is None:
+        caching = vllm_defaults(flags.vllm_version, gpu).hybrid_prefix_caching
     return Layout(
         block_tokens=block,
         block_bytes=block * token_bytes * group_size,
         groups={kind: ceil(count / group_size) for kind, count in layers.items()},
         window_tokens=shape.window - 1 + in_flight,
-        states=2 if flags.enable_prefix_caching else 1,
+        states=2 if caching else 1,
         bytes_per_token=token_bytes * layers["full_attention"],
     )
 

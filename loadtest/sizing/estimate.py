@@ -7,10 +7,11 @@ from typing import Any
 from gateway.core.errors import InputError
 from loadtest.sizing.cache import Layout, cache_layout
 from loadtest.sizing.gpus import Gpu
-from loadtest.sizing.launch import Flags
-from loadtest.sizing.overhead import overhead_bytes
+from loadtest.sizing.launch import MEASURED_CACHE, Flags
+from loadtest.sizing.overhead import budget_bytes, overhead_bytes
 from loadtest.sizing.precision import MXFP4, Precision, read_precision
 from loadtest.sizing.shape import Shape, read_shape
+from loadtest.sizing.versions import vllm_defaults
 from loadtest.sizing.weights import weight_bytes
 
 TP_SIZES = (1, 2, 4, 8, 16, 32)
@@ -72,7 +73,10 @@ def estimate(model: Model, gpu: Gpu, flags: Flags) -> MemoryEstimate:
     if cache_dtype == "auto":
         cache_dtype = "fp8" if model.precision and model.precision.fp8_cache else dtype
 
-    budget = gpu.memory * flags.gpu_memory_utilization
+    if flags.gpu_memory_utilization is None and flags.vllm_version < MEASURED_CACHE:
+        # The default has changed between versions, so the command states it.
+        flags = replace(flags, gpu_memory_utilization=vllm_defaults(flags.vllm_version, gpu).gpu_memory_utilization)
+    budget = budget_bytes(gpu, flags)
     weights = weight_bytes(shape, flags, model.precision, dtype_bytes(dtype))
     overhead = overhead_bytes(shape, gpu, flags, dtype_bytes(dtype))
     cache = max(0.0, budget - weights - overhead)

@@ -53,13 +53,6 @@ class Gpu:
     memory: float  # bytes
     speeds: Speeds | None = None
 
-    @property
-    def batch_limits(self) -> tuple[int, int]:
-        """vLLM's default `max_num_batched_tokens` and `max_num_seqs` on this GPU."""
-        if self.memory >= 160 * GIB:
-            return 16_384, 1024
-        return (8192, 1024) if self.memory >= 70 * GIB and self.name != "a100" else (2048, 256)
-
 
 def parse_gpu(text: str) -> Gpu:
     """A name or a memory size, then any speeds, as in `48GiB,bandwidth=960,tflops=364` or `a100,link=32`."""

@@ -3,17 +3,21 @@
 import shlex
 from dataclasses import dataclass, fields
 
+Version = tuple[int, int]
+DEFAULT_VERSION = (0, 26)
+MEASURED_CACHE = (0, 34)  # from here on the cache takes what is free after warm-up, and a share is only a cap
+
 
 @dataclass(frozen=True)
 class Flags:
-    """Each field is the vLLM flag of the same name. None leaves the choice to vLLM."""
+    """Each field but the version is the vLLM flag of the same name. None leaves the choice to vLLM."""
 
     max_model_len: int
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
     enable_expert_parallel: bool = False
-    gpu_memory_utilization: float = 0.92
+    gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: int | None = None
     dtype: str = "auto"
     quantization: str | None = None
@@ -26,6 +30,7 @@ class Flags:
     enforce_eager: bool = False
     trust_remote_code: bool = False
     revision: str | None = None
+    vllm_version: Version = DEFAULT_VERSION
 
     @property
     def gpus(self) -> int:
@@ -35,8 +40,7 @@ class Flags:
         words = ["vllm", "serve", model]
         for field in fields(self):
             name, value = field.name.replace("_", "-"), getattr(self, field.name)
-            # vLLM's default share has changed between versions, so the command always states it.
-            if (value == field.default and name != "gpu-memory-utilization") or value == "int4":
+            if value in (field.default, "int4") or name == "vllm-version":
                 continue
             if isinstance(value, bool):
                 words.append(f"--{name}" if value else f"--no-{name}")

@@ -5,20 +5,30 @@ error on other models.
 """
 
 from loadtest.sizing.gpus import GIB, Gpu
-from loadtest.sizing.launch import Flags
+from loadtest.sizing.launch import MEASURED_CACHE, Flags
 from loadtest.sizing.shape import Shape
+from loadtest.sizing.versions import vllm_defaults
 
 BYTES_PER_LOGIT = 14
 SAMPLER_BASE = 0.18 * GIB
 CUDA_ALONE = 0.25 * GIB
 CUDA_WITH_PEERS = 2.1 * GIB  # NCCL and all-reduce buffers
+CUDA_CONTEXT = 0.5 * GIB  # taken before vLLM looks, so outside its share
+MARGIN = GIB  # the least that a measured cache leaves free
+
+
+def budget_bytes(gpu: Gpu, flags: Flags) -> float:
+    share = flags.gpu_memory_utilization or vllm_defaults(flags.vllm_version, gpu).gpu_memory_utilization
+    if flags.vllm_version >= MEASURED_CACHE:
+        return max(0, min(gpu.memory * share, gpu.memory - CUDA_CONTEXT - MARGIN))
+    return gpu.memory * share
 
 
 def overhead_bytes(shape: Shape, gpu: Gpu, flags: Flags, value_bytes: int) -> float:
     # Limits below vLLM's defaults earn nothing: the one such start-up on record saved no memory.
-    default_tokens, default_seqs = gpu.batch_limits
-    tokens = max(flags.max_num_batched_tokens or 0, default_tokens)
-    seqs = max(flags.max_num_seqs or 0, default_seqs)
+    defaults = vllm_defaults(flags.vllm_version, gpu)
+    tokens = max(flags.max_num_batched_tokens or 0, defaults.max_num_batched_tokens)
+    seqs = max(flags.max_num_seqs or 0, defaults.max_num_seqs)
 
     sampling = SAMPLER_BASE + seqs * shape.vocab_size * BYTES_PER_LOGIT
     forward = (tokens * _layer_width(shape, flags) + _latent_workspace(shape, flags)) * value_bytes

@@ -6,7 +6,7 @@ import pytest
 
 MODELS = Path(__file__).parents[3] / "shared" / "models"
 pytestmark = pytest.mark.skipif(not MODELS.is_dir(), reason="no ../shared/models")
-AT_8K = "--gpu h100 --gpu-memory-utilization 0.95 --max-model-len 8192"
+AT_8K = "--gpu h100 --vllm-version 0.19 --gpu-memory-utilization 0.95 --max-model-len 8192"
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ AT_8K = "--gpu h100 --gpu-memory-utilization 0.95 --max-model-len 8192"
         ("llama-3.1-8b", f"{AT_8K} --kv-cache-dtype fp8", 952_032, 116.21),
         ("llama-3.1-70b", f"{AT_8K} -q fp8 -tp 2", 244_304, 29.82),
         ("qwen3.5-27b", "--gpu h100 --max-model-len 32K --max-num-seqs 128 --language-model-only", 282_532, 8.62),
-        ("deepseek-v3", "--gpu b300 -dp 8 -ep", 2_032_480, 12.41),
+        ("deepseek-v3", "--gpu b300 -dp 8 -ep --vllm-version 0.28", 2_032_480, 12.41),
     ],
 )
 def test_within_five_percent_of_the_log(size, model, flags, tokens, concurrency):
