@@ -90,6 +90,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     graph_tokens: Count = 512  # the largest step that has a CUDA graph
     prefix_caching: bool = True
     cold_start_s: Cost | None = None
+    long_prefill_token_threshold: Annotated[int, msgspec.Meta(ge=0, le=10**12)] = 0
     max_num_queued_tokens: Count | None = None
     cache_aware_admission_window: Annotated[int, msgspec.Meta(ge=0, le=MOST_WINDOW)] = 0
     cache_aware_admission_threshold: Share = 0.5
@@ -136,7 +137,9 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         fields = msgspec.to_builtins(self)
         for struct, values in ((Profile, fields), (Costs, fields["costs"])):
             for field in msgspec.structs.fields(struct):
-                later = field.name in _SINCE_2 or field.name.startswith(("max_num_queued", "cache_aware", "kv_"))
+                later = field.name in _SINCE_2 or field.name.startswith(
+                    ("long_", "max_num_queued", "cache_aware", "kv_")
+                )
                 if later and values[field.name] == field.default:
                     del values[field.name]
         fields["format_version"] = 2 if any(name in fields or name in fields["costs"] for name in _SINCE_2) else 1

@@ -23,7 +23,7 @@ class Counters:
 
 
 class Scheduler:
-    """Running sequences go first and in order of admission, so at most one, the newest, is still in prefill.
+    """Running sequences go first and in order of admission, so only a threshold leaves several in prefill.
 
     A sequence that loads from the host holds its room meanwhile, and holds up no step. Loads go one at a time.
     """
@@ -38,8 +38,9 @@ class Scheduler:
         self.streams = 0  # of those, how many are streamed
         self._context = 0  # tokens that the decoding sequences hold
         self._longest = 0  # the most that one of them holds
-        self._prefilling: Sequence | None = None
+        self._prefilling: list[Sequence] = []
         self._budget = profile.max_num_batched_tokens
+        self._chunk = profile.long_prefill_token_threshold or self._budget
         self._seats = min(profile.max_num_seqs, self._budget)
         self._window = profile.cache_aware_admission_window if profile.prefix_caching else 0
         self._crowded = profile.cache_aware_admission_threshold * profile.kv_tokens
@@ -49,7 +50,7 @@ class Scheduler:
 
     @property
     def running(self) -> int:
-        return len(self.decoding) + (self._prefilling is not None)
+        return len(self.decoding) + len(self._prefilling)
 
     @property
     def queued(self) -> int:
@@ -75,11 +76,11 @@ class Scheduler:
         self.decode(1)
         if self._window and not paused and len(self.waiting) > 1 and self.cache.used >= self._crowded:
             self._put_cached_first()
-        while batch.decodes + batch.prefill < self._budget:
-            sequence = self._prefilling or (None if paused else self._admit(now))
-            if sequence is None:
-                break
-            self._prefill(sequence, batch)
+        if self._prefilling:
+            self._prefilling = [each for each in self._prefilling if not self._prefill(each, batch)]
+        while not paused and batch.decodes + batch.prefill < self._budget and (sequence := self._admit(now)):
+            if not self._prefill(sequence, batch):
+                self._prefilling.append(sequence)
         self._finish(batch)
         return None if self.loading and not (batch.decodes or batch.prefill or paused) else batch
 
@@ -98,7 +99,7 @@ class Scheduler:
         self.counters.generation_tokens += tokens
 
     def abort(self, sequence: Sequence) -> None:
-        if sequence in self.decoding or sequence is self._prefilling:
+        if sequence in self.decoding or sequence in self._prefilling:
             self._stop(sequence)
         elif self.loading.pop(sequence, None) is not None:
             self.cache.release(sequence)
@@ -114,7 +115,7 @@ class Scheduler:
             waiting[place[0]] = best[2]
 
     def _admit(self, now: float) -> Sequence | None:
-        if len(self.decoding) >= self._seats:
+        if len(self.decoding) + len(self._prefilling) >= self._seats:
             return None
         if self.loading and self.next_loaded <= now:
             sequence = next(iter(self.loading))
@@ -135,15 +136,14 @@ class Scheduler:
             self.counters.load_s += seconds
         return None
 
-    def _prefill(self, sequence: Sequence, batch: Batch) -> None:
-        chunk = min(sequence.length - sequence.computed, self._budget - batch.decodes - batch.prefill)
+    def _prefill(self, sequence: Sequence, batch: Batch) -> bool:
+        """Whether that was its last chunk."""
+        chunk = min(sequence.length - sequence.computed, self._chunk, self._budget - batch.decodes - batch.prefill)
         batch.prefill += chunk
         batch.pairs += chunk * (sequence.computed + chunk / 2)
         sequence.computed += chunk
         if sequence.computed < sequence.length:
-            self._prefilling = sequence
-            return
-        self._prefilling = None
+            return False
         self.cache.offload(sequence)
         sequence.made += 1
         sequence.since = self._step
@@ -154,6 +154,7 @@ class Scheduler:
         self.streams += sequence.stream
         heappush(self._endings, (last, next(self._order), sequence))
         batch.started.append(sequence)
+        return True
 
     def _finish(self, batch: Batch) -> None:
         while self._endings and self._endings[0][0] <= self._step:
@@ -163,15 +164,15 @@ class Scheduler:
                 batch.finished.append(sequence)
 
     def _preempt(self) -> Sequence:
-        sequence = self._prefilling or next(reversed(self.decoding))
+        sequence = self._prefilling[-1] if self._prefilling else next(reversed(self.decoding))
         self._stop(sequence, returning=True)
         self.waiting.appendleft(sequence)
         self.counters.preemptions += 1
         return sequence
 
     def _stop(self, sequence: Sequence, *, returning: bool = False) -> None:
-        if sequence is self._prefilling:
-            self._prefilling = None
+        if sequence in self._prefilling:
+            self._prefilling.remove(sequence)
         else:
             del self.decoding[sequence]
             self.streams -= sequence.stream

@@ -34,6 +34,24 @@ def test_decodes_go_first_and_prompts_fill_the_rest_of_the_budget():
     assert [len(batch.started) for batch in batches] == [1, 0, 1]
 
 
+def test_a_threshold_lets_a_short_prompt_pass_long_ones():
+    first, second, short = sequence(100, 1), sequence(70, 1), sequence(10, 2)
+    limits = profile(max_num_batched_tokens=100, long_prefill_token_threshold=40)
+    batches = steps(Scheduler(limits), first, second, short)
+    assert [(batch.decodes, batch.prefill) for batch in batches] == [(0, 90), (1, 70), (0, 20)]
+    assert [batch.started for batch in batches] == [[short], [second], [first]]
+
+
+def test_prompts_that_are_half_done_hold_their_seats():
+    limits = profile(max_num_seqs=2, long_prefill_token_threshold=10)
+    assert [batch.prefill for batch in steps(Scheduler(limits), *(sequence(20, 1) for _ in range(3)))] == [
+        20,
+        20,
+        10,
+        10,
+    ]
+
+
 def test_no_more_run_than_max_num_seqs():
     batches = steps(Scheduler(profile(max_num_seqs=2)), *(sequence(10, 2) for _ in range(3)))
     assert [len(batch.started) for batch in batches] == [2, 0, 1, 0]
@@ -103,10 +121,12 @@ def test_many_streams_slow_the_api_server_and_keep_a_request_out(streams, stream
     st.lists(
         st.tuples(st.integers(1, 500), st.integers(1, 300), st.lists(st.integers(0, 1), max_size=5), st.booleans()),
         max_size=12,
-    )
+    ),
+    st.sampled_from([0, 40]),
 )
-def test_every_sequence_gets_its_tokens_and_frees_its_room(shapes):
-    engine = Engine(profile(kv_tokens=900, max_num_batched_tokens=128, block_tokens=16))
+def test_every_sequence_gets_its_tokens_and_frees_its_room(shapes, cap):
+    limits = profile(kv_tokens=900, max_num_batched_tokens=128, block_tokens=16, long_prefill_token_threshold=cap)
+    engine = Engine(limits)
     tokens, streaming = {}, set()
 
     def run(until):
