@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gateway.core.errors import InputError
 from loadtest.sizing.estimate import MemoryEstimate, Model, dtype_bytes
 from loadtest.sizing.gpus import EXAMPLE, PCIE_5, Gpu, Speeds
+from loadtest.sizing.versions import batch_limits
 from loadtest.sizing.work import Work, count_work
 from loadtest.twin.profile import Costs, KnownError, Profile
 
@@ -57,8 +58,8 @@ def estimate_profile(
     if not launch.fits:
         raise InputError("the model does not fit as given, so it has no profile")
     work = count_work(model, launch)
-    default_tokens, default_seqs = gpu.batch_limits
-    seqs = flags.max_num_seqs or default_seqs
+    tokens_limit, seqs_limit = batch_limits(launch.flags, gpu)
+    seqs = seqs_limit
     kv_tokens, state_tokens, token_bytes = _cache(model, launch, work)
     weights = model.precision.name if model.precision else launch.dtype
     return Profile(
@@ -72,7 +73,7 @@ def estimate_profile(
         state_tokens=state_tokens,
         max_model_len=flags.max_model_len,
         max_num_seqs=seqs,
-        max_num_batched_tokens=flags.max_num_batched_tokens or default_tokens,
+        max_num_batched_tokens=tokens_limit,
         graph_tokens=1 if flags.enforce_eager else min(2 * seqs, 512),
         prefix_caching=not work.linear_layers if flags.enable_prefix_caching is None else flags.enable_prefix_caching,
         kv_bytes_per_token=token_bytes * flags.gpus,
