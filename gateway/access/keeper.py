@@ -89,8 +89,9 @@ class BudgetKeeper:
             for account, tokens in counts.items():
                 periods.setdefault(_key(link, account.period), {})[f"{account.gateway} {account.tenant}"] = tokens
             for key, members in periods.items():
-                await link.client.zadd(key, members, gt=True)
-                await link.client.expire(key, REDIS_LIFE)
+                client = await link.client()
+                await client.zadd(key, members, gt=True)
+                await client.expire(key, REDIS_LIFE)
             self._in_redis = True
         except link.ERRORS as error:
             if self._in_redis:
@@ -99,9 +100,9 @@ class BudgetKeeper:
         return self._in_redis
 
     async def _from_redis(self, link: "RedisLink") -> Counts:
-        stored = {}
+        stored, client = {}, await link.client()
         for period in self._budgets.periods():
-            async for member, tokens in link.client.zscan_iter(_key(link, period.name), count=1000):
+            async for member, tokens in client.zscan_iter(_key(link, period.name), count=1000):
                 gateway, _, tenant = member.decode(errors="replace").partition(" ")
                 stored[Account(period.name, tenant, gateway)] = int(tokens)
         return stored

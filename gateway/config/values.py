@@ -95,12 +95,13 @@ def _ranks(value: object) -> int | Literal["auto"]:
 
 
 def _redis_url(url: str) -> str:
-    from redis.asyncio import ConnectionPool  # a gateway without Redis does not pay for the import
+    from gateway.fleet.redis_locator import RedisLocator  # a gateway without Redis does not pay for the import
 
     try:
-        ConnectionPool.from_url(url).make_connection()  # type: ignore[no-untyped-call]  # opens nothing
+        RedisLocator(url)
     except (ValueError, TypeError):
-        raise InputError("write it as redis://HOST:PORT/DB, rediss://... or unix://PATH") from None
+        forms = "redis://HOST:PORT/DB, redis+sentinel://HOST:PORT,HOST:PORT/NAME/DB or unix://PATH"
+        raise InputError(f"write it as {forms}, with rediss for TLS") from None
     return url
 
 

@@ -58,9 +58,10 @@ class Store:
     async def drop(self, ids: list[str]) -> None:
         self._loaded -= set(ids)
         with suppress(*self._link.ERRORS):
+            client = await self._link.client()
             for index in self._indexes:
-                await self._link.client.hdel(index, *ids)
-                await self._link.client.delete(*(f"{index}:{id}" for id in ids))
+                await client.hdel(index, *ids)
+                await client.delete(*(f"{index}:{id}" for id in ids))
 
     async def _read_statuses(self, history: History) -> dict[str, Status]:
         statuses, (policies, pools) = {}, self._indexes
@@ -78,7 +79,7 @@ class Store:
         return statuses
 
     async def _exchange_one(self, experiment: Experiment, stored: Status | None) -> None:
-        status, client = experiment.status, self._link.client
+        status, client = experiment.status, await self._link.client()
         index = self._indexes[status.plan.split is not None]
         key = f"{index}:{status.id}"
         if not stored:
@@ -103,7 +104,8 @@ class Store:
             self._pass_over(f"{experiment.status.id}:{gateway}", error)
 
     async def _rows(self, key: str) -> dict[str, bytes]:
-        rows = cast(dict[bytes, bytes], await self._link.client.hgetall(key))
+        client = await self._link.client()
+        rows = cast(dict[bytes, bytes], await client.hgetall(key))
         return {field.decode(errors="replace"): row for field, row in rows.items()}
 
     def _pass_over(self, name: str, error: ValueError) -> None:

@@ -8,34 +8,32 @@ import logging
 import secrets
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
-from redis import RedisError
-from redis.asyncio import Redis
+from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.client import PubSub
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
+
+from gateway.fleet.redis_locator import ERRORS, RedisClients, RedisLocator
 
 log = logging.getLogger(__name__)
 
-TIMEOUT = 1.0
 RECONNECT_PAUSE = 0.5
 DEAF_AFTER = 3.0  # a gateway hears its own reports, so silence means a broken connection
+MASTER_INTERVAL = 1.0
 MAX_UNSENT = 4096
 
 
 class RedisLink:
-    ERRORS = (RedisError, OSError)
+    ERRORS = ERRORS
 
     def __init__(self, url: str, prefix: str = "weir") -> None:
-        self.client = Redis.from_url(
-            url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
-        )
+        self._locator = RedisLocator(url)
+        self._clients: RedisClients | None = None
+        self._locating = asyncio.Lock()
         self.up = False
         self.connections = 0  # times that it has come up
         self._prefix = prefix
         # Channels ignore the database number, which people use to keep fleets apart.
-        self._channel = self.key(f"gateways:{self.client.connection_pool.connection_kwargs.get('db') or 0}")
+        self._channel = self.key(f"gateways:{self._locator.db}")
         self._sender = secrets.token_hex(8).encode()
         self._listeners: dict[bytes, Callable[[bytes], None]] = {}
         self._unsent: deque[bytes] = deque(maxlen=MAX_UNSENT)
@@ -44,6 +42,10 @@ class RedisLink:
 
     def key(self, name: str) -> str:
         return f"{self._prefix}:{name}"
+
+    async def client(self) -> Redis | RedisCluster:
+        """For keys. Ask again for each piece of work, since a failover replaces it."""
+        return (await self._locate()).keys
 
     def on(self, topic: str, listener: Callable[[bytes], None]) -> None:
         """Call `listener` with what other gateways send. It raises ValueError for a payload it cannot read."""
@@ -64,22 +66,33 @@ class RedisLink:
                 await asyncio.sleep(RECONNECT_PAUSE)
         finally:
             self.up = False
-            with suppress(*self.ERRORS):
-                await self.client.aclose()
+            await self._locator.close()
+
+    async def _locate(self) -> RedisClients:
+        async with self._locating:
+            self._clients = self._clients or await self._locator.locate()
+            return self._clients
 
     async def _converse(self) -> None:
-        await self.client.connection_pool.disconnect(inuse_connections=False)
-        async with self.client.pubsub() as subscription, asyncio.TaskGroup() as tasks:
+        clients = await self._locate()
+        async with clients.messages.pubsub() as subscription, asyncio.TaskGroup() as tasks:
             await subscription.subscribe(self._channel)
-            tasks.create_task(self._publish())
+            tasks.create_task(self._publish(clients.messages))
+            if clients.sentinel:
+                tasks.create_task(self._follow_master(clients))
             await self._listen(subscription)
 
-    async def _publish(self) -> None:
+    async def _follow_master(self, clients: RedisClients) -> None:
+        while not await self._locator.has_moved(clients):
+            await asyncio.sleep(MASTER_INTERVAL)
+        raise ConnectionError("Sentinel names another master")
+
+    async def _publish(self, client: Redis) -> None:
         while True:
             await self._more.wait()
             self._more.clear()
             while self._unsent:
-                await self.client.publish(self._channel, self._unsent.popleft())
+                await client.publish(self._channel, self._unsent.popleft())
 
     async def _listen(self, subscription: PubSub) -> None:
         while message := await subscription.get_message(timeout=DEAF_AFTER):
@@ -100,7 +113,7 @@ class RedisLink:
             log.debug("ignored a message from Redis: %s", error)
 
     def _lost(self, error: BaseException) -> None:
-        self.up = False
+        self.up, self._clients = False, None
         self._unsent.clear()
         if not self._complained:
             self._complained = True
