@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
+from gateway.loop_clock import LoopClock
+
 log = logging.getLogger(__name__)
 
 RESTART_PAUSE = 1.0
@@ -24,6 +26,7 @@ class TaskFailure(msgspec.Struct):
 class Background:
     def __init__(self) -> None:
         self.failures: dict[str, TaskFailure] = {}
+        self.clock = LoopClock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
@@ -33,6 +36,7 @@ class Background:
         return task
 
     async def stop(self) -> None:
+        self.clock.stop()
         while self._tasks:  # a library may swallow one cancellation
             for task in self._tasks:
                 task.cancel()

@@ -33,6 +33,7 @@ from gateway.open_files import raise_file_limit
 from gateway.policies.loading import new_dispatcher
 from gateway.proxy.proxy import Proxy
 from gateway.proxy.server import HttpServer
+from gateway.proxy.upstream import ConnectionPool
 from gateway.sharing import Sharing
 from gateway.telemetry import exposition
 from gateway.telemetry.recorder import Telemetry
@@ -52,6 +53,8 @@ class Gateway:
         self.dispatcher = new_dispatcher(config.settings())
         self.settings = LiveSettings(self.dispatcher)
         self.background = Background()
+        self.clock = self.background.clock
+        self.clock.on_stall.append(self.dispatcher.stalled)
         self.fleet = Fleet(self.dispatcher, self.background)
         self.roster = Roster(self.fleet)
         self.access = Access()
@@ -62,8 +65,9 @@ class Gateway:
         self.experiments = Experiments(self.dispatcher, self.settings, self.background, store)
         self.telemetry = Telemetry(self.dispatcher, self.experiments, self.background)
         hasher = PrefixHasher(config.prefix_hash_key.encode()) if config.prefix_hash_key else PrefixHasher()
+        pool = ConnectionPool(self.clock)
         self.proxy = Proxy(
-            self.dispatcher, self.fleet, self.access, self.telemetry, config.proxy_limits(), hasher=hasher
+            self.dispatcher, self.fleet, self.access, self.telemetry, config.proxy_limits(), hasher, pool
         )
         self.fleet.on_departure.append(self.telemetry.metrics.forget)
         app = admin_app(
@@ -102,6 +106,7 @@ class Gateway:
             "in_force": self.settings.describe(),
             "queued": self.dispatcher.queued,
             "waiting_sessions": self.dispatcher.waiting_sessions,
+            "loop_lag_s": self.clock.lag,
             "redis": "off" if self.link is None else "up" if self.link.up else "down",
             "peers": len(self.dispatcher.peers),
             "config": self.live.describe(),
@@ -111,12 +116,15 @@ class Gateway:
 
     async def run(self) -> None:
         """Serve until the server is told to exit, then drain."""
+        self.clock.start()
         self.background.start("fleet", self.fleet.run)
         self.background.start("roster", self.roster.run)
         self.background.start("reload", self.live.watch)
         if self.link:
             self.background.start("redis", self.link.run)
-            self.background.start("sharing", Sharing(self.link, self.dispatcher, self.access, self.proxy.stored).run)
+            self.background.start(
+                "sharing", Sharing(self.link, self.dispatcher, self.access, self.proxy.stored, self.clock).run
+            )
         try:
             async with self.experiments.running(), self.telemetry.running(), self.keeper.running():
                 await self._first_look()

@@ -10,6 +10,7 @@ from gateway.access.access import Access, Spending
 from gateway.access.budgets import Account
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.peers import FULL_INTERVAL, REPORT_INTERVAL, Report
+from gateway.loop_clock import LoopClock
 from gateway.proxy.stored import Holder, StoredResponses
 
 if TYPE_CHECKING:
@@ -32,10 +33,12 @@ class Standing(Struct):
 
 
 class Sharing:
-    def __init__(self, link: "RedisLink", dispatcher: Dispatcher, access: Access, stored: StoredResponses) -> None:
-        self._link, self._dispatcher, self._access = link, dispatcher, access
+    def __init__(
+        self, link: "RedisLink", dispatcher: Dispatcher, access: Access, stored: StoredResponses, clock: LoopClock
+    ) -> None:
+        self._link, self._dispatcher, self._access, self._clock = link, dispatcher, access, clock
         reports, spendings = msgpack.Decoder(Report), msgpack.Decoder(Spending)
-        link.on(LOAD, lambda payload: dispatcher.peers.hear(reports.decode(payload), monotonic()))
+        link.on(LOAD, lambda payload: dispatcher.peers.hear(reports.decode(payload), clock.now()))
         link.on(SPENDING, lambda payload: access.hear(spendings.decode(payload), monotonic()))
         standings = msgpack.Decoder(Standing)
         link.on(STANDING, lambda payload: self._hear_standing(standings.decode(payload)))
@@ -49,7 +52,7 @@ class Sharing:
     async def run(self) -> None:
         link, dispatcher = self._link, self._dispatcher
         while True:
-            if link.up and (report := dispatcher.report(monotonic())):
+            if link.up and (report := dispatcher.report(self._clock.now())):
                 link.send(LOAD, msgpack.encode(report))
             if spending := self._access.report():
                 link.send(SPENDING, msgpack.encode(spending))

@@ -111,6 +111,14 @@ tests:
           - {labels: '{alertname="WeirGatewayDown",fleet="f",instance="a"}', value: 1}
           - {labels: '{alertname="WeirGatewayBusy",fleet="f",instance="b"}', value: 1}
 
+  - name: lasting lag alerts, and one stall does not
+    interval: 1m
+    input_series:
+      - {series: 'weir_loop_lag_seconds{instance="a"}', values: 0.3x8}
+      - {series: 'weir_loop_lag_seconds{instance="b"}', values: 0.01x5 12 12 0.01}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 7m, exp_samples: [{labels: '{alertname="WeirGatewayLagging",instance="a"}', value: 1}]}
+
   - name: a refused configuration alerts until it is mended
     interval: 1m
     input_series:

@@ -27,6 +27,7 @@ from gateway.core.steering import Steering
 
 TICK, SLOW_TICK = 0.02, 0.2  # the second while only sessions wait
 SWEEP = 0.25  # seconds between looks for stale news
+CATCH_UP = 1.0  # the longest that reading what came during a stall may take
 QUEUE_TIMEOUT = 30.0  # for a late request, and one with no limit of its own
 LONGEST_WAIT = 600.0  # when nothing is to be shed; the official SDKs give up then
 PASS_GAP = 0.015  # while a policy holds requests, its queue is gone through at most this often
@@ -190,6 +191,16 @@ class Dispatcher:
         self._sweep(now)
         replica.gauges.read(load, replica.sequences, now)
         self.predictor.scraped(replica, now)
+
+    def stalled(self, began: float, now: float) -> None:
+        """The driver heard nothing in that time, and is about to hear all of it at once."""
+        caught_up = now + min(now - began, CATCH_UP)
+        self.predictor.stalled(began, caught_up)
+        self.steering.blind_until = caught_up
+        self.peers.excuse(now - began)
+        for pool in self.pools:
+            pool.queue.postpone(now - began)
+            pool.late.postpone(now - began)
 
     def report(self, now: float) -> Report | None:
         self._sweep(now)

@@ -122,6 +122,9 @@ class Peers:
             for number in theirs.keys() - {flight.id for flight in report.flights}:
                 self._drop(theirs, number, now)
 
+    def excuse(self, seconds: float) -> None:
+        self._heard = {gateway: heard + seconds for gateway, heard in self._heard.items()}
+
     def expire(self, now: float) -> None:
         for gateway in [gateway for gateway, heard in self._heard.items() if now - heard > PEER_LIFE]:
             del self._heard[gateway]

@@ -115,6 +115,11 @@ class Queue:
             return request.placement.priority > ahead.placement.priority
         return lane.turn - other.turn > LEAD / lane.share
 
+    def postpone(self, seconds: float) -> None:
+        for request in self.in_order():
+            request.placement.deadline += seconds
+        self._deadlines = [(deadline + seconds, number, request) for deadline, number, request in self._deadlines]
+
     def expired(self, now: float) -> Iterator[Request]:
         """Remove each before taking the next."""
         while self._deadlines and self._deadlines[0][0] <= now:

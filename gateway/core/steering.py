@@ -36,6 +36,7 @@ class Steering:
     def __init__(self, context: Context, find: Callable[[str, str], Pool | None]) -> None:
         self.providers = Providers()
         self.leaving: dict[Request, float] = {}  # those that wait and could overflow, with the time to do so
+        self.blind_until = -inf  # answers are heard late until then
         self._context, self._find = context, find
         self._mains: OrderedDict[str, str] = OrderedDict()
         self._latencies: dict[
@@ -124,7 +125,8 @@ class Steering:
 
     def answered(self, request: Request, now: float, *, whole: bool) -> None:
         key, seconds = (request.placement.pool, whole), now - request.placement.sent
-        self._latencies.setdefault(key, FirstTokenTimes(seconds, seconds / DEVIATIONS)).add(seconds)
+        if now > self.blind_until:
+            self._latencies.setdefault(key, FirstTokenTimes(seconds, seconds / DEVIATIONS)).add(seconds)
 
     def _stay(self, limit: float | None, key: tuple[str, bool]) -> float:
         latency = self._latencies.get(key)

@@ -4,7 +4,7 @@ import re
 import ssl
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from gateway.core.errors import InputError
@@ -58,6 +58,11 @@ class Backend:
         if self.rank is not None:
             headers["x-data-parallel-rank"] = str(self.rank)
         return headers
+
+    @property
+    def tls_options(self) -> dict[str, Any]:
+        """For opening a connection. The loop's own limit on a handshake would count a stall of the gateway's."""
+        return {"ssl": self.tls, "server_hostname": self.server_name, "ssl_handshake_timeout": 1e6} if self.tls else {}
 
     def route(self, path: str) -> str:
         """As it goes after `base_path`."""

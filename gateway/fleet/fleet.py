@@ -30,6 +30,7 @@ class Fleet:
     def __init__(self, dispatcher: Dispatcher, background: Background, stall_timeout: float = 30.0) -> None:
         self.abandon: Callable[[Request, str], None] = lambda request, reason: None  # the data path's
         self.stalls = Stalls(stall_timeout, self._refresh, background, lambda *args: self.abandon(*args))
+        self.clock = background.clock
         self.on_departure: list[Callable[[str], None]] = []
         self.providers: dict[str, Backend] = {}  # of external pools, which are neither probed nor scraped
         self._dispatcher, self._background = dispatcher, background
@@ -147,7 +148,7 @@ class Fleet:
         for url, source in self._sources.items():
             names = names_in(source.pool, settings.pools, settings.models)
             if url not in self._servers:
-                self._servers[url] = Server(source, self._dispatcher, self._refresh)
+                self._servers[url] = Server(source, self._dispatcher, self.clock, self._refresh)
                 self._watches[url] = self._background.start("replica", self._servers[url].watch)
             server = self._servers[url]
             server.source = source

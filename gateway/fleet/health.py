@@ -12,6 +12,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from math import inf
 from typing import Literal
 
 State = Literal["starting", "up", "silent", "failing", "frozen", "down"]
@@ -99,5 +100,6 @@ class Liveness:
         if oldest is None or self.held_since is None:
             self.held_since = oldest
 
-    def stalled_for(self, now: float) -> float:
-        return 0.0 if self.held_since is None else now - max(self.held_since, self.advanced)
+    @property
+    def stalled_since(self) -> float:
+        return inf if self.held_since is None else max(self.held_since, self.advanced)

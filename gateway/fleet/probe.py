@@ -10,6 +10,7 @@ from typing import NamedTuple
 import httptools
 
 from gateway.fleet.backend import Backend
+from gateway.loop_clock import LoopClock
 
 MAX_BODY = 32 << 20
 OUR_OWN_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
@@ -33,21 +34,26 @@ class ProbeResult(NamedTuple):
 
 
 class Prober:
-    def __init__(self) -> None:
+    def __init__(self, clock: LoopClock | None = None) -> None:
+        self._clock = clock or LoopClock()
         self._idle: list[Connection] = []
 
     async def ask(self, backend: Backend, path: str, timeout: float, json: bytes | None = None) -> ProbeResult:
         """GET `path`, or POST `json` to it. Never raises."""
-        request = _request(backend, path, json)
+        request, asked = _request(backend, path, json), self._clock.now()
+        answer = await self._ask(backend, request, timeout)
+        # After a long stall of the gateway's own the answer is stale, or the server has given up on the connection.
+        return await self._ask(backend, request, timeout) if self._clock.woke_since(asked) else answer
+
+    async def _ask(self, backend: Backend, request: bytes, timeout: float) -> ProbeResult:
         try:
-            async with asyncio.timeout(timeout):
+            async with self._clock.timeout(timeout):
                 if self._idle:
                     try:
                         return await self._exchange(self._idle.pop(), request)
                     except OSError:
                         pass  # the server may close an idle connection
-                name = backend.server_name if backend.tls else None
-                fresh = await asyncio.open_connection(backend.host, backend.port, ssl=backend.tls, server_hostname=name)
+                fresh = await asyncio.open_connection(backend.host, backend.port, **backend.tls_options)
                 return await self._exchange(fresh, request)
         except TimeoutError:
             return ProbeResult(0, error=f"no answer in {timeout:g} s", inconclusive=True)

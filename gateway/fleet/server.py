@@ -12,6 +12,7 @@ from gateway.fleet.backend import Source
 from gateway.fleet.member import Member
 from gateway.fleet.probe import Prober, ProbeResult
 from gateway.fleet.scrape import Card, Scrape, read_models, read_page
+from gateway.loop_clock import LoopClock
 
 PROBE_INTERVAL = 0.5
 PROBE_TIMEOUT = 10.0
@@ -19,23 +20,22 @@ LISTING_INTERVAL = 5.0
 SCRAPE_INTERVAL = 0.5
 SCRAPE_TIMEOUT = 3.0
 NO_METRICS_INTERVAL = 3.0
-OVERDUE_CHECKS = 4  # counted in checks, not seconds, so that a gateway that was itself held up blames no replica
+OVERDUE = 1.0
 
 
 class Server:
-    def __init__(self, source: Source, dispatcher: Dispatcher, changed: Callable[[], None]) -> None:
+    def __init__(self, source: Source, dispatcher: Dispatcher, clock: LoopClock, changed: Callable[[], None]) -> None:
         self.source = source
         self.members: list[Member] = []
         self.cards: list[Card] = []
         self.engines: list[int] = []  # the data-parallel ranks on its /metrics
         self.looked_at = False  # its first probe has ended, or is overdue
         self.answering = False
-        self.prober = Prober()
-        self._dispatcher = dispatcher
+        self.prober = Prober(clock)
+        self._dispatcher, self._clock = dispatcher, clock
         self._changed = changed
         self._listed_at = self._heard_at = -inf
         self._asked_at = inf  # of the probe under way
-        self._unanswered_checks = 0
         self._wake = asyncio.Event()
 
     async def watch(self) -> None:
@@ -58,10 +58,7 @@ class Server:
         self._wake.set()
 
     def check_silence(self) -> None:
-        if self._asked_at == inf:
-            return
-        self._unanswered_checks += 1
-        if self._unanswered_checks >= OVERDUE_CHECKS and not self._heard_since(monotonic() - 1):
+        if self._clock.since(max(self._asked_at, self._last_heard)) > OVERDUE:
             self.looked_at = True
             for member in self.members:
                 member.health.overdue()
@@ -81,7 +78,7 @@ class Server:
     async def _keep_probing(self) -> None:
         while True:
             self._wake.clear()
-            self._asked_at, self._unanswered_checks = monotonic(), 0
+            self._asked_at = monotonic()
             await self._probe()
             self._asked_at = inf
             if not self.looked_at:
@@ -111,7 +108,7 @@ class Server:
             self._changed()
 
     def _unreachable(self, reason: str, inconclusive: bool) -> None:
-        if inconclusive and self.answering and self._heard_since(self._asked_at):
+        if inconclusive and self.answering and self._last_heard > self._asked_at:
             return
         for member in self.members:
             member.health.unreachable(reason, inconclusive=inconclusive)
@@ -121,8 +118,9 @@ class Server:
         if was_answering:
             self._changed()
 
-    def _heard_since(self, then: float) -> bool:
-        return self._heard_at > then or any(member.progress.advanced > then for member in self.members)
+    @property
+    def _last_heard(self) -> float:
+        return max([self._heard_at, *(member.progress.advanced for member in self.members)])
 
     async def _keep_scraping(self) -> None:
         path = "/metrics"
@@ -137,7 +135,7 @@ class Server:
             await asyncio.sleep(NO_METRICS_INTERVAL if answer.status in (404, 405, 501) else SCRAPE_INTERVAL)
 
     def _scraped(self, page: Scrape) -> None:
-        now = monotonic()
+        now = self._clock.now()
         if len(page.ranks) > len(self.engines):
             self.engines = sorted(page.ranks)
             self._changed()

@@ -6,6 +6,7 @@ A long prefill and a long response that is not streamed are work, and pass both 
 
 import asyncio
 from collections.abc import Callable, Collection
+from math import inf
 from time import monotonic
 
 import msgspec
@@ -37,10 +38,11 @@ class Stalls:
     ) -> None:
         self.timeout = timeout
         self._changed, self._background, self._abandon = changed, background, abandon
+        self._since = background.clock.since
         self._examining: dict[Member, asyncio.Task[None]] = {}
 
     def check(self, member: Member, prober: Prober, others: Collection[Member], now: float) -> None:
-        stalled = _stalled_for(member, now)
+        stalled = self._since(_stalled_since(member, now))
         if stalled > RESCUE_AFTER and member.health.state == "down":
             for request in _rescuable(member, others):
                 self._abandon(request, "replica_dead")
@@ -49,9 +51,9 @@ class Stalls:
 
     def stream_stalled(self, member: Member, prober: Prober, now: float) -> None:
         """That stream is gone by the next check, but it was held for the whole timeout."""
-        _stalled_for(member, now)
+        _stalled_since(member, now)
         member.progress.stream_stalled = now
-        if now - member.progress.advanced > self.timeout - FRESH:
+        if self._since(member.progress.advanced) > self.timeout - FRESH:
             self._begin(member, prober)
 
     def forget(self, member: Member) -> None:
@@ -69,7 +71,7 @@ class Stalls:
             await self._await_thaw(member, prober, patience)
             return
         evidence = await self._evidence(member, prober, patience)
-        _stalled_for(member, monotonic())
+        _stalled_since(member, monotonic())
         if not evidence or member.progress.advanced > advanced:
             await asyncio.sleep(RECHECK)
             return
@@ -88,7 +90,8 @@ class Stalls:
             return f"/health_generate failed ({answer})"
         # An engine that froze at work shows its last gauges for ever, and older ones have no /health_generate.
         progress = member.progress
-        if answer.status != 200 and progress.advanced < progress.stream_stalled < monotonic() - self.timeout:
+        long_ago = progress.advanced < progress.stream_stalled and self._since(progress.stream_stalled) > self.timeout
+        if answer.status != 200 and long_ago:
             return "a stream stalled before that"
         return None
 
@@ -112,17 +115,17 @@ def _held(member: Member) -> list[Request]:
     return [request for request in member.replica.requests if not request.weightless and not request.progress.paused]
 
 
-def _stalled_for(member: Member, now: float) -> float:
+def _stalled_since(member: Member, now: float) -> float:
     progress = member.progress
     if not member.replica.requests:
         progress.hold(None)
-        return 0.0
+        return inf
     if now - progress.advanced < FRESH:
-        return 0.0
+        return inf
     held = _held(member)
     progress.advance(max((request.progress.last_event for request in held if request.progress.events), default=0.0))
     progress.hold(held[0].placement.sent if held else None)
-    return progress.stalled_for(now)
+    return progress.stalled_since
 
 
 def _rescuable(member: Member, others: Collection[Member]) -> list[Request]:

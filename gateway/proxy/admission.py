@@ -1,7 +1,6 @@
 """From a client's request to the dispatcher: the body is read once, and the tenant's limits are applied."""
 
 from collections.abc import Mapping, Sequence
-from time import monotonic
 from typing import Any
 
 from gateway.access.tenant import Tenant
@@ -42,7 +41,7 @@ def admit(exchange: Exchange) -> None:
         else:
             refuse(exchange, NOT_READY if unknown_model and not proxy.fleet.complete else rejected.refusal)
         return
-    request, now = call.request, monotonic()
+    request, now = call.request, proxy.fleet.clock.now()
     if refusal := proxy.access.admit(exchange.tenant, exchange.adapter or request.model, request.prompt_tokens, now):
         refuse(exchange, refusal)
         return

@@ -154,9 +154,12 @@ class Attempt:
     def check(self, now: float) -> None:
         """Before its first output a replica may be silent for any time: a queue or a long prefill looks the same."""
         meter, limits, heard = self._meter, self._exchange.proxy.limits, self._heard
+        if meter and meter.open and now - meter.last < LINGER and now - meter.last < limits.stall_timeout:
+            return
+        since = self._exchange.proxy.fleet.clock.since
         if self._provider and not (meter and meter.open):  # no probe would find it frozen
             patience = limits.stall_timeout * (1 if self._call.request.stream else MOST_SILENT_TIMEOUTS)
-            if now - max(heard, meter.heard if meter else 0.0) > patience and not self._client.paused:
+            if since(max(heard, meter.heard if meter else 0.0)) > patience and not self._client.paused:
                 self.on_broken("stream_stalled")
             if not meter or self._exchange.attempt is not self:
                 return
@@ -174,10 +177,10 @@ class Attempt:
             # A tool parser may withhold a whole call, and a preempted stream pauses, while the engine works.
             if (
                 not self._had_last_event
-                and limits.stall_timeout < now - heard < MOST_SILENT_TIMEOUTS * limits.stall_timeout
+                and limits.stall_timeout < since(heard) < MOST_SILENT_TIMEOUTS * limits.stall_timeout
             ):
                 heard = max(heard, self._exchange.proxy.fleet.generated(self._replica))
-        if heard and now - heard > (LINGER if self._had_last_event else limits.stall_timeout):
+        if heard and since(heard) > (LINGER if self._had_last_event else limits.stall_timeout):
             self.on_broken("stream_stalled")
 
     def set_paused(self, paused: bool) -> None:
@@ -243,7 +246,7 @@ class Attempt:
         self._release_body()
         self._remember(meter.id)
         if request.progress.events:
-            proxy.dispatch(proxy.dispatcher.first_token(request, request.progress.last_event))
+            proxy.dispatch(proxy.dispatcher.first_token(request, proxy.fleet.clock.now()))
 
     def _collect(self, data: bytes) -> None:
         self._heard = monotonic()
@@ -281,7 +284,7 @@ class Attempt:
         exchange, call, meter = self._exchange, self._call, self._exchange.meter
         placement = call.request.placement
         if self._provider:
-            if reason != "stale_connection":
+            if reason != "stale_connection" and not self._excused(reason):
                 self._provider.failed(monotonic())
             again = exchange.phase is not Phase.STREAMING  # other weights could not continue its answer
         else:
@@ -303,17 +306,21 @@ class Attempt:
         self._blame(Trigger.RETRY, reason)
         self.hang_up()
         proxy.telemetry.retried(request, reason, self._exchange.trace)
-        request.progress.events = 0
+        request.progress.events, now = 0, proxy.fleet.clock.now()
         if self._provider:
-            proxy.dispatch(proxy.dispatcher.bounce(request, monotonic(), for_good=reason == "replica_rejected"))
+            proxy.dispatch(proxy.dispatcher.bounce(request, now, for_good=reason == "replica_rejected"))
         else:
             resumes = self._exchange.phase is Phase.RESUMING
-            proxy.dispatch(proxy.dispatcher.retry(request, monotonic(), self._call.pinned, resumes=resumes))
+            proxy.dispatch(proxy.dispatcher.retry(request, now, self._call.pinned, resumes=resumes))
 
     def _blame(self, trigger: Trigger, reason: str) -> None:
         self._exchange.advance(trigger)  # first, since the fleet may answer by abandoning the replica's requests
-        if reason in BLAME:
+        if reason in BLAME and not self._excused(reason):
             self._exchange.proxy.fleet.failed(self._replica, BLAME[reason])
+
+    def _excused(self, reason: str) -> bool:
+        """A server, or a proxy before it, may hang up on a gateway that has long been neither reading nor writing."""
+        return BLAME.get(reason) in ("reset", "connect") and self._exchange.proxy.fleet.clock.waking
 
     def _end_stream(self) -> None:
         meter = self._meter

@@ -98,7 +98,7 @@ class Client(asyncio.Protocol):
         elif self.exchange and self.exchange.attempt:
             self.exchange.attempt.check(now)
         elif self.request is None:
-            self._check_sending(now)
+            self._check_sending()
 
     def _cancel(self, reason: str) -> None:
         if self.exchange and self.exchange.attempt:
@@ -111,12 +111,12 @@ class Client(asyncio.Protocol):
         if backlog < self._backlog:
             self._since = now
         self._backlog = backlog
-        if now - self._since > self._proxy.limits.send_timeout:
+        if self._proxy.fleet.clock.since(self._since) > self._proxy.limits.send_timeout:
             self._cancel("slow_client")
             self.transport.abort()
 
-    def _check_sending(self, now: float) -> None:
-        limits, reader, waited = self._proxy.limits, self._reader, now - self._since
+    def _check_sending(self) -> None:
+        limits, reader, waited = self._proxy.limits, self._reader, self._proxy.fleet.clock.since(self._since)
         if reader.current is None:
             if waited > (limits.receive_timeout if reader.stopped else limits.idle_timeout):
                 self.transport.abort()

@@ -1,7 +1,7 @@
 """Where every request ends, once: the client is told of an error, the slot is freed, and the record is written."""
 
 from math import ceil
-from time import monotonic, time
+from time import time
 
 from gateway.core.prefix import BLOCK_BYTES
 from gateway.core.record import Outcome, Record
@@ -44,7 +44,7 @@ def end(exchange: Exchange, outcome: Outcome, reason: str | None = None, usage: 
     exchange.advance(Trigger.END)
     if exchange.attempt:
         exchange.attempt.hang_up()
-    proxy, request, now = exchange.proxy, exchange.request, monotonic()
+    proxy, request, now = exchange.proxy, exchange.request, exchange.proxy.fleet.clock.now()
     decided = proxy.dispatcher.end(request, now, usage) if request else []
     record = _record(exchange, outcome, reason, usage, now)
     if request:

@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from dataclasses import dataclass
-from time import monotonic
 
 from gateway.access.access import presented_key
 from gateway.core.request import Refusal, Request
@@ -82,7 +81,7 @@ class Proxy(ProxyParts):
 
     def _tick(self, period: float) -> None:
         self._ticks.remove(period)
-        self.dispatch(self.dispatcher.tick(monotonic()))
+        self.dispatch(self.dispatcher.tick(self.fleet.clock.now()))
 
     def _abandon(self, request: Request, reason: str) -> None:
         """The fleet has given up on its replica."""

@@ -29,7 +29,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, proxy: Proxy, app: ASGIApp, live: LiveConfig, on_listening: Callable[[str], None]) -> None:
         """`app` answers every route that is not inference. `on_listening` is given the URL."""
         self.clients: set[Client] = set()
-        self._proxy, self._live, self._on_listening, self._swept = proxy, live, on_listening, monotonic()
+        self._proxy, self._live, self._on_listening = proxy, live, on_listening
         tls = server_context(live.config)
         config = uvicorn.Config(
             app,
@@ -69,14 +69,14 @@ class HttpServer(uvicorn.Server):
         """Refuse new work with the port still open, give the rest its grace period, and fail what is left."""
         grace, clients, self._proxy.draining = self._live.config.grace_period, self.clients, True
         log.info("draining: requests in flight have %g s to finish; signal again to stop now", grace)
-        await _until(lambda: self.force_exit or not any(client.busy for client in clients), grace)
+        await self._until(lambda: self.force_exit or not any(client.busy for client in clients), grace)
         for server in self.servers:
             server.close()
         for client in list(clients):
             if client.exchange:
                 fail(client.exchange, DRAINING)
             client.close()
-        await _until(lambda: not clients, LAST_WRITES)
+        await self._until(lambda: not clients, LAST_WRITES)
         for client in list(clients):
             client.transport.abort()
         self._sweeper.cancel()
@@ -86,13 +86,10 @@ class HttpServer(uvicorn.Server):
         self._sweeper = asyncio.get_running_loop().call_later(SWEEP, self._sweep)
         now = monotonic()
         self._proxy.pool.expire(now)
-        # If this process was held up, what looks like silence may be waiting unread. So judge by an earlier time.
-        read_up_to, self._swept = min(now, self._swept + SWEEP), now
         for client in list(self.clients):
-            client.check(read_up_to)
+            client.check(now)
 
-
-async def _until(condition: Callable[[], bool], timeout: float) -> None:
-    deadline = monotonic() + timeout
-    while not condition() and monotonic() < deadline:
-        await asyncio.sleep(0.05)
+    async def _until(self, condition: Callable[[], bool], timeout: float) -> None:
+        began = monotonic()
+        while not condition() and self._proxy.fleet.clock.since(began) < timeout:
+            await asyncio.sleep(0.05)

@@ -11,6 +11,7 @@ from typing import Protocol, cast
 import httptools
 
 from gateway.fleet.backend import Backend
+from gateway.loop_clock import LoopClock
 from gateway.proxy.headers import Header, lines
 from gateway.proxy.splice import Splice
 
@@ -64,12 +65,9 @@ class Upstream(asyncio.Protocol):
 
     async def _connect(self, message: list[bytes | bytearray], timeout: float) -> None:
         backend, loop = self.backend, asyncio.get_running_loop()
-        name = backend.server_name if backend.tls else None
         try:
-            async with asyncio.timeout(timeout):
-                await loop.create_connection(
-                    lambda: self, backend.host, backend.port, ssl=backend.tls, server_hostname=name
-                )
+            async with self._pool.clock.timeout(timeout):
+                await loop.create_connection(lambda: self, backend.host, backend.port, **backend.tls_options)
         except OSError as error:
             self._connecting = None
             self._break("out_of_sockets" if error.errno in _OUR_SHORTAGES else "connect_failed")
@@ -154,7 +152,8 @@ class Upstream(asyncio.Protocol):
 class ConnectionPool:
     """Idle connections, the most recently used first. Those of a departed replica expire like any other."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: LoopClock | None = None) -> None:
+        self.clock = clock or LoopClock()
         self._idle: dict[Backend, list[Upstream]] = {}
 
     def take(self, backend: Backend, *, fresh: bool) -> Upstream:

@@ -61,6 +61,7 @@ def render(telemetry: Telemetry, reloaded: bool = True) -> bytes:
     dropped = telemetry.log.dropped if telemetry.log else 0
     failures = [(name, failure.count) for name, failure in telemetry.background.failures.items()]
     stale = "0 while the last reload was refused, so that the old configuration is still in force."
+    lag = "The longest that the event loop was late in the last minute."
     families = chain(
         _requests(telemetry.metrics),
         _by_replica(telemetry.metrics),
@@ -69,6 +70,7 @@ def render(telemetry: Telemetry, reloaded: bool = True) -> bytes:
         _settings(telemetry.dispatcher),
         _experiment(telemetry.experiments),
         [_family("config_last_reload_successful", stale, "", [((), int(reloaded))])],
+        [_family("loop_lag_seconds", lag, "", [((), telemetry.background.clock.lag)])],
         [_family("background_errors_total", "Failures of a background task.", "task", failures)],
         [_family("request_log_dropped_total", "Rows that the request log could not take.", "", [((), dropped)])],
     )

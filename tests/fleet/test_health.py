@@ -74,15 +74,15 @@ def test_a_draining_replica_is_no_substitute():
 def test_idle_time_is_no_stall():
     progress = Liveness(advanced=1)
     progress.hold(100)
-    assert progress.stalled_for(102) == 2
+    assert progress.stalled_since == 100
     progress.advance(101.5)
-    assert progress.stalled_for(102) == 0.5
+    assert progress.stalled_since == 101.5
     progress.hold(None)
-    assert progress.stalled_for(200) == 0
+    assert progress.stalled_since == float("inf")
 
 
 def test_a_stall_outlasts_clients_that_give_up():
     progress = Liveness()
     for oldest in (10, 20, 30):
         progress.hold(oldest)
-    assert progress.stalled_for(41) == 31
+    assert progress.stalled_since == 10

@@ -74,11 +74,16 @@ class Engines:
             outlook.timeline.end(track, now, output_tokens)
             if output_tokens is not None and request.generates and not request.remote:
                 track.lengths.add(output_tokens // request.choices)
-                outlook.judge(track, output_tokens / request.choices, now)
+                if outlook.timeline.timed(track, now):
+                    outlook.judge(track, output_tokens / request.choices, now)
 
     def scraped(self, replica: Replica, now: float) -> None:
         if replica.gauges.load:
             self.outlook(replica).room.read(replica.gauges.load, now)
+
+    def stalled(self, began: float, ended: float) -> None:
+        for outlook in self._outlooks.values():
+            outlook.timeline.blind_from, outlook.timeline.blind_until = began, ended
 
     def removed(self, replica: Replica) -> None:
         self._outlooks.pop(replica, None)

@@ -41,6 +41,7 @@ class Timeline:
         self._borne_out = 0.0  # the share of their predicted wait that recent first tokens really took
         self.stretch = 1.0  # how much slower requests that bypass the gateway make everything
         self.idle_since = -float("inf")
+        self.blind_from = self.blind_until = -float("inf")  # the gateway's own last stall, and its catching up
         self.changes = 0  # grows when anything but the time does
 
         self._streams: dict[Track, None] = {}  # the decoding requests whose progress is seen
@@ -76,6 +77,10 @@ class Timeline:
         """Tokens a choice that a decoding request has."""
         return 1 + (self.chunks - track.origin - 1) * self.tokens_per_chunk
 
+    def timed(self, track: Track, now: float) -> bool:
+        """Whether the time since it was sent is the engine's doing."""
+        return now > self.blind_until and not self.blind_from <= track.sent <= self.blind_until
+
     def backlog(self, now: float) -> float:
         """Seconds of prefill still to do."""
         if not self.starting:
@@ -107,7 +112,7 @@ class Timeline:
         track.late = now - track.arrived > track.first_limit or (track.request.retries > 0 and track.late)
         if track not in self.starting:
             return
-        if track.stream and not track.remote:
+        if track.stream and not track.remote and self.timed(track, now):
             if self._streams:
                 unread = self.delays.usual / (self.step * self.tokens_per_chunk)
                 begun = max(track.origin + PIPELINE + unread, self._first_chunk) - 0.5  # in the midst of a step
@@ -131,7 +136,7 @@ class Timeline:
             self._count_pending(track, -1)
             self._window_blind = True  # some unknown part of it was computed
         else:
-            if output_tokens is not None:
+            if output_tokens is not None and self.timed(track, now):
                 self._learn_from_answer(track, now, output_tokens / track.choices)
             del self.decoding[track]
             self._streams.pop(track, None)
@@ -151,6 +156,7 @@ class Timeline:
         if not self.requests:
             self._now = now
             return
+        self._window_blind |= self._now < self.blind_until
         chunks = self._chunks_in(elapsed)
         self._now = now
         self._window_busy += elapsed
@@ -194,6 +200,8 @@ class Timeline:
 
     def _silent(self, track: Track, now: float) -> Track | None:
         """It has fallen behind the others, or is quiet with no prefill to explain it."""
+        if now < self.blind_until:
+            return None
         if track.origin + track.progress.events / track.choices < self.chunks - SILENT_CHUNKS:
             return track
         quiet = now - max(track.progress.last_event, self._last_first)

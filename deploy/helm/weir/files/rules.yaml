@@ -122,6 +122,13 @@ groups:
         annotations:
           summary: "The gateway {{ $labels.instance }} uses {{ $value | humanizePercentage }} of its one core."
           action: Run more gateways.
+      - alert: WeirGatewayLagging
+        expr: weir_loop_lag_seconds > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} runs up to {{ $value | humanizeDuration }} late, so its TTFT reads too low."
+          action: Run more gateways, or raise its CPU limit.
       - alert: WeirConfigNotApplied
         expr: weir_config_last_reload_successful == 0
         for: 1m
