@@ -60,7 +60,7 @@ option = partial(click.option, show_default=True)
 @option("--signal", "signals", type=click.Choice(list(SIGNALS)), multiple=True, help="Search only these.")
 @option("--min-replicas", type=REPLICAS, default=1, metavar="N", help="The lowest minimum to consider.")
 @option("--max-replicas", type=REPLICAS, metavar="N", help="[default: half as many again as the peak needs]")
-@option("--gpus-per-replica", type=AMOUNT, default="1")
+@option("--gpus-per-replica", type=AMOUNT, help="For GPU-hours.  [default: the profile's]")
 @option("--scrape-delay", type=DURATION, default="15s", help="The age of a metric when the autoscaler reads it.")
 @option("--confirm", type=DURATION, default="1h", help="The stretch to run in the full twin; 0 runs none.")
 @option("--deployment", type=Parsed("name", _name), default=ScaleTarget.deployment, help="What the manifests scale.")
@@ -79,7 +79,7 @@ def command(
     signals: Sequence[str],
     min_replicas: int,
     max_replicas: int | None,
-    gpus_per_replica: float,
+    gpus_per_replica: float | None,
     scrape_delay: float,
     confirm: float,
     deployment: str,
@@ -103,6 +103,7 @@ def command(
     workload = spec.build(setup.seed).within(setup.target.context_limit).classed(subject.tenant_classes)
     open_loop(workload)  # a closed loop is refused before a live replica is loaded
     replica, notes = _replica(setup, output)
+    gpus_per_replica = gpus_per_replica or replica.profile.gpus
     settings = replace(setup.settings, slo=subject.slo, model_slos={})
     if day_peak:
         traffic = Days(workload, day_peak, day_swing, setup.seed).traffic(replica)
@@ -118,6 +119,9 @@ def command(
     found = report.summary(brief, answer, gpus_per_replica, notes=[*notes, *workload.notes], **context, **counts)
     found.policy_errors = twin.policy_errors
     found.notes[:0] = fallback_notes(found)
+    if estimated := setup.target.estimated:
+        found.estimated = estimated
+        found.notes.insert(0, estimated.caveat)
     folder = output.folder
     folder.write_json(SUMMARY, found)
     folder.write_json(MANIFEST, manifest([subject], [spec], setup.seed))

@@ -42,7 +42,7 @@ def _api_prices(text: str) -> tuple[float, float]:
 @click.option("--max-load", type=number("load"), help="Never go above this rate, speed or number of clients.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=3, show_default=True, metavar="N", help="At each load.")
 @warmup_option
-@click.option("--gpus", type=number("n"), help="In the whole target.  [default: one a replica]")
+@click.option("--gpus", type=number("n"), help="In the whole target.  [default: the profiles', or one a URL]")
 @click.option("--demand", type=number("rps"), help="Count the replicas needed for this rate, or this many agents.")
 @click.option("--gpu-hour-price", type=Parsed("price", _price), help="Adds the cost of a million good tokens.")
 @click.option(
@@ -74,7 +74,7 @@ def command(
     """
     if api_price and not gpu_hour_price:
         raise InputError("--api-price is compared with your own cost; give --gpu-hour-price too")
-    subject = setup.subject(gpus or setup.target.replicas)
+    subject = setup.subject(gpus or setup.target.gpus)
     goal = replace(_goal(setup, attainment, percentile), agents=bool(specs[0].agents or specs[0].only_for_agents))
     method = Method(goal, repeats, warmup_s, max_load or inf, setup.seed, setup.from_python)
     output = Output(setup, "capacity", rows=SWEEP)

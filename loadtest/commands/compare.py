@@ -55,7 +55,7 @@ class Deployment:
         flags = tuple(flag for flag in setup.flags if flag[0] == "slo" or not self.urls)
         model = self.model or setup.model
         own = replace(setup, urls=self.urls, backends=self.backends, sims=self.sims, model=model, flags=flags)
-        subject = replace(own.subject(self.gpus or own.target.replicas), name=self.name)
+        subject = replace(own.subject(self.gpus or own.target.gpus), name=self.name)
         if self.urls or not policies:
             return [subject]
         several = len(policies) > 1

@@ -1,9 +1,8 @@
 """`weir fit`: an engine profile from records, or from a calibration of a live replica."""
 
 from collections.abc import Sequence
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -12,14 +11,15 @@ from loadtest.commands.options import api_key_option
 from loadtest.commands.values import URL
 from loadtest.live.endpoint import Endpoint
 from loadtest.live.probe import probe
-from loadtest.report.folder import REQUESTS, check_writable
+from loadtest.report.folder import REQUESTS, check_writable, cleared
 from loadtest.report.page import Page, Section, Table
 from loadtest.report.terminal import say, show
 from loadtest.report.units import count as counted
 from loadtest.twin.fit.calibration import Calibration
-from loadtest.twin.fit.procedure import Fit, fit
+from loadtest.twin.fit.procedure import Fit, fit, starting_from
 from loadtest.twin.fit.replay import Miss, misses
 from loadtest.twin.fit.stretch import Row
+from loadtest.twin.profile import MOST_GPUS, load_profile
 from loadtest.workload.files import TornRows
 from loadtest.workload.records import read_log, write_records
 
@@ -34,6 +34,8 @@ FILE = click.Path(path_type=Path, dir_okay=False)
 @api_key_option
 @click.option("--out", type=FILE, default="profile.json", show_default=True)
 @click.option("--save-records", type=FILE, help="Keep the calibration's records too.")
+@click.option("--start", metavar="PROFILE", help="Begin with this one's costs and keep its limits, as from weir size.")
+@click.option("--gpus", type=click.IntRange(1, MOST_GPUS), metavar="N", help="Of one replica, for costs per GPU.")
 @click.option("--name", help="The profile's name.  [default: the model's]")
 @click.option("--model", metavar="NAME", help="Needed only if there are several.")
 @click.option("--replica", metavar="NAME", help="Only this replica's records, where replicas differ.")
@@ -50,6 +52,7 @@ def command(
     api_key: str | None,
     out: Path,
     save_records: Path | None,
+    start: str | None,
     name: str | None,
     model: str | None,
     replica: str | None,
@@ -64,19 +67,19 @@ def command(
         raise InputError("give either a file of records or --url")
     for path in filter(None, (out, save_records)):
         check_writable(path.parent)
-    known: dict[str, Any] = {}
+    known = starting_from(load_profile(start)) if start else {}
     if url:
         calibration = Calibration(probe(Endpoint((url,), model, api_key)))
-        rows, known = calibration.run(), calibration.limits()
+        rows, known = calibration.run(), known | calibration.limits()
     else:
         rows = _read(Path(records or ""), model, replica)
     if save_records:
-        write_records(_cleared(save_records), rows)
+        write_records(cleared(save_records), rows)
     known |= {limit: value for limit, value in limits.items() if value}
     say(f"Fitting {counted(len(rows), 'record')}; this can take a minute.", err=True)
     name = name or next((row.model for row in rows if row.model), (records or out).stem)
     result = fit(name, rows, known, hold_out)
-    _cleared(out).write_bytes(result.profile.to_json())
+    cleared(out).write_bytes(result.profile.to_json())
     show(_page(result, out, simulated=any(row.simulated for row in rows)))
 
 
@@ -95,16 +98,6 @@ def _read(path: Path, model: str | None, replica: str | None) -> list[Row]:
     if len(rows) == MOST_READ:
         say(f"Reading only the first {MOST_READ:,} records.", err=True)
     return rows
-
-
-def _cleared(path: Path) -> Path:
-    """The path, with any earlier file moved aside."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_file() and path.stat().st_size:
-        aside = next(p for n in count(1) if not (p := path.with_name(f"{path.name}.{n}")).exists())
-        path.rename(aside)
-        say(f"The earlier {path} was moved to {aside}", err=True)
-    return path
 
 
 def _page(result: Fit, out: Path, *, simulated: bool) -> Page:

@@ -10,6 +10,7 @@ import uvloop
 
 from gateway.core.errors import InputError
 from gateway.open_files import raise_file_limit
+from loadtest.known_error import largest_error
 from loadtest.twin.fleet import MOST_REPLICAS, ReplicaSpec, parse_fleet
 from loadtest.twin.profile import MOST_WINDOW
 from loadtest.twin.server.connection import Connection
@@ -39,8 +40,8 @@ def command(
 ) -> None:
     """Serve simulated vLLM replicas over HTTP, and print their URLs.
 
-    PROFILE is llama-8b-h100, qwen-27b-h100 or a file from `weir fit`. An ending such as +128GiB
-    turns on KV offloading, as vLLM's --kv-offloading-size does.
+    PROFILE is llama-8b-h100, qwen-27b-h100 or a file from `weir fit` or `weir size`. An ending such as
+    +128GiB turns on KV offloading, as vLLM's --kv-offloading-size does.
     """
     fleet = [spec.with_flags(**flags) for spec in parse_fleet(profiles)] * replicas
     if port + len(fleet) - 1 > LAST_PORT:
@@ -58,6 +59,8 @@ async def _serve(fleet: list[ReplicaSpec], model: str, host: str, port: int) -> 
         protocol = partial(Connection, Routes(spec, model).handle)
         servers.append(await loop.create_server(protocol, host, port and port + index, backlog=4096))
     click.echo(f"Simulated replicas of {model}; no model runs here. Ctrl-C stops them.", err=True)
+    if estimated := largest_error(spec.profile.estimated for spec in fleet):
+        click.echo(estimated.caveat, err=True)
     for server in servers:
         click.echo(f"http://{f'[{host}]' if ':' in host else host}:{server.sockets[0].getsockname()[1]}")
     gc.freeze()

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,11 +11,14 @@ import click
 from gateway.core.errors import InputError
 from gateway.options import Parsed
 from loadtest.commands.values import number
+from loadtest.report.folder import check_writable, cleared
+from loadtest.report.terminal import say
 from loadtest.sizing.answer import answer, as_text
 from loadtest.sizing.estimate import estimate, read_model
-from loadtest.sizing.gpus import GPUS, parse_gpu
+from loadtest.sizing.gpus import EXAMPLE, GPUS, parse_gpu
 from loadtest.sizing.launch import Flags
 from loadtest.sizing.precision import BY_FLAG
+from loadtest.sizing.roofline import estimate_profile, profile_name, speed_of
 from loadtest.sizing.source import load_config
 from loadtest.sizing.versions import parse_version, version_name
 
@@ -49,7 +53,7 @@ vllm_version_option = click.option(
 
 @click.command()
 @click.argument("config")
-@click.option("--gpu", required=True, help=f"{', '.join(GPUS)}, or one GPU's memory, such as 48GiB.")
+@click.option("--gpu", required=True, help=f"{', '.join(GPUS)}, or one GPU's memory and speeds: 48GiB or {EXAMPLE}.")
 @click.option(
     "--max-model-len", type=LENGTH, help="Tokens, or auto for the most that fit. [default: the model's limit]"
 )
@@ -72,16 +76,19 @@ vllm_version_option = click.option(
 @click.option("--max-num-batched-tokens", type=AMOUNT)
 @click.option("--enable-prefix-caching/--no-enable-prefix-caching", default=None)
 @click.option("--language-model-only", is_flag=True, help="Leave out the vision tower.")
-@click.option("--enforce-eager", is_flag=True, help="Only passed on to the command.")
+@click.option("--enforce-eager", is_flag=True, help="No CUDA graphs.")
 @click.option("--trust-remote-code", is_flag=True, help="Only passed on to the command.")
 @click.option("--revision", help="A branch, tag or commit on the hub.")
 @vllm_version_option
+@click.option("--profile-out", type=click.Path(path_type=Path, dir_okay=False), help="Write an estimated twin profile.")
 @click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
-def command(config: str, gpu: str, max_model_len: int | None, as_json: bool, **vllm_flags: Any) -> None:
+def command(
+    config: str, gpu: str, max_model_len: int | None, profile_out: Path | None, as_json: bool, **vllm_flags: Any
+) -> None:
     """Work out what fits on a GPU before launching it.
 
-    CONFIG is a config.json, a model's folder or a Hugging Face name. The options other than --gpu and --json are
-    vLLM's own.
+    CONFIG is a config.json, a model's folder or a Hugging Face name. The options other than --gpu, --profile-out and
+    --json are vLLM's own.
     """
     device = parse_gpu(gpu)
     raw, name = load_config(config, vllm_flags["revision"] or "main")
@@ -94,3 +101,9 @@ def command(config: str, gpu: str, max_model_len: int | None, as_json: bool, **v
         flags = replace(flags, max_model_len=estimate(model, device, flags).longest_context or tokens)
     result = answer(name, model, device, flags)
     click.echo(json.dumps(result, indent=2) if as_json else as_text(result))
+    if profile_out:
+        profile = estimate_profile(profile_name(config, device, flags), model, device, estimate(model, device, flags))
+        check_writable(profile_out.parent)
+        cleared(profile_out).write_bytes(profile.to_json())
+        for line in ("", f"Wrote {profile_out}. {speed_of(profile)}", str(profile.caveat)):
+            say(line, err=as_json)

@@ -7,6 +7,7 @@ from typing import Any
 
 from gateway.core.errors import InputError
 from gateway.fleet.backend import Backend, parse_backend
+from loadtest.known_error import KnownError
 
 PATHS = {
     "completions": "/v1/completions",
@@ -55,6 +56,7 @@ class ServedModel:
     counting: Counting = Counting()
     rejected_fields: frozenset[str] = frozenset()
     simulated: bool = False
+    estimated: KnownError | None = None
     notes: tuple[str, ...] = ()
 
 

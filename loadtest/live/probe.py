@@ -7,12 +7,14 @@ from time import monotonic
 from typing import Any
 
 import httpx
+import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.record import SIMULATED_OWNER
 from gateway.fleet.backend import Backend
 from gateway.fleet.scrape import Card, context_limit, read_models
 from gateway.proxy.dialects.base import count
+from loadtest.known_error import KnownError, largest_error
 from loadtest.live.answer import Answer, error_message
 from loadtest.live.endpoint import CLASSIC_APIS, PATHS, Counting, Endpoint, ServedModel
 from loadtest.live.payload import OPTIONAL_FIELDS, complete, forcing_fields, prompt_fields
@@ -86,7 +88,15 @@ def _identify(endpoint: Endpoint, cards: list[Card], url: str) -> ServedModel:
         endpoint.api or "completions",
         endpoint.max_model_len or context_limit(own) or context_limit(parents),
         simulated=any(card.get("owned_by") == SIMULATED_OWNER for card in own),
+        estimated=largest_error(_known_error(card) for card in own if card.get("owned_by") == SIMULATED_OWNER),
     )
+
+
+def _known_error(card: Card) -> KnownError | None:
+    try:
+        return msgspec.convert(card.get("estimated"), KnownError)
+    except msgspec.ValidationError:
+        return None
 
 
 def _by_tokenizing(client: httpx.Client, server: ServedModel) -> ServedModel | None:

@@ -81,6 +81,16 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"cannot write to {folder} ({error.strerror}); choose another folder") from None
 
 
+def cleared(path: Path) -> Path:
+    """The path, with any earlier file moved aside."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_file() and path.stat().st_size:
+        aside = next(p for n in count(1) if not (p := path.with_name(f"{path.name}.{n}")).exists())
+        path.rename(aside)
+        say(f"The earlier {path} was moved to {aside}", err=True)
+    return path
+
+
 def _new_folder(wanted: Path) -> Path:
     """`wanted`, or the first of `wanted-2`, `wanted-3`, ... that nobody else has taken."""
     numbers, folder = count(2), wanted

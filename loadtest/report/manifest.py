@@ -49,7 +49,8 @@ def manifest_table(content: dict[str, Any]) -> Table:
 
 def _target(subject: Subject) -> dict[str, Any]:
     gateway = settings_as_config(subject.settings) if subject.target.routed else None
-    return subject.target.manifest() | {"simulated": subject.target.simulated, "gpus": subject.gpus, "gateway": gateway}
+    labels = {"simulated": subject.target.simulated, "estimated": subject.target.estimated}
+    return subject.target.manifest() | labels | {"gpus": subject.gpus, "gateway": gateway}
 
 
 def _flags(context: click.Context) -> dict[str, Any]:

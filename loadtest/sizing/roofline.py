@@ -1,13 +1,16 @@
 """A profile for the twin from a sized launch: its work, divided by what the GPU and its host achieve."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from gateway.core.errors import InputError
+from loadtest.known_error import KnownError
 from loadtest.sizing.estimate import MemoryEstimate, Model, dtype_bytes
 from loadtest.sizing.gpus import EXAMPLE, PCIE_5, Gpu, Speeds
-from loadtest.sizing.versions import batch_limits
+from loadtest.sizing.launch import Flags
+from loadtest.sizing.versions import batch_limits, vllm_defaults
 from loadtest.sizing.work import Work, count_work
-from loadtest.twin.profile import Costs, KnownError, Profile
+from loadtest.twin.profile import Costs, Profile
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,10 @@ def estimate_profile(
     if not launch.fits:
         raise InputError("the model does not fit as given, so it has no profile")
     work = count_work(model, launch)
-    tokens_limit, seqs_limit = batch_limits(launch.flags, gpu)
-    seqs = seqs_limit
+    budget, seqs = batch_limits(flags, gpu)
+    caching = flags.enable_prefix_caching
+    if caching is None:
+        caching = not work.linear_layers or vllm_defaults(flags.vllm_version, gpu).hybrid_prefix_caching
     kv_tokens, state_tokens, token_bytes = _cache(model, launch, work)
     weights = model.precision.name if model.precision else launch.dtype
     return Profile(
@@ -73,11 +78,24 @@ def estimate_profile(
         state_tokens=state_tokens,
         max_model_len=flags.max_model_len,
         max_num_seqs=seqs,
-        max_num_batched_tokens=tokens_limit,
+        max_num_batched_tokens=budget,
         graph_tokens=1 if flags.enforce_eager else min(2 * seqs, 512),
-        prefix_caching=not work.linear_layers if flags.enable_prefix_caching is None else flags.enable_prefix_caching,
+        prefix_caching=caching,
         kv_bytes_per_token=token_bytes * flags.gpus,
     )
+
+
+def profile_name(source: str, gpu: Gpu, flags: Flags) -> str:
+    """As in `qwen3-32b-h100-tp2`, from a config's path or a name on the hub."""
+    path = Path(source).absolute()
+    model = (path.parent if path.name == "config.json" else path).name.removesuffix(".json")
+    parts = (model, gpu.name.removesuffix(" GPU").replace(" ", ""), f"tp{flags.gpus}" * (flags.gpus > 1))
+    return "-".join(filter(None, parts)).lower()
+
+
+def speed_of(profile: Profile) -> str:
+    decode_s, prefill_s = profile.costs.step_s(0, 1, 1000, 0), profile.costs.step_s(4096, 0, 0, 4096**2 / 2)
+    return f"A lone stream takes {decode_s * 1e3:.1f} ms a token, and prefill runs at {4096 / prefill_s:,.0f} tokens/s."
 
 
 def _cache(model: Model, launch: MemoryEstimate, work: Work) -> tuple[int, int, int]:

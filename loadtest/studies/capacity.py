@@ -46,7 +46,7 @@ def find_capacity(
         raise InputError(f"a load point is at most {MOST_REQUESTS:,} requests or {MOST_CLIENTS:,} clients; start lower")
     for sweep in sweeps:
         if point := sweep.at_capacity:
-            sweep.plan = plan(point, subject.target.replicas, subject.gpus or subject.target.replicas, needs)
+            sweep.plan = plan(point, subject.target.replicas, subject.gpus or subject.target.gpus, needs)
     first = next(iter(shown.values()))
     study = Study(
         **asdict(first.result),

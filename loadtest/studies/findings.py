@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.core.errors import InputError
+from loadtest.known_error import largest_error
 from loadtest.studies.detail import Detail
 from loadtest.studies.measure import Measurement, Subject, notes_of
 from loadtest.studies.results import Study
@@ -56,12 +57,15 @@ def fallback_notes(study: Study) -> list[str]:
 def context_of(subject: Subject, workload: str, runs: Sequence[Measurement], interrupted: bool) -> dict[str, Any]:
     """The fields of a Study that say what was run."""
     notes = notes_of(runs)
+    if estimated := largest_error(run.subject.target.estimated for run in runs):
+        notes.insert(0, estimated.caveat)
     if interrupted:
         notes.insert(0, "Stopped early: this is what had been measured by then.")
     if not subject.has_slo and not runs[0].tally:
         notes.append(f"No SLO applies, so every whole response counts as good; {subject.slo_hint}.")
     return {
         "simulated": any(run.subject.target.simulated for run in runs),
+        "estimated": estimated,
         "interrupted": interrupted,
         "target": subject.target.label,
         "workload": workload,

@@ -9,6 +9,7 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.settings import Settings
+from loadtest.known_error import KnownError
 from loadtest.live.endpoint import Endpoint, ServedModel
 from loadtest.live.probe import probe
 from loadtest.live.run import run_load
@@ -24,7 +25,7 @@ class LiveTarget:
     def __init__(self, endpoint: Endpoint, *, routed: bool, processes: int = 1, scrape: Sequence[str] = ()) -> None:
         """`scrape` names the engines behind a URL that has no engine's metrics of its own."""
         self.endpoint, self.routed = endpoint, routed
-        self.replicas = len(scrape or endpoint.urls)
+        self.replicas = self.gpus = len(scrape or endpoint.urls)
         self._processes = processes
         self._scraper = Scraper(replace(endpoint, urls=tuple(scrape or endpoint.urls)).backends())
 
@@ -50,6 +51,10 @@ class LiveTarget:
     @property
     def simulated(self) -> bool:
         return self.server.simulated
+
+    @property
+    def estimated(self) -> KnownError | None:
+        return self.server.estimated
 
     @property
     def context_limit(self) -> int | None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 
+from loadtest.known_error import KnownError
 from loadtest.studies.engines import EngineUse
 from loadtest.studies.sessions import SessionCounts
 from loadtest.studies.summary import Latency, Summary
@@ -114,6 +115,7 @@ class Study(Result, kw_only=True):
     kind: str = "bench"
     headline: str = ""
     simulated: bool = False
+    estimated: KnownError | None = None
     interrupted: bool = False
     target: str = ""
     workload: str = ""

@@ -13,6 +13,7 @@ from gateway.core.request import Request
 from gateway.core.settings import Settings
 from gateway.fleet.offloading import GIB
 from gateway.fleet.scrape import Scrape
+from loadtest.known_error import KnownError, largest_error
 from loadtest.live.progress import QUIET_S, Counts, ProgressLine
 from loadtest.studies.engines import TimedScrape
 from loadtest.studies.target import Run
@@ -36,7 +37,10 @@ class SimTarget:
 
     @property
     def label(self) -> str:
-        kinds = [spec.profile.name + (f"@{spec.speed:g}" if spec.speed != 1 else "") for spec in self.fleet]
+        kinds = [
+            spec.profile.name + f"@{spec.speed:g}" * (spec.speed != 1) + " (estimated)" * bool(spec.profile.estimated)
+            for spec in self.fleet
+        ]
         return " + ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
 
     @property
@@ -46,6 +50,14 @@ class SimTarget:
     @property
     def replicas(self) -> int:
         return len(self.fleet)
+
+    @property
+    def gpus(self) -> int:
+        return sum(spec.profile.gpus for spec in self.fleet)
+
+    @property
+    def estimated(self) -> KnownError | None:
+        return largest_error(spec.profile.estimated for spec in self.fleet)
 
     @property
     def context_limit(self) -> int:
@@ -92,7 +104,7 @@ class SimTarget:
     def manifest(self) -> dict[str, Any]:
         return {
             "replicas": [{"profile": spec.profile.name, "speed": spec.speed} for spec in self.fleet],
-            "profiles": {spec.profile.name: msgspec.to_builtins(spec.profile) for spec in self.fleet},
+            "profiles": {spec.profile.name: msgspec.json.decode(spec.profile.to_json()) for spec in self.fleet},
             "speed_noise": self.conditions.speed_noise,
         }
 

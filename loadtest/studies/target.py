@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gateway.core.record import Record
 from gateway.core.settings import Settings
+from loadtest.known_error import KnownError
 from loadtest.studies.engines import TimedScrape
 from loadtest.workload.model import Workload
 
@@ -49,6 +50,10 @@ class Target(Protocol):
         """A URL counts as one, whatever is behind it."""
 
     @property
+    def gpus(self) -> int:
+        """As its profiles say, or else one for each replica."""
+
+    @property
     def routed(self) -> bool:
         """Whether requests pass weir's dispatcher, so that a policy applies."""
 
@@ -58,6 +63,10 @@ class Target(Protocol):
 
     @property
     def simulated(self) -> bool: ...
+
+    @property
+    def estimated(self) -> KnownError | None:
+        """For one that is simulated from a profile which no timings were fitted to."""
 
     @property
     def context_limit(self) -> int | None: ...

@@ -8,9 +8,11 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.fleet.offloading import GIB, LOAD_BYTES_PER_S
+from loadtest.known_error import KnownError
 
 PROFILE_VERSION = 2
 MOST_WINDOW = 4096
+MOST_GPUS = 4096
 MOST_HOST_GIB = 65536
 BUILT_IN = ("llama-8b-h100", "qwen-27b-h100")
 
@@ -67,18 +69,11 @@ class Costs(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return (self.context_ns + filling) * 1e-9 * decodes
 
 
-class KnownError(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """How far the medians of estimated profiles have been from real runs, as shares."""
-
-    ttft: Cost
-    tpot: Cost
-
-
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format_version: int = 1
     name: str
     description: str = ""
-    gpus: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 1
+    gpus: Annotated[int, msgspec.Meta(ge=1, le=MOST_GPUS)] = 1
     estimated: KnownError | None = None  # None if the costs were fitted to timings
     costs: Costs
     kv_tokens: Count
@@ -124,13 +119,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     @property
     def caveat(self) -> str | None:
-        """What goes with every figure from an estimated profile."""
-        if self.estimated is None:
-            return None
-        return (
-            f"The profile of {self.name} is estimated, not measured. Such estimates have been off by up to "
-            f"{self.estimated.tpot:.0%} in median TPOT and {self.estimated.ttft:.0%} in median TTFT."
-        )
+        return self.estimated.caveat if self.estimated else None
 
     def to_json(self) -> bytes:
         """The later fields are left out unless used, since an older weir refuses a field that it does not know."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gateway.core.errors import InputError
 from loadtest.twin.fit.costs import Objective, first_guess
@@ -27,6 +27,12 @@ class Fit:
         return misses(self.profile, self.held_out)
 
 
+def starting_from(profile: Profile) -> dict[str, Any]:
+    """What a fit knows from a profile: its limits, and costs to begin with. The result is no estimate."""
+    own = ("format_version", "name", "description", "estimated")
+    return {field: value for field, value in asdict(profile).items() if field not in own}
+
+
 def fit(name: str, rows: Sequence[Row], known: Mapping[str, Any], hold_out: Sequence[str] = ()) -> Fit:
     """`known` holds the fields of the profile that need no finding."""
     fitted, held_out = split(cut(rows), hold_out)
@@ -34,7 +40,7 @@ def fit(name: str, rows: Sequence[Row], known: Mapping[str, Any], hold_out: Sequ
     unknown = {limit: values for limit, values in candidates(fitted, longest).items() if limit not in known}
     roomy: dict[str, Any] = {limit: values[0] for limit, values in unknown.items()}
     graph_tokens = min(2 * known.get("max_num_seqs", 256), 512)  # vLLM's own rule
-    profile = Profile(name=name, costs=first_guess(fitted), graph_tokens=graph_tokens, **roomy, **known)
+    profile = Profile(name=name, **{"costs": first_guess(fitted), "graph_tokens": graph_tokens, **roomy, **known})
     if not _has_room(profile, longest):
         raise InputError(
             f"a request of {longest:,} tokens does not fit a cache of {profile.kv_tokens:,}; see --kv-tokens"

@@ -40,6 +40,7 @@ class Routes:
             "root": spec.profile.name,
             "parent": None,
             "max_model_len": spec.profile.context_limit,
+            **({"estimated": spec.profile.estimated} if spec.profile.estimated else {}),
         }
         self._pages = {
             "/health": b"",
