@@ -72,7 +72,7 @@ def _compare(target: LiveTarget, output: Output) -> None:
     with tempfile.TemporaryDirectory(prefix="weir-") as scratch:
         spec = WorkloadSpec(trace=Path(scratch, TRACE))
         write_records(Path(scratch, TRACE), rows)
-        findings = Compare(subjects, spec, repeats=1, warmup_s=WARMUP_S, keep=output.keep).run(
+        findings = Compare(subjects, spec, repeats=1, warmup_s=WARMUP_S, keep=output.keep, follow=output.follow).run(
             "A rising multi-turn trace"
         )
     findings.study.target = f"{REPLICAS} simulated replicas of {PROFILE}, over HTTP"

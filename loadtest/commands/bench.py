@@ -29,7 +29,7 @@ def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> StudyRe
     """
     subject, output = setup.subject(), Output(setup, "bench")
     label = None if setup.from_python else spec.label
-    run = measure(subject, spec.build(setup.seed), setup.seed, warmup_s or 0.0, label)
+    run = measure(subject, spec.build(setup.seed), setup.seed, warmup_s or 0.0, label, watch=output.follow())
     run.require_records()
     output.add(run.records)
     study = Study(**asdict(run.result), **context_of(subject, spec.description, [run], run.interrupted))

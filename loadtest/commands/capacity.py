@@ -76,8 +76,8 @@ def command(
         raise InputError("--api-price is compared with your own cost; give --gpu-hour-price too")
     subject = setup.subject(gpus or setup.target.gpus)
     goal = replace(_goal(setup, attainment, percentile), agents=bool(specs[0].agents or specs[0].only_for_agents))
-    method = Method(goal, repeats, warmup_s, max_load or inf, setup.seed, setup.from_python)
     output = Output(setup, "capacity", rows=SWEEP)
+    method = Method(goal, repeats, warmup_s, max_load or inf, setup.seed, setup.from_python, output.follow)
     specs = list({spec.label: spec for spec in specs}.values())
     findings, run = find_capacity(subject, specs, method, Needs(demand, gpu_hour_price, api_price), output.keep)
     if setup.target.live and not gpus:

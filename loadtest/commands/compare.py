@@ -100,10 +100,8 @@ def command(
     if len(subjects) < 2:
         raise InputError("a comparison needs two arms; repeat --policy or --deployment")
     output = Output(setup, "compare")
-    findings = Compare(subjects, spec, repeats, warmup_s, setup.seed, output.keep, setup.from_python).run(
-        spec.description
-    )
-    return output.finish(findings, subjects, [spec])
+    study = Compare(subjects, spec, repeats, warmup_s, setup.seed, output.keep, setup.from_python, output.follow)
+    return output.finish(study.run(spec.description), subjects, [spec])
 
 
 def _subjects(setup: Setup, policies: Sequence[str], deployments: Sequence[Deployment]) -> list[Subject]:

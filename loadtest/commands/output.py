@@ -3,8 +3,10 @@
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -12,12 +14,14 @@ import msgspec
 
 from gateway.core.record import Record
 from loadtest.commands.options import Setup
+from loadtest.live.progress import Watch
 from loadtest.report.answer import headline, leader
 from loadtest.report.folder import DETAILS, MANIFEST, REPORT, REQUESTS, RESULTS, SUMMARY, RunFolder, StoredRun
+from loadtest.report.journal import Journal
 from loadtest.report.layout import study_page
 from loadtest.report.manifest import manifest
 from loadtest.report.page import render
-from loadtest.report.terminal import say
+from loadtest.report.terminal import say, show
 from loadtest.report.units import number, percent
 from loadtest.studies.findings import Findings, fallback_notes
 from loadtest.studies.measure import Measurement, Subject
@@ -55,17 +59,30 @@ class Output:
     def __init__(self, setup: Setup, kind: str, rows: str = REQUESTS, files: Sequence[str] = RESULTS) -> None:
         self._setup, self._rows = setup, rows
         self._records: list[Record] = []  # kept only for a Python caller
+        self._journals: dict[str, Journal] = {}
         self._writes = setup.out is not None or not setup.from_python
         if self._writes:
             self.folder = RunFolder(setup.out, kind, files)
         if not setup.from_python:
             interrupt_on_signals()
 
+    def follow(self, name: str | None = None, repeat: int = 1) -> Watch | None:
+        """For a run that is about to begin. Its records are written as they end, until `add` or `keep` has them all."""
+        if not self._writes:
+            return None
+        journal = self._journal(self._rows)
+        journal.settle([])
+        return partial(journal.draft, arm=name, repeat=repeat) if name else journal.draft
+
     def add(self, records: Sequence[Record], name: str = REQUESTS, **labels: object) -> None:
         if self._writes:
-            self.folder.append(name, records, **labels)
+            self._journal(name).settle(records, **labels)
         if self._setup.from_python and name == REQUESTS:
             self._records += records
+
+    def _journal(self, name: str) -> Journal:
+        warn = warnings.warn if self._setup.from_python else partial(say, err=True)
+        return self._journals.setdefault(name, Journal(partial(self.folder.file, name), warn))
 
     def keep(self, run: Measurement, name: str, repeat: int) -> None:
         self.add([msgspec.structs.replace(record, arm=name) for record in run.records], self._rows, repeat=repeat)
@@ -91,13 +108,26 @@ class Output:
         return StudyResult(self._records, summary, passed=not self._shortfalls(leader(study)))
 
     def _write(self, run: StoredRun) -> None:
-        self.folder.write_json(SUMMARY, run.study)
-        self.folder.write_json(MANIFEST, run.manifest)
-        self.folder.write_json(DETAILS, run.details, indent=-1)
-        if self._setup.from_python:
-            self.folder.write(REPORT, render(study_page(run)))
-        else:
-            self.folder.publish(study_page(run))
+        """The summary follows all that it describes, so a folder that has one is whole."""
+        folder, page = self.folder, study_page(run)
+        try:
+            for journal in self._journals.values():
+                journal.close()
+            folder.file(REQUESTS).touch()
+            folder.write_json(MANIFEST, run.manifest)
+            folder.write_json(DETAILS, run.details, indent=-1)
+            folder.write_json(SUMMARY, run.study)
+            if self._setup.from_python:
+                folder.write(REPORT, render(page))
+            else:
+                folder.publish(page)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            if not self._setup.from_python:
+                show(page)
+            kept = f"`weir report {folder.path}` opens what was written"
+            raise OSError(error.errno, f"cannot write all of {folder.path} ({error.strerror}); {kept}") from None
 
     def exit_if_below_minimum(self, found: Summary) -> None:
         if shortfalls := self._shortfalls(found):

@@ -1,39 +1,67 @@
-"""`weir report`: run folders again, alone or side by side."""
+"""`weir report`: run folders and files of records, alone or side by side."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from loadtest.report.folder import REPORT, RunFolder, read_folder
+from gateway.core.errors import InputError
+from gateway.core.slo import Slo
+from gateway.options import slo_option
+from loadtest.report.folder import REPORT, RESULTS, SUMMARY, RunFolder, finished, read_run
 from loadtest.report.layout import side_by_side, study_page
+from loadtest.report.page import Page
 from loadtest.report.terminal import say, show
 
 
 @click.command()
-@click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("paths", metavar="DIR|FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@slo_option
 @click.option(
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR|FILE.html",
-    help="Where the page goes.  [default: a run's own folder; for several, a new folder in runs/]",
+    help="Where the page goes.  [default: a run's own folder, else a new one in runs/]",
 )
-def command(folders: Sequence[Path], out: Path | None) -> None:
-    """Show a run folder's result again, or set several runs side by side."""
-    folders = list(dict.fromkeys(folder.parent if folder.is_file() else folder for folder in folders))
-    stored = {name: read_folder(folder) for name, folder in zip(_names(folders), folders, strict=True)}
+def command(paths: Sequence[Path], slo: Slo | None, out: Path | None) -> None:
+    """Show a run's result again, or set several runs side by side.
+
+    A run is a run folder, even of a study that was killed, a file of records, or another tool's detailed result.
+    """
+    paths = list(dict.fromkeys(map(_whole_run, paths)))
+    stored = {name: read_run(path, slo) for name, path in zip(_names(paths), paths, strict=True)}
     page = side_by_side(stored) if len(stored) > 1 else study_page(*stored.values())
-    if out is None and len(folders) == 1:
-        out = folders[0]
-        if (out / REPORT).exists():
-            show(page)
-            say("")
-            say(f"Report: {out / REPORT}")
-            return
-    name = REPORT
-    if out and out.suffix.lower() in (".html", ".htm"):
-        out, name = out.parent, out.name
-    RunFolder(out, "report", files=[name]).publish(page, name)
+    if out is None and len(paths) == 1 and paths[0].is_dir() and slo is None:
+        _publish_in(paths[0], page)
+    elif out and out.suffix.lower() in (".html", ".htm"):
+        RunFolder(out.parent, "report", files=[out.name]).publish(page, out.name)
+    else:
+        study = next(iter(stored.values())).study
+        # A summary among another run's records would pass for theirs.
+        summed_up = len(stored) == 1 and study.kind == "report" and not (out and any(out.glob("*.jsonl")))
+        folder = RunFolder(out, "report", files=[REPORT, *[SUMMARY] * summed_up])
+        if summed_up:
+            folder.write_json(SUMMARY, study)
+        folder.publish(page)
+
+
+def _whole_run(path: Path) -> Path:
+    """A run folder's own file stands for the folder."""
+    return path.parent if path.name in RESULTS and path.is_file() and finished(path.parent) else path
+
+
+def _publish_in(folder: Path, page: Page) -> None:
+    """A finished run keeps the page that it wrote. The disk that ended another may still be full."""
+    if finished(folder) and (folder / REPORT).exists():
+        show(page)
+        say("")
+        say(f"Report: {folder / REPORT}")
+        return
+    try:
+        RunFolder(folder, "report", files=[]).publish(page)
+    except (OSError, InputError):
+        show(page)
+        say(f"The page cannot be written in {folder}; give --out.", err=True)
 
 
 def _names(folders: Sequence[Path]) -> list[str]:

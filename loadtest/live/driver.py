@@ -22,6 +22,8 @@ CONNECT_AHEAD_S = 0.25
 TIMER_STEP_S = 0.001
 SLOWEST_TOKEN_S = 0.1  # what an answer that is not streamed may take for each token before it counts as silent
 
+GoOn = Callable[[Counts, list[Record]], bool]  # with the records that have ended since it was last asked
+
 
 class Driver:
     def __init__(self, share: Shard) -> None:
@@ -34,6 +36,7 @@ class Driver:
         self._measured, self._counts = Measured(), Counts()
         self._origin = self._unix_origin = self._last_output = 0.0
         self._stopped = False
+        self._reported = 0
 
     async def prepare(self) -> None:
         """What can be done before the clock starts."""
@@ -43,20 +46,24 @@ class Driver:
         if opening := list(self._line.connections.opening):
             await asyncio.wait(opening, timeout=CONNECT_AHEAD_S)
 
-    async def run(self, origin: float, go_on: Callable[[Counts], bool]) -> Measured:
+    async def run(self, origin: float, go_on: GoOn) -> Measured:
         """`origin` is on the monotonic clock. `go_on` is asked every tick, and a no cancels what is in flight."""
         self._origin = self._last_output = origin
         self._unix_origin = time.time() + origin - time.monotonic()
         await asyncio.sleep(max(0.0, origin - time.monotonic()))
         cpu_before = time.thread_time()
         sending = asyncio.create_task(self._closed_loop() if self._share.workload.concurrency else self._open_loop())
-        while (self._calls or self._thinking or not sending.done()) and go_on(self._counts):
+        while (self._calls or self._thinking or not sending.done()) and go_on(self._counts, self._newly_ended()):
             await self._tick()
         self._measured.cpu_share = (time.thread_time() - cpu_before) / max(1.0, time.monotonic() - origin)
         self._stop()
         if not sending.cancel():
             sending.result()
         return self._measured
+
+    def _newly_ended(self) -> list[Record]:
+        first, self._reported = self._reported, len(self._measured.records)
+        return [record for _, record in self._measured.records[first:]]
 
     async def _open_loop(self) -> None:
         schedule = self._schedule

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from math import inf, isfinite
 from time import monotonic
@@ -9,10 +10,13 @@ from typing import Self
 
 import click
 
+from gateway.core.record import Record
 from loadtest.live.answer import printable
 from loadtest.workload.model import Workload
 
 QUIET_S = 2.0  # most work is over at once, and needs no progress
+
+Watch = Callable[[Sequence[Record]], None]  # is given a run's records as they end, and is called often even if none has
 
 
 @dataclass(slots=True)

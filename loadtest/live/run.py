@@ -11,7 +11,7 @@ from gateway.core.record import Record
 from gateway.open_files import raise_file_limit
 from loadtest.live.endpoint import ServedModel
 from loadtest.live.health import TesterHealth, assess
-from loadtest.live.progress import Counts, ProgressLine
+from loadtest.live.progress import Counts, ProgressLine, Watch
 from loadtest.live.schedule import Shard
 from loadtest.live.workers import run_apart, run_here
 from loadtest.workload.model import Workload, end_s
@@ -25,7 +25,9 @@ class LoadResult:
     health: TesterHealth
 
 
-def run_load(workload: Workload, server: ServedModel, *, processes: int = 1, label: str | None = None) -> LoadResult:
+def run_load(
+    workload: Workload, server: ServedModel, *, processes: int = 1, label: str | None = None, watch: Watch | None = None
+) -> LoadResult:
     """Each call has a salt of its own, so it finds nothing in the server's cache. Progress is shown under `label`."""
     raise_file_limit()
     salt = secrets.token_hex(8).encode()
@@ -34,7 +36,9 @@ def run_load(workload: Workload, server: ServedModel, *, processes: int = 1, lab
     progress = ProgressLine(label, workload)
     with _noting_signals() as interrupted:
 
-        def go_on(counts: Counts) -> bool:
+        def go_on(counts: Counts, ended: list[Record]) -> bool:
+            if watch:
+                watch(ended)
             progress.show(counts)
             return not interrupted.is_set()
 

@@ -11,13 +11,12 @@ from time import monotonic
 
 import uvloop
 
-from loadtest.live.driver import TICK_S, Driver
+from gateway.core.record import Record
+from loadtest.live.driver import TICK_S, Driver, GoOn
 from loadtest.live.health import Measured
 from loadtest.live.progress import Counts
 from loadtest.live.schedule import Shard
 from loadtest.parallel import start_worker
-
-GoOn = Callable[[Counts], bool]
 
 
 def run_here(share: Shard, go_on: GoOn, agree_origin: Callable[[], float] = monotonic) -> Measured:
@@ -47,7 +46,7 @@ def _in_event_loop() -> bool:
 
 
 def run_apart(shares: Sequence[Shard], go_on: GoOn) -> list[Measured]:
-    """A worker says that it is ready, is told the origin, reports its counts each tick and at last what it measured."""
+    """A worker says that it is ready, is told the origin, reports each tick, and at last sends what it measured."""
     try:
         with ExitStack() as workers:
             pipes = [start_worker(__name__, workers) for _ in shares]
@@ -68,14 +67,15 @@ def _gather(pipes: list[Connection], go_on: GoOn) -> list[Measured]:
     measured: dict[Connection, Measured] = {}
     stopping = False
     while running := [pipe for pipe in pipes if pipe not in measured]:
-        ready = wait(running, TICK_S)
+        ready, ended = wait(running, TICK_S), []
         for pipe in filter(ready.__contains__, running):
             message = pipe.recv()
             if isinstance(message, Measured):
                 measured[pipe] = message
             else:
-                counts[pipe] = message
-        if not stopping and not go_on(sum(counts.values(), Counts())):
+                counts[pipe] = message[0]
+                ended += message[1]
+        if not go_on(sum(counts.values(), Counts()), ended) and not stopping:
             stopping = True
             for pipe in running:
                 with suppress(ConnectionError):  # it has just finished
@@ -88,8 +88,8 @@ def _work(pipe: Connection) -> None:
         pipe.send("ready")
         return float(pipe.recv())
 
-    def go_on(counts: Counts) -> bool:
-        pipe.send(counts)
+    def go_on(counts: Counts, ended: list[Record]) -> bool:
+        pipe.send((counts, ended))
         return not pipe.poll()
 
     with suppress(EOFError, ConnectionError):  # the parent is gone

@@ -12,14 +12,19 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.record import Record
+from gateway.core.slo import Slo
+from loadtest.report.answer import headline
+from loadtest.report.journal import encoded, replacing
 from loadtest.report.page import Page, render
 from loadtest.report.terminal import say, show
+from loadtest.report.units import count as counted
 from loadtest.studies.detail import Detail
+from loadtest.studies.recorded import recorded_findings
 from loadtest.studies.results import FORMAT_VERSION, Study
-from loadtest.workload.files import RECORDS_FILE
+from loadtest.workload.files import RECORDS_FILE, SWEEP_FILE
 
 SUMMARY, REQUESTS, REPORT = "summary.json", RECORDS_FILE, "report.html"
-MANIFEST, DETAILS, SWEEP = "manifest.json", "details.json", "sweep.jsonl"
+MANIFEST, DETAILS, SWEEP = "manifest.json", "details.json", SWEEP_FILE
 RESULTS = (SUMMARY, REQUESTS, REPORT, MANIFEST, DETAILS, SWEEP)
 
 T = TypeVar("T")
@@ -38,15 +43,15 @@ class RunFolder:
         check_writable(self.path)
 
     def write(self, name: str, text: str) -> None:
-        self._file(name).write_text(text, encoding="utf-8", errors="replace")
+        with replacing(self.file(name)) as new:
+            new.write_text(text, encoding="utf-8", errors="replace")
 
     def write_json(self, name: str, content: object, indent: int = 2) -> None:
-        self._file(name).write_bytes(msgspec.json.format(msgspec.json.encode(content), indent=indent) + b"\n")
+        self.write(name, msgspec.json.format(msgspec.json.encode(content), indent=indent).decode() + "\n")
 
-    def append(self, name: str, records: Iterable[Record], **labels: object) -> None:
-        """`labels` are set on every row, to tell the runs of a study apart."""
-        with self._file(name).open("ab") as file:
-            file.writelines(msgspec.json.encode(msgspec.to_builtins(record) | labels) + b"\n" for record in records)
+    def append(self, name: str, records: Iterable[Record]) -> None:
+        with self.file(name).open("ab") as file:
+            file.writelines(encoded(records, {}))
 
     def publish(self, page: Page, name: str = REPORT) -> None:
         self.write(name, render(page))
@@ -56,15 +61,15 @@ class RunFolder:
             say(f"The earlier results in {self.path} were moved to {self._earlier}")
         say(f"Report: {self.path / name}")
 
-    def _file(self, name: str) -> Path:
+    def file(self, name: str) -> Path:
         if not self._begun:
-            self._begun = True
             self._begin()
+            self._begun = True
         return self.path / name
 
     def _begin(self) -> None:
         if not self._named:
-            self.path = _new_folder(self.path)
+            self.path, self._named = _new_folder(self.path), True
         self.path.mkdir(parents=True, exist_ok=True)
         if earlier := [self.path / name for name in self._results if (self.path / name).exists()]:
             self._earlier = _new_folder(self.path / "earlier")
@@ -114,10 +119,32 @@ class _FolderVersion(msgspec.Struct):
     format_version: int
 
 
+def finished(path: Path) -> bool:
+    return (path / SUMMARY).is_file() and (path / SUMMARY).stat().st_size > 0
+
+
+def read_run(path: Path, slo: Slo | None = None) -> StoredRun:
+    """A run folder, finished or not, or a file of records. With an `slo`, the records are judged anew."""
+    partial = path.is_dir() and not finished(path)
+    if partial and not any((path / name).is_file() for name in (REQUESTS, SWEEP)):
+        raise InputError(f"{path} is not a run folder: it has no {SUMMARY} and no records")
+    if finished(path) and slo is None:
+        return read_folder(path)
+    found = recorded_findings(path, slo)
+    study = found.study
+    runs = (
+        f"{counted(study.requests, 'request')} under {counted(len(study.arms), 'name')}; no winner or limit is given."
+    )
+    study.headline, study.interrupted = "Partial run: " * partial + (runs if study.arms else headline(study)), partial
+    if partial:
+        study.notes.insert(
+            0, "It did not finish. Requests still in flight are missing, and they tend to be the slow ones."
+        )
+    return StoredRun(study, found.details, {})
+
+
 def read_folder(folder: Path) -> StoredRun:
     """Only summary.json is needed. Without the other files, the report has less to show."""
-    if not (folder / SUMMARY).is_file():
-        raise InputError(f"{folder} is not a run folder: it has no {SUMMARY}")
     version = _read(folder / SUMMARY, _FolderVersion).format_version
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version} and this weir reads {FORMAT_VERSION}; upgrade weir")

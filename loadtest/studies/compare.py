@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
-from loadtest.studies.findings import EarlyEnd, Findings, Keep, context_of, discard
+from loadtest.studies.findings import EarlyEnd, Findings, Follow, Keep, context_of, discard
 from loadtest.studies.measure import Measurement, Subject, measure, pooled
 from loadtest.studies.offloading import offloading_notes
 from loadtest.studies.results import ComparedArm, Comparison, Study
@@ -28,6 +28,7 @@ class Compare:
     seed: int = 0
     keep: Keep = discard
     quiet: bool = False
+    follow: Follow | None = None
     _runs: list[Measurement] = field(default_factory=list)
     _closed_loop: bool = False
 
@@ -73,7 +74,8 @@ class Compare:
         for turn in range(count):
             subject = self.subjects[(repeat + turn) % count]
             label = None if self.quiet else f"{subject.name}, repeat {repeat + 1}"
-            run = measure(subject, workload, self.seed * 100_003 + len(self._runs), warmup_s, label)
+            watch = self.follow(subject.name, repeat + 1) if self.follow else None
+            run = measure(subject, workload, self.seed * 100_003 + len(self._runs), warmup_s, label, watch=watch)
             run.require_records()
             self._runs.append(run)
             self.keep(run, subject.name, repeat + 1)

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from gateway.core.record import Record
-from gateway.core.settings import Settings
 from loadtest.percentile import percentile
-from loadtest.studies.summary import output_rate, summarize
+from loadtest.studies.summary import Standard, output_rate, summarize
 from loadtest.workload.model import end_s
 
 STEPS = 120
@@ -35,7 +34,7 @@ class Detail(Struct, kw_only=True):
     inflight: dict[str, list[float]] = {}
 
 
-def detail(records: Sequence[Record], settings: Settings, window_s: float, carried: Sequence[Record] = ()) -> Detail:
+def detail(records: Sequence[Record], slo: Standard, window_s: float, carried: Sequence[Record] = ()) -> Detail:
     """Requests `carried` over from a warm-up are not judged, but they load the replicas."""
     if not records:
         return Detail()
@@ -52,7 +51,7 @@ def detail(records: Sequence[Record], settings: Settings, window_s: float, carri
         served_share=len(whole) / max(sum(record.outcome not in ("invalid", "cancelled") for record in records), 1),
         ttft_ms=_percentiles(record.ttft_ms for record in whole),
         tpot_ms=_percentiles(record.tpot_ms for record in whole),
-        slices=_slices(records, present, settings, window_s),
+        slices=_slices(records, present, slo, window_s),
         step_s=step_s,
         queued=_occupancy(((record.arrival_s, _left_queue(record)) for record in present), step_s),
         starting=_occupancy(((_left_queue(r), r.arrival_s + r.ttft_ms / 1000) for r in sent if r.ttft_ms), step_s),
@@ -72,7 +71,7 @@ def _percentiles(values: Iterable[float | None]) -> list[float]:
     return [round(percentile(ordered, percent), 2) for percent in range(101)] if ordered else []
 
 
-def _slices(records: Sequence[Record], present: Sequence[Record], settings: Settings, window_s: float) -> list[TimeBin]:
+def _slices(records: Sequence[Record], present: Sequence[Record], slo: Standard, window_s: float) -> list[TimeBin]:
     count = min(max(len(records) // SLICE_REQUESTS, 1), MOST_SLICES)
     length_s = max(window_s, 1e-3) / count
     arrived: dict[int, list[Record]] = defaultdict(list)
@@ -80,7 +79,7 @@ def _slices(records: Sequence[Record], present: Sequence[Record], settings: Sett
         arrived[min(int(record.arrival_s / length_s), count - 1)].append(record)
     slices = []
     for index in sorted(arrived):
-        part = summarize(arrived[index], settings, length_s)
+        part = summarize(arrived[index], slo, length_s)
         tokens_per_s = output_rate(present, index * length_s, (index + 1) * length_s)
         slices.append(TimeBin(part.offered_rps, part.goodput_rps, tokens_per_s, part.e2e_ms.p95))
     return slices

@@ -8,11 +8,13 @@ from typing import Any
 
 from gateway.core.errors import InputError
 from loadtest.known_error import largest_error
+from loadtest.live.progress import Watch
 from loadtest.studies.detail import Detail
 from loadtest.studies.measure import Measurement, Subject, notes_of
 from loadtest.studies.results import Study
 
 Keep = Callable[[Measurement, str, int], None]  # a finished run, the name of its arm or point, and its repeat
+Follow = Callable[[str, int], Watch | None]  # is told the same of a run that is about to begin
 
 
 def discard(run: Measurement, name: str, repeat: int) -> None:

@@ -8,10 +8,13 @@ from typing import Any
 import msgspec
 
 from gateway.core.errors import InputError
+from gateway.core.record import Record
 from gateway.core.settings import Settings
+from gateway.core.slo import recorded
 from loadtest.known_error import KnownError
 from loadtest.live.endpoint import Endpoint, ServedModel
 from loadtest.live.probe import probe
+from loadtest.live.progress import Watch
 from loadtest.live.run import run_load
 from loadtest.studies.own_gateway import own_gateway
 from loadtest.studies.scraper import Scraper
@@ -60,28 +63,37 @@ class LiveTarget:
     def context_limit(self) -> int | None:
         return self.server.max_model_len
 
-    def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
+    def run(
+        self, workload: Workload, settings: Settings, seed: int, label: str | None, watch: Watch | None = None
+    ) -> Run:
+        def mark(records: Sequence[Record]) -> None:
+            for record in records:
+                record.slo = recorded(settings.slo_for(self.model, record.service_class))
+                record.policy = settings.policy if self.routed else None
+
+        def ended(records: Sequence[Record]) -> None:
+            if watch:
+                mark(records)
+                watch(records)
+
         if self.routed:
-            run = self._through_gateway(workload, settings, label)
+            run = self._through_gateway(workload, settings, label, ended)
         else:
-            run = self.send(workload, self.server.endpoint, label)
-        slos = {name: str(settings.slo_for(self.model, name)) for name in {r.service_class for r in run.records}}
-        for record in run.records:
-            record.slo = slos[record.service_class] or None
+            run = self._send(workload, self.server.endpoint, label, ended)
+        mark(run.records)
         return run
 
-    def _through_gateway(self, workload: Workload, settings: Settings, label: str | None) -> Run:
+    def _through_gateway(self, workload: Workload, settings: Settings, label: str | None, watch: Watch) -> Run:
         with own_gateway(self.endpoint.urls, self.endpoint.api_key, settings) as gateway:
             keys: dict[str, Any] = {"api_key": gateway.api_key, "class_keys": gateway.class_keys}
-            run = self.send(workload, replace(self.server.endpoint, urls=(gateway.url,), **keys), label)
+            run = self._send(workload, replace(self.server.endpoint, urls=(gateway.url,), **keys), label, watch)
             errors = gateway.policy_errors()
-        for record in run.records:
-            record.policy = settings.policy
         return replace(run, notes=(*gateway.notes, *run.notes), policy_errors=errors)
 
-    def send(self, workload: Workload, endpoint: Endpoint, label: str | None) -> Run:
+    def _send(self, workload: Workload, endpoint: Endpoint, label: str | None, watch: Watch) -> Run:
+        server = replace(self.server, endpoint=endpoint)
         with self._scraper.reading() as readings:
-            result = run_load(workload, replace(self.server, endpoint=endpoint), processes=self._processes, label=label)
+            result = run_load(workload, server, processes=self._processes, label=label, watch=watch)
         origin = next((record.time - record.arrival_s for record in result.records if record.time), 0.0)
         return Run(
             records=result.records,

@@ -12,13 +12,14 @@ from gateway.core.errors import InputError
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
+from loadtest.live.progress import Watch
 from loadtest.studies.detail import Detail, detail
 from loadtest.studies.engines import EngineUse, engine_use
 from loadtest.studies.results import Result
 from loadtest.studies.sessions import AgentTally, agent_figures, tally
 from loadtest.studies.summary import output_rate, summarize
 from loadtest.studies.target import Run, Target
-from loadtest.studies.warmup import Window, between, warmed, warmed_by_sessions, without_warmup
+from loadtest.studies.warmup import SEAM_S, Window, between, warmed, warmed_by_sessions, without_warmup
 from loadtest.workload.agents import AgentWorkload
 from loadtest.workload.model import Workload, end_s
 
@@ -89,27 +90,36 @@ def measure(
     label: str | None = None,
     *,
     steady: bool = False,
+    watch: Watch | None = None,
 ) -> Measurement:
     """Sessions start slowly and trail off. `steady` measures the turns that fall into the window, and not all."""
+    watch = watch and _after_warmup(watch, warmup_s)
     if isinstance(workload, AgentWorkload):
-        return _measure_agents(subject, Rerun(dataclasses.replace(workload, requests=[]), seed, warmup_s), label)
+        return _measure_agents(subject, Rerun(dataclasses.replace(workload, requests=[]), seed, warmup_s), label, watch)
     target, settings = subject.target, subject.settings
     workload = workload.within(target.context_limit).classed(subject.tenant_classes)
     if steady and not workload.concurrency and any(request.follows is not None for request in workload.requests):
-        run = _until(
-            target.run(warmed_by_sessions(workload, warmup_s), settings, seed, label), warmup_s + workload.duration_s
-        )
+        run = target.run(warmed_by_sessions(workload, warmup_s), settings, seed, label, watch)
+        run = _until(run, warmup_s + workload.duration_s)
     else:
-        run = target.run(warmed(workload, warmup_s), settings, seed, label)
+        run = target.run(warmed(workload, warmup_s), settings, seed, label, watch)
     window = without_warmup(run.records, run.window_s, warmup_s, workload.concurrency)
     return _summed_up(subject, workload, run, window, paced=bool(warmup_s))
 
 
-def _measure_agents(subject: Subject, rerun: Rerun, label: str | None) -> Measurement:
+def _after_warmup(watch: Watch, warmup_s: float) -> Watch:
+    def measured(records: Sequence[Record]) -> None:
+        kept = (record for record in records if record.arrival_s >= warmup_s - SEAM_S / 2)
+        watch([replace(record, arrival_s=round(max(record.arrival_s - warmup_s, 0.0), 6)) for record in kept])
+
+    return measured if warmup_s else watch
+
+
+def _measure_agents(subject: Subject, rerun: Rerun, label: str | None, watch: Watch | None) -> Measurement:
     """Their warm-up is the run's own opening, since sessions take long to grow."""
     (planned, seed, warmup_s), target = rerun, subject.target
     workload = dataclasses.replace(planned, duration_s=planned.duration_s + warmup_s).within(target.context_limit)
-    run = target.run(workload.classed(subject.tenant_classes), subject.settings, seed, label)
+    run = target.run(workload.classed(subject.tenant_classes), subject.settings, seed, label, watch)
     lasted_s = max(map(end_s, run.records), default=0.0)
     ran_out = any(record.session == workload.requests[-1].main_session for record in run.records)
     stop_s = min(workload.duration_s, lasted_s) if ran_out or run.interrupted else workload.duration_s

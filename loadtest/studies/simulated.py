@@ -14,7 +14,7 @@ from gateway.core.settings import Settings
 from gateway.fleet.offloading import GIB
 from gateway.fleet.scrape import Scrape
 from loadtest.known_error import KnownError, largest_error
-from loadtest.live.progress import QUIET_S, Counts, ProgressLine
+from loadtest.live.progress import QUIET_S, Counts, ProgressLine, Watch
 from loadtest.studies.engines import TimedScrape
 from loadtest.studies.target import Run
 from loadtest.twin.conditions import Conditions
@@ -64,7 +64,9 @@ class SimTarget:
         longest = max(spec.profile.context_limit for spec in self.fleet)
         return min(longest, self.max_model_len or longest)
 
-    def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
+    def run(
+        self, workload: Workload, settings: Settings, seed: int, label: str | None, watch: Watch | None = None
+    ) -> Run:
         simulation = Simulation(workload, self.fleet, settings, seed, self.conditions)
         readings: list[TimedScrape] = []
 
@@ -72,6 +74,8 @@ class SimTarget:
             readings.extend(TimedScrape(now, name, _page(replica)) for name, replica in simulation.replicas.items())
 
         simulation.every(max(workload.duration_s / READINGS, 0.05) if workload.duration_s < inf else 0.5, read)
+        if watch:
+            simulation.on_record.append(lambda record, *_: watch([record]))
         progress = _show_progress(simulation, label, workload)
         try:
             records = simulation.run()

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -14,6 +15,9 @@ from loadtest.percentile import percentile
 from loadtest.workload.model import end_s
 
 PROMPT_EDGES = (256, 1024, 2048, 4096, 16384, 65536)  # fixed, so that any two runs line up
+
+Standard = Slo | Settings | None  # settings give each class its SLO, and with None each record names its own
+_parse_slo = lru_cache(maxsize=1024)(Slo.parse)
 
 
 class Latency(Struct):
@@ -64,14 +68,16 @@ class Judged(NamedTuple):
     miss: str | None
 
 
-def judge(records: Iterable[Record], slo: Slo | Settings) -> list[Judged]:
-    """The records that count as offered, each with the reason it is not good. Settings give each class its SLO."""
-    settings = slo if isinstance(slo, Settings) else Settings(slo=slo)
-    held = ((record, settings.slo_for(record.model, record.service_class)) for record in records)
+def judge(records: Iterable[Record], slo: Standard) -> list[Judged]:
+    """The records that count as offered, each with the reason it is not good."""
+    if isinstance(slo, Settings):
+        held = ((record, slo.slo_for(record.model, record.service_class)) for record in records)
+    else:
+        held = ((record, _parse_slo(record.slo or "") if slo is None else slo) for record in records)
     return [Judged(record, limits.miss(record)) for record, limits in held if limits.counts(record)]
 
 
-def summarize(records: Sequence[Record], slo: Slo | Settings, window_s: float) -> Summary:
+def summarize(records: Sequence[Record], slo: Standard, window_s: float) -> Summary:
     """`window_s` is the arrival window; for records pooled from several runs, the sum of their windows."""
     offered = judge(records, slo)
     good = [record for record, miss in offered if miss is None]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from loadtest.studies.findings import Keep, discard
+from loadtest.studies.findings import Follow, Keep, discard
 from loadtest.studies.goal import Goal
 from loadtest.studies.loads import Loads
 from loadtest.studies.measure import Measurement, Subject, measure
@@ -33,6 +33,7 @@ class Method:
     max_load: float = inf
     seed: int = 0
     quiet: bool = False
+    follow: Follow | None = None
 
 
 class Repeat(NamedTuple):
@@ -121,7 +122,8 @@ class LoadSearch:
         for _ in range(1 + MOST_RERUNS):
             workload = self._loads.build(load, seed, WAVES * SPARE * self._wave_s)
             warmup_s = self._warmup_s(workload) if method.warmup_s is None else method.warmup_s
-            run = measure(self._subject, workload, seed, warmup_s, label, steady=True)
+            watch = method.follow(name, repeat + 1) if method.follow else None
+            run = measure(self._subject, workload, seed, warmup_s, label, steady=True, watch=watch)
             if run.records:
                 self.latest = run
             if run.interrupted:

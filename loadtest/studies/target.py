@@ -9,6 +9,7 @@ from msgspec import Struct
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from loadtest.known_error import KnownError
+from loadtest.live.progress import Watch
 from loadtest.studies.engines import TimedScrape
 from loadtest.workload.model import Workload
 
@@ -71,7 +72,9 @@ class Target(Protocol):
     @property
     def context_limit(self) -> int | None: ...
 
-    def run(self, workload: Workload, settings: Settings, seed: int, label: str | None) -> Run:
+    def run(
+        self, workload: Workload, settings: Settings, seed: int, label: str | None, watch: Watch | None = None
+    ) -> Run:
         """Each run starts with a cold prefix cache and a new dispatcher. With a `label` it shows progress."""
 
     def with_host_cache(self, tokens: float) -> "tuple[Target, int] | None":

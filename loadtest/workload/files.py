@@ -11,14 +11,16 @@ import msgspec
 
 from gateway.core.errors import InputError
 
-RECORDS_FILE = "requests.jsonl"
+RECORDS_FILE, SWEEP_FILE = "requests.jsonl", "sweep.jsonl"
 BROKEN_OFF = '{"(the gzip file ends early)'
 _JSON = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 
 def locate(path: Path) -> Path:
-    """The file itself, or the records of a run folder."""
+    """The file itself, or the records of a run folder. A capacity study that did not finish has only its sweep."""
     file = path / RECORDS_FILE if path.is_dir() else path
+    if not file.exists() and (path / SWEEP_FILE).exists():
+        file = path / SWEEP_FILE
     if not file.exists():
         raise InputError(f"{file}: no such file")
     if not file.is_file():

@@ -11,15 +11,10 @@ from loadtest.workload.cells import MAX_TOKENS
 from loadtest.workload.files import TornRows
 from loadtest.workload.model import MAX_REQUESTS
 from loadtest.workload.model_filter import ModelFilter
-from loadtest.workload.records import read_log
+from loadtest.workload.records import RunRecord, read_log
 from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptedTurn, ScriptWriter
 
-
-class _LoggedRow(Record):
-    repeat: int | None = None  # with `arm`, it tells apart the runs of a study
-
-
-Logged = tuple[_LoggedRow, "array[int]"]  # with the ids of its prompt's whole blocks
+Logged = tuple[RunRecord, "array[int]"]  # with the ids of its prompt's whole blocks
 
 
 def read_logged(path: Path, model: str | None = None) -> tuple[list[Script], tuple[str, ...]]:
@@ -46,9 +41,9 @@ def read_logged(path: Path, model: str | None = None) -> tuple[list[Script], tup
     return scripts, torn.notes + (note,) * bool(left_out) + models.notes
 
 
-def _rows(path: Path, torn: TornRows) -> Iterator[_LoggedRow]:
+def _rows(path: Path, torn: TornRows) -> Iterator[RunRecord]:
     try:
-        yield from read_log(path, torn, _LoggedRow)
+        yield from read_log(path, torn, RunRecord)
     except InputError as error:
         raise InputError(f"{error}; --agents replays published sessions, or weir's records as JSON Lines") from None
 

@@ -13,6 +13,13 @@ from loadtest.workload.files import is_torn, lines_of, locate, open_text
 Kind = TypeVar("Kind", bound=Record)
 
 
+class RunRecord(Record, kw_only=True):
+    """With what tells apart the runs in one file."""
+
+    scenario: str | None = None
+    repeat: int | None = None  # with `arm`, in a study
+
+
 @overload
 def read_records(path: Path | str) -> Iterator[Record]: ...
 @overload
