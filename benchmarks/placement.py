@@ -15,6 +15,7 @@ from gateway.core.dispatcher import Dispatcher
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
 from loadtest.percentile import percentile
+from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import parse_fleet
 from loadtest.twin.simulation import Simulation
 from loadtest.workload.spec import WorkloadSpec
@@ -56,7 +57,7 @@ def main() -> None:
     for name, (policy, replicas, rate, slo) in SCENES.items():
         workload = WorkloadSpec(name="chat-1k", rate=rate, duration_s=SECONDS).build()
         settings = Settings(policy=policy, slo=Slo.parse(slo))
-        twin = Simulation(workload, parse_fleet([f"llama-8b-h100:{replicas}"]), settings)
+        twin = Simulation(workload, parse_fleet([f"llama-8b-h100:{replicas}"]), settings, 0, Conditions(predicted=True))
         (dispatcher,) = twin.dispatchers
         spent = time_calls(twin, dispatcher)
         twin.clock.at(SECONDS, partial(stop, twin))

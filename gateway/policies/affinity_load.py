@@ -9,6 +9,8 @@ MAX_DELAY = 18.0  # seconds of prefill
 
 
 class AffinityLoad(Published):
+    reads = ("gauges", "predictor")
+
     def choose(self, request: Request, replicas: list[Replica]) -> Replica:
         new = {replica: replica.uncached(request) for replica in replicas}
         warm = [replica for replica in replicas if new[replica] <= (1 - MIN_MATCH) * request.prompt_tokens]

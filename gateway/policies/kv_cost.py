@@ -6,6 +6,8 @@ from gateway.policies.published import Published
 
 
 class KvCost(Published):
+    reads = ("gauges", "predictor")
+
     def choose(self, request: Request, replicas: list[Replica]) -> Replica:
         def cost(replica: Replica) -> float:
             kv_used = self.context.predictor.kv_used(replica, request.placement.considered)

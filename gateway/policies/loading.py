@@ -49,6 +49,11 @@ def _find(name: str) -> Callable[[Context], Picker]:
     return _loaded.get(name) or _loaded[load_policy(name)]
 
 
+def read_by(name: str) -> tuple[str, ...]:
+    """What a policy reads beyond the dispatcher's own counts."""
+    return getattr(PUBLISHED.get(name), "reads", ("gauges", "predictor"))
+
+
 def load_policy(name: str) -> str:
     """For a name from the operator, who may have any module imported."""
     if ":" not in name:

@@ -6,5 +6,7 @@ from gateway.policies.published import Published
 
 
 class QueueDepth(Published):
+    reads = ("gauges",)
+
     def choose(self, request: Request, replicas: list[Replica]) -> Replica:
         return self.lowest(replicas, lambda replica: (replica.gauges.waiting, replica.gauges.running))

@@ -18,6 +18,7 @@ class ApiServer:
         self.speed = speed
         self.outbox: deque[Batch] = deque()
         self.written = -inf  # when it will have written all tokens published so far
+        self.requests = 0  # received, and not yet with the engine
         self._costs = costs
         self._unread: deque[tuple[float, Sequence]] = deque()
         self._inbox: deque[tuple[float, Sequence]] = deque()  # read, and on their way to the engine
@@ -25,19 +26,17 @@ class ApiServer:
         self._caught_up = -inf  # when it has nothing to write before the newest step; inf if that never happens
         self._patience = 0.0
 
-    @property
-    def has_requests(self) -> bool:
-        return bool(self._unread or self._inbox)
-
     def receive(self, sequence: Sequence, now: float) -> None:
         self._unread.append((now, sequence))
+        self.requests += 1
 
     def hand_over(self, waiting: deque[Sequence], now: float) -> None:
         """Put the requests that have reached the engine into its queue."""
-        while self._unread and self._next_read() <= now:
-            self._read()
+        while self._unread and (read := self._next_read()) <= now:
+            self._read(read)
         while self._inbox and self._inbox[0][0] <= now:
             sequence = self._inbox.popleft()[1]
+            self.requests -= 1
             if not sequence.aborted:
                 waiting.append(sequence)
 
@@ -45,17 +44,19 @@ class ApiServer:
         """When an engine that has no work gets its next request."""
         self._caught_up = self.written
         if self._unread and not self._inbox:
-            self._read()
+            self._read(self._next_read())
         return self._inbox[0][0] if self._inbox else inf
 
     def publish(self, batch: Batch, now: float) -> None:
-        self._caught_up = self.written if self.written <= now else inf
-        batch.at = max(self._output_free, self.written, now)
+        written = self.written
+        self._caught_up, at = (written, now) if written <= now else (inf, written)
+        if at < self._output_free:
+            at = self._output_free
         for sequence in batch.started:
-            batch.at += self._costs.detokenize_us * 1e-6 * sequence.prompt / self.speed
-        self._output_free = batch.at
-        if seconds := self.writing_s(batch.streams):
-            self.written, self._patience = batch.at + seconds, STARVED * seconds
+            at += self._costs.detokenize_us * 1e-6 * sequence.prompt / self.speed
+        self._output_free = batch.at = at
+        if batch.streams > MERGING and (seconds := self.writing_s(batch.streams)):
+            self.written, self._patience = at + seconds, STARVED * seconds
         self.outbox.append(batch)
 
     def coasted(self, streams: int, last: float, before_last: float) -> None:
@@ -68,10 +69,10 @@ class ApiServer:
 
     def _next_read(self) -> float:
         arrived = self._unread[0][0]
-        return max(arrived, min(self._caught_up, arrived + self._patience))
+        return arrived if self._caught_up <= arrived else min(self._caught_up, arrived + self._patience)
 
-    def _read(self) -> None:
-        begun, sequence = max(self._intake_free, self._next_read()), self._unread.popleft()[1]
+    def _read(self, now: float) -> None:
+        begun, sequence = now if now > self._intake_free else self._intake_free, self._unread.popleft()[1]
         seconds = self._costs.request_ms * 1e-3 + self._costs.intake_us * 1e-6 * sequence.prompt
         self._intake_free = begun + seconds / self.speed
         self._inbox.append((self._intake_free + self._costs.latency_ms * 1e-3, sequence))

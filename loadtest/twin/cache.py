@@ -1,9 +1,12 @@
 """The KV cache: room for running sequences, with what is left of ended ones kept for reuse."""
 
 from collections import OrderedDict
+from operator import itemgetter
 
 from loadtest.twin.profile import Profile
 from loadtest.twin.sequence import Blocks, Sequence
+
+_SIZE = itemgetter(1)
 
 
 class HostCache:
@@ -25,7 +28,7 @@ class HostCache:
 
     def store(self, sequence: Sequence) -> None:
         held, blocks = self._held, sequence.blocks
-        self._put(sequence, sequence.prompt - sum(size for _, size in blocks))
+        self._put(sequence, sequence.prompt - sum(map(_SIZE, blocks)))
         for key, size in reversed(blocks):
             self._put(key, size)
         while self._free < 0:
@@ -61,26 +64,39 @@ class KvCache:
     def free(self) -> int:
         return self.capacity - self.used
 
+    def refuses(self, sequence: Sequence) -> bool:
+        """Whether it is known not to fit."""
+        return sequence is self._refused and self._refused_needs > self.free
+
     def admit(self, sequence: Sequence) -> bool:
         """Take room for the whole prompt, if there is enough, and note how much of it needs no prefill."""
-        if sequence is self._refused and self._refused_needs > self.free:
+        if self._refused and self.refuses(sequence):
             return False
-        length, users = sequence.prompt + sequence.made, self._users
+        length, users, idle = sequence.prompt + sequence.made, self._users, self._idle
         blocks = sequence.blocks if self._reuse else ()
-        needed = length + self._overhead - sum(size for key, size in blocks if key in users)
-        if needed > self.free:
+        needed = length + self._overhead
+        for key, size in blocks:
+            if key not in users:
+                break  # whoever uses a block uses all before it
+            needed -= size
+        if needed > self.capacity - self.used:
             self._refused, self._refused_needs = sequence, needed
             return False
         self._refused = None
-        self._evict()
-        found = min(max(self._found(sequence), sequence.warm), length - 1)  # the last token is always recomputed
+        found = sequence.warm
+        if idle or users:
+            found = max(self.cached_tokens(sequence), found)
+        if found >= length:
+            found = length - 1  # the last token is always recomputed
         reach = min(self.host.reach(sequence, found), length - 1) if self.host else found
         sequence.length, sequence.computed, sequence.warm = length, reach - reach % self._granule, 0
         sequence.loaded = sequence.computed - (found - found % self._granule)
         for key, _ in blocks:
             users[key] = users.get(key, 0) + 1
-            self._idle_tokens -= self._idle.pop(key, 0)
-        self._idle_tokens -= self._idle.pop(sequence, 0)
+            if key in idle:
+                self._idle_tokens -= idle.pop(key)
+        if sequence in idle:
+            self._idle_tokens -= idle.pop(sequence)
         self.used += needed
         return True
 
@@ -88,29 +104,37 @@ class KvCache:
         self._evict()
         return self._found(sequence)
 
-    def offload(self, sequence: Sequence) -> None:
-        if self.host and sequence.computed >= sequence.prompt:
-            self.host.store(sequence)
-
     def release(self, sequence: Sequence, *, returning: bool = False) -> None:
         """Free a sequence, its tail before its head. Only what was computed can be found again."""
-        self._evict()
-        self.peak = max(self.peak, self.used)
+        if self._idle:
+            self._evict()
+        if self.used > self.peak:
+            self.peak = self.used
         blocks = sequence.blocks if self._reuse else ()
-        edge = sum(size for _, size in blocks)
+        edge = sum(map(_SIZE, blocks)) if blocks else 0
         self.used -= sequence.length - edge + self._overhead
-        self.offload(sequence)
+        if self.host and sequence.computed >= sequence.prompt:
+            self.host.store(sequence)
         if self._reuse and sequence.sequel and not returning:
             self._keep_answer(sequence.sequel, edge, sequence.computed)
         elif self._reuse and (returning or self._idle):  # nobody else can use this tail, but it pushes older blocks out
             self._keep(sequence if returning else object(), sequence.computed - edge)
+        if blocks:
+            self._release_blocks(blocks, edge, sequence.computed)
+
+    def _release_blocks(self, blocks: Blocks, edge: int, computed: int) -> None:
+        users, idle, freed, kept = self._users, self._idle, 0, 0
         for key, size in reversed(blocks):
             edge -= size
-            if others := self._users.pop(key) - 1:
-                self._users[key] = others
+            if others := users.pop(key) - 1:
+                users[key] = others
             else:
-                self.used -= size
-                self._keep(key, size if edge + size <= sequence.computed else sequence.computed - edge)
+                freed += size
+                if edge < computed:
+                    idle[key] = tokens = size if edge + size <= computed else computed - edge
+                    kept += tokens
+        self.used -= freed
+        self._idle_tokens += kept
 
     def _found(self, sequence: Sequence) -> int:
         found = 0
@@ -123,7 +147,7 @@ class KvCache:
 
     def _keep_answer(self, sequel: Blocks, start: int, end: int) -> None:
         """File the tokens from `start` to `end` under the blocks by which the next turn will look for them."""
-        edge = sum(size for _, size in sequel)
+        edge = sum(map(_SIZE, sequel))
         self._keep(object(), end - max(edge, start))
         for key, size in reversed(sequel):
             if edge <= start:
@@ -146,7 +170,7 @@ class KvCache:
             return
         self._idle_tokens -= excess
         while excess > 0:
-            key, tokens = idle.popitem(last=False)
+            key, tokens = idle.popitem(False)
             excess -= tokens
         if excess:  # the last is only partly overwritten
             idle[key] = -excess

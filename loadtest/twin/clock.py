@@ -14,7 +14,7 @@ class Clock:
         self._order = count()  # keeps actions with one time in the order they were set
 
     def at(self, time: float, action: Action) -> None:
-        heappush(self._agenda, (max(time, self.now), next(self._order), action))
+        heappush(self._agenda, (time if time > self.now else self.now, next(self._order), action))
 
     def advance(self) -> None:
         """Jump to the next action and do it."""

@@ -17,8 +17,8 @@ class Conditions:
     speed_noise: float = 0.0  # spread of a replica's speed from run to run
     named_sessions: bool = False  # agents name them, as Claude Code does; else the gateway goes by prefixes
     bypass: Workload | None = None  # sent straight to the replicas in turn, and left out of the records
-    # False saves half the work for one gateway whose policy reads no prediction. Records then lack `max_gap_ms`.
-    predicted: bool = True
+    # Whether the gateways follow engines and sessions, which doubles the work. None: only if their policy needs it.
+    predicted: bool | None = None
     sample_s: float | None = None
     # The run stops once more than this share of all requests, and of all their tokens, has missed.
     give_up: float | None = None

@@ -2,14 +2,18 @@
 
 The loop schedules asynchronously. Each turn it picks step n + 1 and launches it while the GPU runs step n, and only
 then waits for step n's tokens. So a new request misses the step already queued, and a slow launch holds tokens back.
+
+Every study waits for a step's path, here and in the scheduler, so it compares where `min` and `max` would cost more.
 """
 
-from math import inf
+from math import inf, sqrt
 
 from loadtest.twin.api_server import ApiServer
 from loadtest.twin.profile import Profile
 from loadtest.twin.scheduler import Scheduler
 from loadtest.twin.sequence import Batch, Sequence
+
+ROUNDING = 1e-9  # of a step
 
 
 class Engine:
@@ -26,7 +30,7 @@ class Engine:
         self._turn = inf  # when the loop next schedules
         self._stalled = False  # it has nothing to do until a load ends
         self._gpu_free = -inf
-        self._queued: set[Sequence] = set()  # without a first output yet
+        self._queued: set[Sequence] = set()  # without a first output yet, if their tokens are capped
         self._queued_tokens = 0
         self.set_speed(speed)
 
@@ -38,7 +42,13 @@ class Engine:
 
     @property
     def due(self) -> float:
-        return min(self._turn, self._outbox[0].at) if self._outbox else self._turn
+        outbox = self._outbox
+        return outbox[0].at if outbox and outbox[0].at < self._turn else self._turn
+
+    @property
+    def output_due(self) -> float:
+        """Instead of `due`, for a driver that does not look at the scheduler in between."""
+        return self._outbox[0].at if self._outbox else self._turn
 
     @property
     def kv_usage(self) -> float:
@@ -49,8 +59,9 @@ class Engine:
         self.scheduler.reload_s = self.profile.reload_s / speed
 
     def add(self, sequence: Sequence, now: float) -> None:
-        self._queued.add(sequence)
-        self._queued_tokens += sequence.prompt
+        if self.profile.max_num_queued_tokens:
+            self._queued.add(sequence)
+            self._queued_tokens += sequence.prompt
         self._api.receive(sequence, now)
         if self._turn == inf or self._stalled:
             self._turn = min(self._turn, self._api.wake_engine())
@@ -69,14 +80,15 @@ class Engine:
                 return None
             self._take_turn()
         batch = outbox.popleft()
-        for sequence in batch.started:
-            self._unqueue(sequence)
+        if self._queued:
+            for sequence in batch.started:
+                self._unqueue(sequence)
         return batch
 
     def quiet_until(self) -> float:
         """A time before which every step only decodes, unless a request comes or goes. `coast` may take those."""
         batch, api = self._on_gpu, self._api
-        if batch is None or batch.prefill or batch.finished or batch.paused or api.has_requests or self._outbox:
+        if batch is None or batch.prefill or batch.finished or batch.paused or api.requests or self._outbox:
             return -inf
         steps = self.scheduler.plain_steps()
         if steps <= 1 or api.written > self._gpu_free or api.writing_s(batch.streams) > (seconds := self._decode_s()):
@@ -87,19 +99,22 @@ class Engine:
         """All the plain steps that end by `now` as one batch: the same times as `emit` gives, for far less work."""
         if self._gpu_free > now:
             return None
-        scheduler, steps, turn, end = self.scheduler, 0, self._turn, self._gpu_free
-        seconds, most = self._decode_s(), scheduler.plain_steps()
-        growth = self._costs.growth_s(len(scheduler.decoding), scheduler.context) / self._speed
-        while end <= now and steps < most:
-            before, turn, end = turn, end, end + seconds
-            seconds += growth
-            steps += 1
-        if not steps:
+        scheduler, end = self.scheduler, self._gpu_free
+        if (steps := scheduler.plain_steps()) <= 0:
             return None
-        self._turn, self._gpu_free = turn, end
-        scheduler.decode(steps)
-        self._api.coasted(scheduler.streams, turn, before)
-        return Batch(len(scheduler.decoding), scheduler.context, scheduler.streams, steps=steps, at=turn)
+        seconds = self._decode_s()
+        growth = self._costs.growth_s(len(scheduler.decoding), scheduler.context) / self._speed
+        # The step on the GPU ends at `end`, and the nth after it n * (slope + n * growth / 2) later.
+        slope, more = seconds - growth / 2, steps - 1
+        if more * (slope + more * growth / 2) > (span := now - end):
+            more = int(2 * span / (slope + sqrt(slope * slope + 2 * growth * span)) + ROUNDING)
+        turn = min(end + more * (slope + more * growth / 2), now)
+        last_s = seconds + (more - 1) * growth if more else turn - self._turn
+        self._turn, self._gpu_free = turn, turn + seconds + more * growth
+        scheduler.decode(more + 1)
+        self._api.coasted(scheduler.streams, turn, turn - last_s)
+        decodes = len(scheduler.decoding)
+        return Batch(decodes, scheduler.context, scheduler.streams, 0, 0.0, [], [], [], more + 1, turn, last_s)
 
     def _unqueue(self, sequence: Sequence) -> None:
         if sequence in self._queued:
@@ -110,29 +125,36 @@ class Engine:
         return self._costs.step_s(0, len(self.scheduler.decoding), self.scheduler.context, 0.0) / self._speed
 
     def _take_turn(self) -> None:
-        now = self._turn
-        self._api.hand_over(self.scheduler.waiting, now)
+        now, api, scheduler = self._turn, self._api, self.scheduler
+        if api.requests:
+            api.hand_over(scheduler.waiting, now)
         previous, previous_end = self._on_gpu, self._gpu_free
-        self._on_gpu = batch = self.scheduler.schedule(now)
-        self._stalled = not (batch or previous) and bool(self.scheduler.loading)
+        self._on_gpu = batch = scheduler.schedule(now)
+        self._stalled = not (batch or previous) and bool(scheduler.loading)
         if batch:
-            self._turn = self._launch(batch, now)
+            now = self._launch(batch, now)
         if previous:
-            self._turn = max(self._turn, previous_end)
-            self._api.publish(previous, self._turn)
+            if now < previous_end:
+                now = previous_end
+            api.publish(previous, now)
         elif not batch:
-            self._turn = min(self._api.wake_engine(), self.scheduler.next_loaded)
+            now = min(api.wake_engine(), scheduler.next_loaded)
+        self._turn = now
 
     def _launch(self, batch: Batch, now: float) -> float:
         """Queue a step on the GPU, and say when the host is done with it."""
-        costs, start = self._costs, max(self._gpu_free, now)
+        costs, start = self._costs, self._gpu_free if self._gpu_free > now else now
         seconds = costs.step_s(batch.prefill, batch.decodes, batch.context, batch.pairs) / self._speed
-        launched = now
-        if batch.prefill:
-            graphed = batch.prefill + batch.decodes <= self.profile.graph_tokens
-            host_ms = costs.graph_launch_ms if graphed else costs.launch_ms
-            host_s = (host_ms + costs.mixed_launch_ms * bool(batch.decodes)) * 1e-3 / self._speed
-            # The queue of kernels is shorter than a step, so the host cannot get far ahead of the GPU.
-            launched = max(now + host_s, start + costs.launch_share * seconds)
-        self._gpu_free = max(start + seconds, launched)
-        return launched
+        self._gpu_free = start + seconds
+        if not batch.prefill:
+            return now
+        graphed = batch.prefill + batch.decodes <= self.profile.graph_tokens
+        host_ms = costs.graph_launch_ms if graphed else costs.launch_ms
+        if batch.decodes:
+            host_ms += costs.mixed_launch_ms
+        launched = now + host_ms * 1e-3 / self._speed
+        if launched > self._gpu_free:
+            self._gpu_free = launched
+        # The queue of kernels is shorter than a step, so the host cannot get far ahead of the GPU.
+        queued = start + costs.launch_share * seconds
+        return launched if launched > queued else queued

@@ -1,6 +1,7 @@
 """The gateways of a simulated fleet: real dispatchers, told only what a real gateway could know."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import count, islice
 from math import ceil, log
@@ -10,17 +11,19 @@ from typing import cast
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.policy import Predictor
 from gateway.core.request import Request, Usage
-from gateway.core.sessions import SessionName
+from gateway.core.sessions import SessionName, Turn
 from gateway.core.settings import Settings
-from gateway.policies.loading import new_dispatcher
+from gateway.policies.loading import new_dispatcher, read_by
 from loadtest.twin.call import SimCall
 from loadtest.twin.clock import Clock
 from loadtest.twin.conditions import Conditions
+from loadtest.twin.meter import Cell
 from loadtest.twin.replica import SimReplica
 from loadtest.twin.sequence import Blocks, Sequence, chain_blocks
 from loadtest.workload.model import Arrival, main_session
 
 BYTES_PER_TOKEN = {"prose": 4.0, "cjk": 3.0, "code": 2.2, "dense": 1.4}  # of the kinds that a gateway tells apart
+NO_TURN = Turn()
 
 
 @lru_cache
@@ -42,6 +45,17 @@ def _name(session: str | None) -> SessionName | None:
         return None
     main = main_session(session)
     return SessionName(session, None if main == session else main)
+
+
+def needed(conditions: Conditions, settings: Settings) -> Conditions:
+    """These conditions, less the predictions and scrapes that nothing would read."""
+    if conditions.predicted is not None:
+        return conditions
+    read = read_by(settings.policy)
+    if "predictor" in read or conditions.gateways > 1 or settings.pools:
+        return replace(conditions, predicted=True)
+    scraped = "gauges" in read or conditions.bypass
+    return replace(conditions, predicted=False, scrape_s=conditions.scrape_s if scraped else None)
 
 
 class NoPredictor:
@@ -93,24 +107,28 @@ class Gateways:
 
     def call(self, index: int, arrival: Arrival, *, bypass: bool = False, retries: int = 0) -> SimCall:
         """A request whose gateway sees its size only as bytes, and its length only as a cap."""
-        dispatcher = self._random.choice(self.dispatchers)
-        spread = self._random.lognormvariate(0.0, self._conditions.size_noise)
-        text_bytes = max(1, round(arrival.input_tokens * arrival.bytes_per_token * spread))
+        conditions, dispatcher = self._conditions, self._random.choice(self.dispatchers)
+        spread = self._random.lognormvariate(0.0, conditions.size_noise)
+        text_bytes = round(arrival.input_tokens * arrival.bytes_per_token * spread) or 1
         kind, typical = _kind_of_text(arrival.bytes_per_token)
         parts = [(kind, text_bytes / typical)]
         estimate = dispatcher.sizes.estimate(self._model, parts)
-        prompt, output = max(1, arrival.input_tokens), max(1, arrival.output_tokens)
-        shareable = chain_blocks(arrival.hash_ids, arrival.block_tokens, prompt)
-        sequence = Sequence(prompt, output, shareable, arrival.stream)
+        prompt, output = arrival.input_tokens or 1, arrival.output_tokens or 1
+        sequence, turn, cell = Sequence(prompt, output, [], arrival.stream), NO_TURN, Cell()
+        blocks, rest = [], 0
+        if arrival.hash_ids:
+            sequence.blocks = chain_blocks(arrival.hash_ids, arrival.block_tokens, prompt)
+            blocks = [key for key, _ in sequence.blocks]
+            rest = ceil(prompt / arrival.block_tokens) - len(blocks)
         if arrival.answer_ids:
-            sequence.sequel = _with_answer(shareable, arrival)
-        blocks = [key for key, _ in sequence.blocks]
-        rest = ceil(prompt / arrival.block_tokens) - len(blocks) if blocks else 0
-        # Two blocks stand for whatever is its own, and are the same when its caller tries again.
-        own = [hash((index, 0)), hash((index, 1))][:rest]
-        name = _name(arrival.session) if self._conditions.named_sessions else None
-        turn = dispatcher.sessions.identify(arrival.tenant, () if bypass else blocks + own, name=name)
-        blocks += islice(self._unshared, rest)  # the rest of the prompt takes room in the gateway's index too
+            sequence.sequel = _with_answer(sequence.blocks, arrival)
+        if conditions.predicted:
+            # Two blocks stand for whatever is its own, and are the same when its caller tries again.
+            own = [hash((index, 0)), hash((index, 1))][:rest] if rest else []
+            name = _name(arrival.session) if conditions.named_sessions else None
+            turn = dispatcher.sessions.identify(arrival.tenant, () if bypass else blocks + own, name=name)
+        if rest:
+            blocks += islice(self._unshared, rest)  # the rest of the prompt takes room in the gateway's index too
         request = Request(
             arrived=self._clock.now,
             model=self._model,
@@ -119,7 +137,7 @@ class Gateways:
             body_bytes=text_bytes,
             blocks=blocks,
             block_tokens=arrival.block_tokens * estimate / prompt,
-            max_tokens=max(self._conditions.max_tokens, output),
+            max_tokens=output if output > conditions.max_tokens else conditions.max_tokens,
             stream=arrival.stream,
             retries=retries,
             tenant=arrival.tenant,
@@ -128,9 +146,10 @@ class Gateways:
             parent=turn.parent,
             named=turn.named,
             service_class=arrival.service_class,
+            progress=cell,
         )
         sequence.owner = call = SimCall(
-            index, arrival, request, request.progress, sequence, None if bypass else dispatcher, request.arrived
+            index, arrival, request, cell, sequence, None if bypass else dispatcher, request.arrived
         )
         return call
 
@@ -156,7 +175,8 @@ class Gateways:
 
     def catch_up(self, now: float) -> None:
         for replica in self.replicas.values():
-            replica.catch_up(now)
+            if replica.coasting:
+                replica.catch_up(now)
 
     def scrape(self, now: float) -> None:
         for name, replica in self.replicas.items():
@@ -174,7 +194,7 @@ class Gateways:
     def _act(self, dispatcher: Dispatcher, decided: Iterable[Request]) -> None:
         for request in decided:
             self._decided(self._undecided.pop(request))
-        if dispatcher.queued and (dispatcher, period := dispatcher.tick_s) not in self._ticks:
+        if dispatcher.waiting and (dispatcher, period := dispatcher.tick_s) not in self._ticks:
             self._ticks.add((dispatcher, period))
             self._clock.at(self._clock.now + period, partial(self._tick, dispatcher, period))
 

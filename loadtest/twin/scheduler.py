@@ -1,5 +1,6 @@
 """vLLM's scheduling rule: which tokens go into the next step."""
 
+from bisect import bisect_left, insort
 from collections import deque
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -37,7 +38,7 @@ class Scheduler:
         self.decoding: dict[Sequence, int] = {}  # to the step of its last token
         self.streams = 0  # of those, how many are streamed
         self._context = 0  # tokens that the decoding sequences hold
-        self._longest = 0  # the most that one of them holds
+        self._lengths: list[int] = []  # what each of them holds, less the step's number; in order
         self._prefilling: list[Sequence] = []
         self._budget = profile.max_num_batched_tokens
         self._chunk = profile.long_prefill_token_threshold or self._budget
@@ -63,38 +64,50 @@ class Scheduler:
     @property
     def context(self) -> int:
         """What decoding reads, and on top the longest sequence's lead over the mean, since the kernel waits for it."""
-        return self._context + self._longest - self._context // len(self.decoding) if self.decoding else 0
+        if not (lengths := self._lengths):
+            return 0
+        return self._context + lengths[-1] + self._step - self._context // len(lengths)
 
     def schedule(self, now: float = 0.0) -> Batch | None:
         """The next step, or None if there is no work."""
-        if not (self.decoding or self._prefilling or self.waiting or self.loading):
+        decoding, cache = self.decoding, self.cache
+        if not (decoding or self._prefilling or self.waiting or self.loading):
             return None
         paused = []
-        while len(self.decoding) > self.cache.free:
+        while len(decoding) > cache.capacity - cache.used:
             paused.append(self._preempt())
-        batch = Batch(len(self.decoding), self.context, self.streams, paused=paused)
+        batch = Batch(len(decoding), self.context, self.streams, 0, 0.0, paused, [], [])
         self.decode(1)
-        if self._window and not paused and len(self.waiting) > 1 and self.cache.used >= self._crowded:
+        if self._window and not paused and len(self.waiting) > 1 and cache.used >= self._crowded:
             self._put_cached_first()
         if self._prefilling:
             self._prefilling = [each for each in self._prefilling if not self._prefill(each, batch)]
-        while not paused and batch.decodes + batch.prefill < self._budget and (sequence := self._admit(now)):
+        while (self.waiting or self.loading) and not paused and batch.decodes + batch.prefill < self._budget:
+            if not (sequence := self._admit(now)):
+                break
             if not self._prefill(sequence, batch):
                 self._prefilling.append(sequence)
-        self._finish(batch)
+        endings = self._endings
+        while endings and endings[0][0] <= self._step:
+            last, _, sequence = heappop(endings)
+            if decoding.get(sequence) == last:  # else it was preempted or aborted since
+                self._stop(sequence)
+                batch.finished.append(sequence)
         return None if self.loading and not (batch.decodes or batch.prefill or paused) else batch
 
     def plain_steps(self) -> int:
         """How many coming steps are sure to do nothing but decode, if no request arrives."""
-        if self.waiting or self.loading or self._prefilling or not self.decoding:
+        if self.loading or self._prefilling or not (decodes := len(self.decoding)):
             return 0
-        return min(self._endings[0][0] - self._step - 1, self.cache.free // len(self.decoding))
+        if self.waiting and (self._window or not (decodes >= self._seats or self.cache.refuses(self.waiting[0]))):
+            return 0
+        to_ending, to_full = self._endings[0][0] - self._step - 1, self.cache.free // decodes
+        return to_ending if to_ending < to_full else to_full
 
     def decode(self, steps: int) -> None:
         tokens = steps * len(self.decoding)
         self._step += steps
         self._context += tokens
-        self._longest += steps if tokens else 0
         self.cache.used += tokens
         self.counters.generation_tokens += tokens
 
@@ -138,30 +151,28 @@ class Scheduler:
 
     def _prefill(self, sequence: Sequence, batch: Batch) -> bool:
         """Whether that was its last chunk."""
-        chunk = min(sequence.length - sequence.computed, self._chunk, self._budget - batch.decodes - batch.prefill)
+        chunk, room = sequence.length - sequence.computed, self._budget - batch.decodes - batch.prefill
+        if chunk > room:
+            chunk = room
+        if chunk > self._chunk:
+            chunk = self._chunk
         batch.prefill += chunk
         batch.pairs += chunk * (sequence.computed + chunk / 2)
         sequence.computed += chunk
         if sequence.computed < sequence.length:
             return False
-        self.cache.offload(sequence)
+        if self.cache.host:
+            self.cache.host.store(sequence)
         sequence.made += 1
         sequence.since = self._step
         self.counters.generation_tokens += 1
         self._context += sequence.length
-        self._longest = max(self._longest, sequence.length)
+        insort(self._lengths, sequence.length - self._step)
         self.decoding[sequence] = last = self._step + sequence.output - sequence.made
         self.streams += sequence.stream
         heappush(self._endings, (last, next(self._order), sequence))
         batch.started.append(sequence)
         return True
-
-    def _finish(self, batch: Batch) -> None:
-        while self._endings and self._endings[0][0] <= self._step:
-            last, _, sequence = heappop(self._endings)
-            if self.decoding.get(sequence) == last:  # else it was preempted or aborted since
-                self._stop(sequence)
-                batch.finished.append(sequence)
 
     def _preempt(self) -> Sequence:
         sequence = self._prefilling[-1] if self._prefilling else next(reversed(self.decoding))
@@ -176,10 +187,9 @@ class Scheduler:
         else:
             del self.decoding[sequence]
             self.streams -= sequence.stream
+            del self._lengths[bisect_left(self._lengths, sequence.length - sequence.since)]
             decoded = self._step - sequence.since
             sequence.made += decoded
             sequence.computed = sequence.length = sequence.length + decoded
             self._context -= sequence.length
-            if sequence.length == self._longest:
-                self._longest = max((s.length + self._step - s.since for s in self.decoding), default=0)
         self.cache.release(sequence, returning=returning)

@@ -1,7 +1,7 @@
 """A request as the engine sees it, and a step's worth of them."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 Blocks = list[tuple[int, int]]  # the shareable head of a prompt: a key and a size in tokens for each block
@@ -43,10 +43,11 @@ class Batch:
     decodes: int
     context: int
     streams: int  # of those that decode, how many are streamed
-    prefill: int = 0
-    pairs: float = 0.0
-    paused: list[Sequence] = field(default_factory=list)  # preempted: no token in this step
-    started: list[Sequence] = field(default_factory=list)  # a token in this step and in each one after
-    finished: list[Sequence] = field(default_factory=list)  # their last token is in this step
+    prefill: int
+    pairs: float
+    paused: list[Sequence]  # preempted: no token in this step
+    started: list[Sequence]  # a token in this step and in each one after
+    finished: list[Sequence]  # their last token is in this step
     steps: int = 1
     at: float = 0.0  # when the (last) tokens leave the API server
+    step_s: float = 0.0  # of the last step, if there are several

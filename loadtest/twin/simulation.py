@@ -5,6 +5,7 @@ from dataclasses import astuple, replace
 from functools import partial
 from itertools import count
 from math import inf
+from operator import attrgetter
 from random import Random
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from loadtest.twin.clients import ROUND_TRIP_S, Clients
 from loadtest.twin.clock import Action, Clock
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import ReplicaSpec
-from loadtest.twin.gateways import Gateways
+from loadtest.twin.gateways import Gateways, needed
 from loadtest.twin.misses import Misses
 from loadtest.twin.replica import SimReplica
 from loadtest.twin.scheduler import Counters
@@ -70,7 +71,7 @@ class Simulation:
         self.samples: list[Sample] = []
         self.gave_up = False
         self._workload = workload
-        self._conditions = conditions
+        self._conditions = conditions = needed(conditions, settings)
         self._random = Random(f"speeds {seed}")
         model = conditions.model or fleet[0].profile.name
         self._gateways = Gateways(model, settings, conditions, self.clock, seed, self._decided)
@@ -89,7 +90,7 @@ class Simulation:
     @property
     def records(self) -> list[Record]:
         """Of the requests that have ended, in order of arrival."""
-        return sorted(self._records, key=lambda record: record.arrival_s)
+        return sorted(self._records, key=attrgetter("arrival_s"))
 
     @property
     def policy_errors(self) -> int:
@@ -117,6 +118,7 @@ class Simulation:
         self.clock.at(self.clock.now, repeat)
 
     def configure(self, settings: Settings) -> None:
+        """To change to a policy that reads more than the first one did, run with `predicted`."""
         for dispatcher in self.dispatchers:
             dispatcher.configure(settings)
 
@@ -173,7 +175,8 @@ class Simulation:
             self._received(call, now)
 
     def _received(self, call: SimCall, now: float) -> None:
-        self._gateways.catch_up(now)
+        if self._conditions.predicted:
+            self._gateways.catch_up(now)
         self._gateways.arrive(call, now)
 
     def _bypass(self, index: int, now: float) -> None:
@@ -219,13 +222,15 @@ class Simulation:
             self._gateways.end(call, now, whole=False)
 
     def _stepped(self, replica: SimReplica, firsts: list[SimCall], ended: list[SimCall], now: float) -> None:
-        self._gateways.catch_up(now)
+        if self._conditions.predicted:
+            self._gateways.catch_up(now)
         for call in firsts:
             self._gateways.first_token(call, now)
         for call in ended:
             self._close(call, call.record(now, "ok"))
             self._gateways.end(call, now, whole=True)
-        self._leave_if_drained(replica)
+        if replica.draining:
+            self._leave_if_drained(replica)
 
     def _close(self, call: SimCall, record: Record) -> None:
         now = self.clock.now
@@ -241,7 +246,7 @@ class Simulation:
             self._bypassers.ended(call.index, now)
 
     def _leave_if_drained(self, replica: SimReplica) -> None:
-        if replica.draining and not replica.inflight and replica.left is None:
+        if not replica.inflight and replica.left is None:
             replica.left = self.clock.now
             self._gateways.remove(replica)
 

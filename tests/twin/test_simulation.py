@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.settings import ServiceClass, Settings
 from gateway.core.slo import Slo
+from gateway.policies.loading import PUBLISHED
 from loadtest.twin.conditions import Conditions
 from loadtest.twin.engine import Engine
 from loadtest.twin.fleet import parse_fleet
@@ -40,13 +41,15 @@ def test_a_body_that_takes_several_reads_is_overtaken_by_the_rest_of_its_burst(t
     assert (ttft[1000] < ttft[tokens] / 10) == overtaken
 
 
-def test_coasting_changes_no_time(monkeypatch):
-    workload = WorkloadSpec(name="512x400", rate=3, duration_s=20).build()
-    coasted = simulate(workload, TWO, TURNS)
+@pytest.mark.parametrize("limits", [{}, {"max_num_seqs": 2}, {"kv_tokens": 2500}])
+def test_coasting_changes_no_time(monkeypatch, limits):
+    workload = WorkloadSpec(name="512x400", rate=3, duration_s=10).build()
+    fleet = [spec.with_flags(**limits) for spec in TWO]
+    coasted = simulate(workload, fleet, TURNS)
     monkeypatch.setattr(Engine, "quiet_until", lambda self: -inf)
-    for quick, stepped in zip(coasted, simulate(workload, TWO, TURNS), strict=True):
-        assert (quick.ttft_ms, quick.e2e_ms) == pytest.approx((stepped.ttft_ms, stepped.e2e_ms), abs=0.01)
-        assert quick.max_gap_ms == pytest.approx(stepped.max_gap_ms, rel=0.01)
+    for quick, stepped in zip(coasted, simulate(workload, fleet, TURNS), strict=True):
+        for time in ("ttft_ms", "e2e_ms", "max_gap_ms"):
+            assert getattr(quick, time) == pytest.approx(getattr(stepped, time), abs=0.002)
 
 
 def test_the_dispatcher_sees_an_estimated_size_a_cap_and_current_cells(monkeypatch):
@@ -58,7 +61,7 @@ def test_the_dispatcher_sees_an_estimated_size_a_cap_and_current_cells(monkeypat
         return arrive(self, job, now)
 
     monkeypatch.setattr(Dispatcher, "arrive", spy)
-    simulate(load(5), ONE, TURNS)
+    simulate(load(5), ONE, TURNS, conditions=Conditions(predicted=True))
     assert {job.max_tokens for job in jobs} == {4096}
     assert len({job.prompt_tokens for job in jobs}) > 20
     assert all(job.prompt_tokens == pytest.approx(1024, rel=0.15) and job.progress.events == 64 for job in jobs)
@@ -190,7 +193,7 @@ def test_a_request_has_its_own_bytes_per_token_and_may_end_in_silence():
     assert record.max_gap_ms == pytest.approx(200 * plain.tpot_ms, rel=0.02)
 
 
-def test_a_policy_that_reads_no_prediction_fares_the_same_without_them():
-    settings = Settings(policy="smetric", slo=SLO)
-    lean = simulate(load(40, 3), TWO, settings, conditions=Conditions(predicted=False))
-    assert lean == [replace(record, max_gap_ms=None) for record in simulate(load(40, 3), TWO, settings)]
+@pytest.mark.parametrize("policy", PUBLISHED)
+def test_a_policy_fares_the_same_without_what_it_does_not_read(policy):
+    workload, settings = load(40, 3, shared_prefix=512), Settings(policy=policy, slo=SLO)
+    assert simulate(workload, TWO, settings) == simulate(workload, TWO, settings, conditions=Conditions(predicted=True))

@@ -50,7 +50,9 @@ def saved(tmp_path, *sessions):
 
 def play(workload, settings=None, **conditions):
     settings = settings or Settings(policy="lmetric")
-    simulation = Simulation(workload, parse_fleet(["llama-8b-h100"]), settings, 0, Conditions(**conditions))
+    simulation = Simulation(
+        workload, parse_fleet(["llama-8b-h100"]), settings, 0, Conditions(predicted=True, **conditions)
+    )
     seen = []
     simulation.on_record.append(lambda record, request, now: seen.append(request))
     return simulation.run(), seen

@@ -12,7 +12,6 @@ from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic, by_period
 from loadtest.studies.autoscale.trials import Twin
 from loadtest.studies.summary import judge
-from loadtest.twin.simulation import Simulation
 from loadtest.workload.model import Workload
 
 LEAD_IN = 4  # periods that fill the fleet and teach the dispatcher, before anything counts or scales
@@ -31,7 +30,7 @@ def confirm(traffic: Traffic, twin: Twin, cluster: Cluster, scaler: Scaler, part
     requests = [replace(r, arrival_s=r.arrival_s - origin) for r in traffic.between(origin, part.stop * SYNC_S)]
     hpa = Hpa([scaler], cluster, replicas)
     workload = Workload(requests, part.stop * SYNC_S - origin, retries=twin.retries)
-    simulation = Simulation(workload, [twin.replica] * int(hpa.ready[0]), twin.settings, twin.seed)
+    simulation = twin.start(workload, int(hpa.ready[0]))
     serving = list(simulation.replicas.values())
     sizes: list[tuple[int, int]] = []
 

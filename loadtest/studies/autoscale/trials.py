@@ -13,6 +13,7 @@ from loadtest.studies.autoscale.hpa import SYNC_S, Floats
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic, work_of
 from loadtest.studies.summary import judge
+from loadtest.twin.conditions import Conditions
 from loadtest.twin.fleet import ReplicaSpec
 from loadtest.twin.simulation import Simulation
 from loadtest.workload.model import Arrival, Workload, end_s
@@ -30,6 +31,10 @@ class Twin:
     seed: int
     retries: int = 0
     policy_errors: int = 0  # of all its runs so far
+
+    def start(self, workload: Workload, replicas: int) -> Simulation:
+        conditions = Conditions(predicted=True)  # for the demand gauge
+        return Simulation(workload, [self.replica] * replicas, self.settings, self.seed, conditions)
 
     def run(self, simulation: Simulation) -> list[Record]:
         records = simulation.run()
@@ -71,7 +76,7 @@ class Trials:
         rate = replicas * load / self.mean_work
         seconds = 1.5 * self._warm_up_s + max(MEASURED_S, 2 * self._warm_up_s)
         workload = self._workload(max(LEAST_REQUESTS, round(rate * seconds)), replicas * load)
-        simulation = Simulation(workload, [self._twin.replica] * replicas, self._twin.settings, self._twin.seed)
+        simulation = self._twin.start(workload, replicas)
         readings: list[list[float]] = []
         # At a very light load a trial lasts hours, so it is watched in longer ticks.
         tick = min(ceil(workload.duration_s / 2000), SYNC_S)
