@@ -17,11 +17,13 @@ from gateway.proxy.upstream import request_head
 from loadtest.live.advice import RetryAdvice
 from loadtest.live.answer import Answer, error_field, error_message, printable
 from loadtest.live.connections import CONNECT_TIMEOUT_S, Connections
+from loadtest.live.conversations import answer_text
 from loadtest.live.pacer import TokenSink
 from loadtest.live.payload import Payload
 from loadtest.workload.retry import retry_delay
 
 STALE_WITHIN_S = 1.0  # a used connection that closes this soon was closed as idle, before the request reached it
+LAST_EVENTS = 3  # a finish, the usage and the end
 _HEADERS = b"content-type: application/json\r\naccept-encoding: identity\r\nuser-agent: weir-bench\r\n"
 
 
@@ -56,6 +58,7 @@ class LiveCall:
         self.backoff: asyncio.TimerHandle | None = None  # set between two attempts
         self.answer, self.sent = Answer(self.payload.path, streamed=self.payload.stream), monotonic()
         self._advice = RetryAdvice()
+        self._opening: tuple[int, int] | None = None  # the first read with output: its events, and its bytes of text
         self.heard = bytearray()  # an agent's answer as it came, for its next turn to repeat
         record = self.record
         record.client_attempts = self._retries + 1
@@ -87,6 +90,8 @@ class LiveCall:
     def on_data(self, data: bytes) -> None:
         meter, pacer = self.answer.meter, self._line.pacer
         pacer.write(self.answer.feed(data, monotonic()))
+        if self._opening is None and meter.outputs:
+            self._opening = meter.outputs, len(answer_text(data, streamed=True).encode())
         if self.record.session and len(self.heard) < LARGEST_EVENT:
             self.heard += data
         if meter.fault:
@@ -104,8 +109,31 @@ class LiveCall:
             self._end("failed", "error_event", printable(answer.fault.message))
         elif answer.streamed and not answer.meter.finished:
             self._end("failed", "stream_cut")
+        elif self.payload.forced and self._is_empty():
+            self._end(
+                "failed", "no_output", f"it had no output, though {self.record.output_tokens:,} tokens were asked"
+            )
         else:
             self._end("ok")
+
+    def _is_empty(self) -> bool:
+        """A token may have no text. It is believed if the server counted it, and sent events for such tokens."""
+        answer = self.answer
+        counted = answer.usage.output_tokens if answer.usage else 0
+        if counted and self.record.tokens_per_choice <= 1:
+            return False
+        if answer.streamed:
+            return not answer.meter.outputs and not (counted > 1 and answer.meter.position >= counted / 2 + LAST_EVENTS)
+        return counted <= self.record.choices and not answer_text(answer.body, streamed=False)
+
+    @property
+    def opening_tokens(self) -> int:
+        """At most so many came with the first output: each later event held one or more, and a token has a byte."""
+        if not self.record.stream:
+            return 0
+        events, text_bytes = self._opening or (0, 0)
+        most = (self.record.output_tokens or 0) - (self.answer.meter.outputs - events)
+        return min(most, max(events, text_bytes)) if text_bytes and self.answer.meter.outputs > events else most
 
     def on_broken(self, reason: str) -> None:
         if reason == "stale_connection" and monotonic() - self.sent < STALE_WITHIN_S:

@@ -12,6 +12,8 @@ from loadtest.workload.model import Arrival
 
 MOST_LAG_MS = 50.0
 MOST_CPU_SHARE = 0.9
+MOST_OPENING = 0.1  # of an answer's later tokens may come with its first; TPOT is too low by as much
+MOST_BUNCHED = 0.05  # of the answers
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Measured:
         missing = request.output_tokens * record.choices - (record.output_tokens or 0)
         if call.payload.forced and missing > 0:
             self.faults.update(short_outputs=1, missing_tokens=missing)
+        if call.opening_tokens - record.choices > max(MOST_OPENING * (record.output_tokens or 0), 2):
+            self.faults.update(bunched_starts=1)
         allowed = max(MISCOUNT_TOKENS, request.input_tokens // 100) if request.session else 0  # it repeats real answers
         if request.body is None and abs((record.input_tokens or 0) - request.input_tokens) > allowed:
             self.faults.update(miscounted_prompts=1)
@@ -48,6 +52,7 @@ class TesterHealth:
     short_outputs: int = 0
     missing_tokens: int = 0
     miscounted_prompts: int = 0
+    bunched_starts: int = 0  # none unless it is more than a few
     problems: tuple[str, ...] = ()
 
     def warnings(self) -> list[str]:
@@ -64,6 +69,11 @@ class TesterHealth:
             )
         if self.miscounted_prompts:
             warnings.append(f"The server counted {self.miscounted_prompts:,} prompts at other lengths than asked.")
+        if self.bunched_starts:
+            warnings.append(
+                f"{self.bunched_starts:,} answers began with many tokens at once, so their TPOT reads too low and "
+                "TTFT too high. Does the server or a proxy buffer the stream? An e2e limit is not misled."
+            )
         return [*warnings, *self.problems]
 
 
@@ -76,6 +86,7 @@ def assess(parts: Sequence[Measured]) -> TesterHealth:
     read_lag = max(percentile(sorted(part.tick_lags_ms) or [0.0], 75) for part in parts)
     out_of_sockets = any(record.reason == "out_of_sockets" for record in records)
     faults = sum((part.faults for part in parts), Counter[str]())
+    outcomes = Counter[str](record.outcome for record in records)
     return TesterHealth(
         lag_p50_ms=round(percentile(lags, 50), 3),
         lag_p99_ms=round(lag_p99, 3),
@@ -85,7 +96,8 @@ def assess(parts: Sequence[Measured]) -> TesterHealth:
         short_outputs=faults["short_outputs"],
         missing_tokens=faults["missing_tokens"],
         miscounted_prompts=faults["miscounted_prompts"],
-        problems=_problems(parts, Counter(record.outcome for record in records)),
+        bunched_starts=faults["bunched_starts"] * (faults["bunched_starts"] > MOST_BUNCHED * outcomes["ok"]),
+        problems=_problems(parts, outcomes),
     )
 
 

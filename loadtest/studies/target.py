@@ -25,6 +25,7 @@ class Tester(Struct, kw_only=True):
     short_outputs: int = 0
     missing_tokens: int = 0
     miscounted_prompts: int = 0
+    bunched_starts: int = 0
 
 
 @dataclass(frozen=True)

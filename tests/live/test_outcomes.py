@@ -98,11 +98,66 @@ def test_every_token_of_many_trickling_streams_is_counted(send):
     assert [(record.outcome, record.output_tokens) for record in records] == [("ok", 30)] * 40
 
 
-def test_an_answer_without_output_is_timed_to_its_finish(send):
+def test_an_answer_without_output_is_timed_to_its_finish_unless_its_length_was_forced(send):
     with Stranger(script=lambda reply: reply.answer(0)) as server:
-        [record] = send(server).records
+        [record] = send(server, [Arrival(0.0, 20, 5, body={"prompt": "a"})]).records
     assert record.outcome == "ok"
     assert record.ttft_ms == record.e2e_ms > 0
+
+
+def only_usage(tokens):
+    def script(reply):
+        if reply.body["stream"]:
+            reply.begin()
+            reply.conclude(tokens, usage=tokens is not None)
+        else:
+            reply.json({"choices": [{"text": "", "finish_reason": "stop"}], "usage": tokens and reply.usage(tokens)})
+
+    return script
+
+
+@pytest.mark.parametrize(("tokens", "stream"), [(0, True), (None, True), (128, True), (1, False), (None, False)])
+def test_no_output_where_tokens_were_forced_is_a_failure(send, tokens, stream):
+    with Stranger(script=only_usage(tokens)) as server:
+        result = send(server, [Arrival(0.0, 20, 128, stream=stream)])
+    [record] = result.records
+    assert (record.outcome, record.reason, record.output_tokens) == ("failed", "no_output", 128)
+    assert "128 tokens were asked" in "".join(result.health.warnings())
+
+
+def test_tokens_without_text_are_served_but_their_tpot_is_doubted(send):
+    def script(reply):
+        reply.begin()
+        for _ in range(16):
+            reply.event({"choices": [{"text": ""}]})
+        reply.conclude(16)
+
+    with Stranger(script=script) as server:
+        result = send(server, [Arrival(0.0, 20, 16)])
+    assert (result.records[0].outcome, result.health.bunched_starts) == ("ok", 1)
+
+
+def test_one_forced_token_may_have_no_text(send):
+    with Stranger(script=only_usage(1), script_probes=True) as server:
+        assert send(server, [Arrival(0.0, 20, 1)]).records[0].outcome == "ok"
+
+
+@pytest.mark.parametrize(
+    ("chunks", "warned"),
+    [([[40], [1] * 24], True), ([[1] * 40, [1] * 24], True), ([[64]], True), ([[1], [3] * 21], False)],
+    ids=["one long chunk", "a buffer of chunks", "the whole answer", "speculative decoding"],
+)
+def test_many_tokens_that_arrive_first_and_at_once_are_warned_of(send, chunks, warned):
+    def script(reply):
+        reply.begin()
+        for sizes in chunks:
+            reply.chunk(b"".join(b'data: {"choices": [{"text": "%b"}]}\n\n' % (b" a" * size) for size in sizes))
+            time.sleep(0.2)
+        reply.conclude(64)
+
+    with Stranger(script=script) as server:
+        health = send(server, [Arrival(0.0, 20, 64)]).health
+    assert ("TPOT reads too low" in "".join(health.warnings())) == warned
 
 
 def test_short_answers_are_reported(send):
