@@ -36,7 +36,7 @@ def command(
     """Describe a trace: its rate, burstiness, lengths and shared prefixes.
 
     FILE is an Azure, Mooncake, Bailian, BurstGPT or ShareGPT file, weir's own records or a run folder,
-    agents' sessions, or JSON Lines of request bodies; plain or gzipped.
+    agents' sessions, JSON Lines of request bodies, or a result of vLLM, SGLang, GuideLLM or AIPerf; plain or gzipped.
     """
     assert spec.trace
     if sum(option is not None for option in (max_model_len, url, sim)) > 1:

@@ -10,6 +10,7 @@ from loadtest.workload.model import Arrival
 
 # Not every server takes these, and load can be sent without them.
 OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "cache_salt", "min_tokens")
+_APIS = {path: api for api, path in PATHS.items()}
 
 Messages = list[dict[str, Any]]
 
@@ -36,7 +37,7 @@ def payload(
     else:
         own_salt = str(request.body.get("cache_salt", "") if request.hash_ids else index)  # no hashes, no sharing
         fields = request.body | {"cache_salt": (salt.decode() + own_salt)[:128]}
-        api = "chat" if "messages" in fields else "completions"
+        api = _APIS.get(request.route or "") or ("chat" if "messages" in fields else "completions")
     forced = request.body is None or bool(fields.get("ignore_eos") or "sim_output_tokens" in fields)
     body = complete(fields, server, api, stream=request.stream)
     choices = body.get("n")

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from loadtest.workload.cells import Numbers, is_empty, shown
 
 TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "d": 86400.0}
+UNIX_FROM = 1e9  # the year 2001
 
 _SECONDS = re.compile(r"([^:]*:\d\d):([0-5]\d|60)(?:[.,](\d+))?(?!\d)(.*)")
 _YEAR_LAST = re.compile(r"(?<![\d:./-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
@@ -17,9 +18,12 @@ _UNIX_UNITS = ((1e17, "ns"), (1e14, "us"), (1e11, "ms"))  # as seconds, these li
 class TimeColumn:
     """The first cell settles whether the column holds numbers or dates. Raises ValueError with the cause."""
 
-    def __init__(self, numbers: Numbers, unit: str | None, date_order: str | None) -> None:
+    def __init__(
+        self, numbers: Numbers, unit: str | None, date_order: str | None, usual_unit: str | None = None
+    ) -> None:
+        """The format's `usual_unit` gives way to a Unix time, whose size shows its own."""
         self._numbers = numbers
-        self._unit = unit
+        self._unit, self._usual_unit = unit, usual_unit
         self._date_order = date_order
         self._scale: float | None = None
         self._first: datetime | None = None
@@ -47,6 +51,8 @@ class TimeColumn:
             raise ValueError("this is a number, but earlier rows have dates")
         if self._unit:
             return TIME_UNITS[self._unit]
+        if self._usual_unit and first < UNIX_FROM:
+            return TIME_UNITS[self._usual_unit]
         if _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] and first != int(first):
             raise ValueError(f"{first} may be seconds or a spreadsheet's days; say which with --time-unit s or d")
         return TIME_UNITS[next((unit for least, unit in _UNIX_UNITS if first > least), "s")]

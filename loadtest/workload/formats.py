@@ -33,6 +33,7 @@ class Format:
     time_unit: str | None = None
     block_tokens: int = 512
     logged: bool = False  # written a row at a time, so a crash may have torn one
+    imported: bool = False  # another tool's result, given as weir's records
 
     @property
     def required(self) -> list[str]:
@@ -42,6 +43,16 @@ class Format:
 RECORDS = Format("weir records", "arrival_s", "input_tokens", "output_tokens", time_unit="s", logged=True)
 SHAREGPT = Format("ShareGPT", marks=("conversations",))
 BODIES = "request bodies"
+WRAPPERS = ("body", "params", "payload")  # hold a body in OpenAI's and Anthropic's batch files, and in AIPerf's traces
+RESPONSES_FIELDS = (
+    "instructions",
+    "max_output_tokens",
+    "previous_response_id",
+    "reasoning",
+    "store",
+    "stream",
+    "tools",
+)
 MAPPED = "mapped columns"
 
 # The first that fits is taken.
@@ -52,7 +63,9 @@ FORMATS = (
     Format("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens"),
     Format("BurstGPT", "Timestamp", "Request tokens", "Response tokens", time_unit="s"),
     SHAREGPT,
-    *(Format(BODIES, marks=(field,), logged=True) for field in ("body", "messages", "prompt")),
+    *(Format(BODIES, marks=(field,), logged=True) for field in (*WRAPPERS, "messages", "prompt")),
+    # A data set's `input` is no request.
+    *(Format(BODIES, marks=("input", field), logged=True) for field in ("model", *RESPONSES_FIELDS)),
 )
 
 
@@ -93,6 +106,10 @@ def _with_columns(known: Format, columns: Mapping[str, str]) -> Format:
     )
 
 
+class UnknownFormatError(InputError):
+    pass
+
+
 def unknown_format(where: str, fields: Iterable[str], options: ReadOptions) -> InputError:
     """Names the fields that are there, and what the nearest format lacks."""
     names = [name for name in fields if name.strip()]
@@ -101,7 +118,7 @@ def unknown_format(where: str, fields: Iterable[str], options: ReadOptions) -> I
     missing = min(([name for name in required if fold(name) not in present] for required in tables), key=len)
     lacking = f" It has no {' or '.join(missing)}." if options.columns or len(missing) == 1 else ""
     found = ", ".join(repr(name[:30]) for name in names[:12])
-    return InputError(
+    return UnknownFormatError(
         f"{where}: the columns {found} match no trace format.{lacking} "
         "Map them with --column time=NAME --column input=NAME --column output=NAME"
     )

@@ -40,6 +40,7 @@ class Arrival(msgspec.Struct, frozen=True, gc=False):
     answer_ids: Sequence[int] = ()  # the blocks after `hash_ids` that its answer completes
     base: int | None = None  # index of the turn whose prompt and answer it begins with; else it begins with tools
     repeated: int = 0  # tokens of those
+    route: str | None = None  # of `body`, where its fields do not tell
 
     @property
     def main_session(self) -> str:

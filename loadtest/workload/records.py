@@ -9,6 +9,8 @@ import msgspec
 from gateway.core.errors import InputError
 from gateway.core.record import RECORD_VERSION, Record
 from loadtest.workload.files import is_torn, lines_of, locate, open_text
+from loadtest.workload.formats import RECORDS, ReadOptions, UnknownFormatError
+from loadtest.workload.sheets import TornRowError, open_sheet
 
 Kind = TypeVar("Kind", bound=Record)
 
@@ -34,8 +36,45 @@ def read_log(path: Path, on_torn: Callable[[str], None]) -> Iterator[Record]: ..
 @overload
 def read_log(path: Path, on_torn: Callable[[str], None], kind: type[Kind]) -> Iterator[Kind]: ...
 def read_log(path: Path, on_torn: Callable[[str], None], kind: type[Record] = Record) -> Iterator[Record]:
-    """As `read_records`, but a row that a crash or a copy cut short is skipped, and `on_torn` is told its place."""
-    return _read(path, kind, on_torn)
+    """As `read_records`, but a row that a crash or a copy cut short is skipped, and `on_torn` is told its place.
+
+    Other load testers' results are read too.
+    """
+    return _read(path, kind, on_torn) if _is_json_lines(path) else _converted(locate(path), kind, on_torn)
+
+
+def _is_json_lines(path: Path) -> bool:
+    """Of records, that is. An empty file is too."""
+    with open_text(locate(path)) as text:
+        first = next(filter(None, map(str.strip, lines_of(text))), None)
+    return first is None or (first != "{" and first[0] in "{\0" and ('"arrival_s"' in first or is_torn(first)))
+
+
+def _converted(file: Path, kind: type[Kind], on_torn: Callable[[str], None]) -> Iterator[Kind]:
+    """Another tool's result, or records that were saved as a table or a list."""
+    with open_text(file) as text:
+        try:
+            sheet = open_sheet(file, text, ReadOptions())
+        except UnknownFormatError:
+            raise InputError(
+                f"{file} is neither weir's records nor the result of a load tester that it knows"
+            ) from None
+        if sheet.format is not RECORDS and not sheet.format.imported:
+            raise InputError(f"{file} is a trace ({sheet.format.name}), and has no timings")
+        if not sheet.format.time:
+            raise InputError(
+                f"{file} does not say when each request was sent, so the load behind its timings is unknown"
+            )
+        names = {sheet.spelling(each.encode_name): each.encode_name for each in msgspec.structs.fields(kind)}
+        try:
+            for row in sheet:
+                if isinstance(row, TornRowError) and sheet.format.logged:
+                    on_torn(f"{file}, line {sheet.line}")
+                elif not sheet.is_filler(row):
+                    cells = sheet.fields(row).items()
+                    yield _convert({names[name]: cell for name, cell in cells if name in names and cell != ""}, kind)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise InputError(f"{file}, line {sheet.line}: {error}") from None
 
 
 def _read(path: Path, kind: type[Kind], on_torn: Callable[[str], None] | None) -> Iterator[Kind]:
@@ -48,7 +87,7 @@ def _read(path: Path, kind: type[Kind], on_torn: Callable[[str], None] | None) -
                 except msgspec.DecodeError:
                     if not line.strip():
                         continue
-                    record = _decode_loosely(line, kind)
+                    record = _convert(msgspec.json.decode(line, type=dict), kind)
                 if record.v > RECORD_VERSION:
                     check_version(record.v)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -70,8 +109,7 @@ def check_version(version: object) -> None:
         raise ValueError(f"record format {version} is newer than this weir reads ({RECORD_VERSION}); upgrade weir")
 
 
-def _decode_loosely(line: str, kind: type[Kind]) -> Kind:
-    fields = msgspec.json.decode(line, type=dict)
+def _convert(fields: dict[str, object], kind: type[Kind]) -> Kind:
     check_version(fields.get("v"))
     # Null means unknown in every field, also in those that have a default.
     return msgspec.convert({name: value for name, value in fields.items() if value is not None}, kind, strict=False)

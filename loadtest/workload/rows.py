@@ -1,20 +1,24 @@
 """What a row means in each format: when it arrived, and the requests it stands for."""
 
+import json
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
 from gateway.core.record import Outcome
 from gateway.proxy.routes import prefill_only
-from loadtest.workload import bodies, cells
-from loadtest.workload.clock import TimeColumn
-from loadtest.workload.formats import BODIES, RECORDS, SHAREGPT, ReadOptions, fold
+from loadtest.workload import bodies, cells, conventions
+from loadtest.workload.clock import UNIX_FROM, TimeColumn
+from loadtest.workload.formats import BODIES, RECORDS, SHAREGPT, WRAPPERS, ReadOptions, fold
 from loadtest.workload.model import Arrival
 from loadtest.workload.model_filter import ModelFilter
 from loadtest.workload.records import check_version
 from loadtest.workload.sheets import BadRowError, Sheet
 
 UNKNOWN = 0  # a length that is still to be drawn
+_ROUTE_FIELDS = ("url", "path", "route", "endpoint")
+_PREFILL_NOTE = "Embeddings and other bodies that generate nothing go as one-token completions, of an estimated length."
 
 Value = TypeVar("Value")
 
@@ -25,14 +29,52 @@ class Rows:
     def __init__(self, sheet: Sheet, options: ReadOptions) -> None:
         self.sheet, self.options = sheet, options
         self.left_out: Counter[str] = Counter()
+        self.notes: list[str] = []
         self.models = ModelFilter(options.trace_model)
         self._model = sheet.spelling("model")
         self.time_column = self._find_time_column()
         self._numbers = cells.Numbers(sheet.decimal_mark)
-        self._clock = TimeColumn(self._numbers, options.time_unit or sheet.format.time_unit, options.date_order)
+        self._clock = TimeColumn(self._numbers, options.time_unit, options.date_order, self._usual_unit)
         self._input = sheet.spelling(sheet.format.input or "")
         self._output = sheet.spelling(sheet.format.output or "")
         self._hashes = sheet.spelling(sheet.format.hashes)
+        self._block_tokens = options.block_tokens or self._find_block_tokens()
+        self._doubt_time_unit()
+
+    @property
+    def _usual_unit(self) -> str | None:
+        return self.sheet.format.time_unit
+
+    def _first(self, read: Callable[[dict[str, Any]], Value]) -> list[Value]:
+        """Of the first rows. A bad one is reported when its turn comes."""
+        values = []
+        for row in self.sheet.first_rows(conventions.FIRST_ROWS):
+            with suppress(ValueError):
+                values.append(read(self.sheet.fields(row)))
+        return values
+
+    def _find_block_tokens(self) -> int:
+        if not self.sheet.format.input or self.sheet.spelling("block_tokens") in self.sheet.names:
+            return self.sheet.format.block_tokens
+        count = cells.Numbers(self.sheet.decimal_mark).count
+        sizes = self._first(lambda row: (count(row.get(self._input)), len(cells.hash_ids(row.get(self._hashes)))))
+        try:
+            size, note = conventions.block_size([pair for pair in sizes if all(pair)], self.sheet.format.block_tokens)
+        except ValueError as error:
+            raise BadRowError(error, self._hashes) from None
+        self.notes += filter(None, [note])
+        return size
+
+    def _doubt_time_unit(self) -> None:
+        """Mooncake and Bailian differ in their units, and other tools use their names with either."""
+        unit, format = self._usual_unit, self.sheet.format
+        if self.options.time_unit or not self.time_column or not unit or format.time == RECORDS.time:
+            return
+        times = self._first(lambda row: self._numbers.number(row.get(self.time_column or "")))
+        other_blocks = not self.options.block_tokens and self._block_tokens != format.block_tokens
+        if times and times[0] < UNIX_FROM and (other_blocks or (unit == "ms" and conventions.like_seconds(times))):
+            taken, other = ("milliseconds", "s") if unit == "ms" else ("seconds", "ms")
+            self.notes.append(f"Its times are taken as {taken}. If they are not, give --time-unit {other}.")
 
     def _find_time_column(self) -> str | None:
         return self.sheet.format.time and self.sheet.spelling(self.sheet.format.time)
@@ -58,8 +100,7 @@ class Rows:
             self.left_out["had 0 tokens, the mark of a failed request"] += 1
             return []
         hashes = _read(fields, self._hashes, cells.hash_ids)
-        block_tokens = self.options.block_tokens or self.sheet.format.block_tokens
-        return [Arrival(time, input_tokens, output_tokens, hashes, block_tokens)]
+        return [Arrival(time, input_tokens, output_tokens, hashes, self._block_tokens)]
 
 
 class RecordRows(Rows):
@@ -112,7 +153,7 @@ class RecordRows(Rows):
             self._tokens(fields, self._input, served),
             1 if prefill_only(route) else self._tokens(fields, self._output, served),
             _read(fields, self._hashes, cells.hash_ids),
-            self.options.block_tokens or _read(fields, name["block_tokens"], self._length) or RECORDS.block_tokens,
+            self.options.block_tokens or _read(fields, name["block_tokens"], self._length) or self._block_tokens,
             stream=str(fields.get(name["stream"])).lower() != "false",
             service_class=_read(fields, name["class"], _label),
             tenant=_read(fields, name["tenant"], _label),
@@ -140,13 +181,38 @@ class BodyRows(Rows):
     def _find_time_column(self) -> str | None:
         return next((name for name in self.sheet.names if fold(name) in ("arrivals", "timestamp", "time")), None)
 
+    @property
+    def _usual_unit(self) -> str | None:
+        """AIPerf's Mooncake traces may have text in place of `input_length`."""
+        return "ms" if {"output_length", "payload"} & set(self.sheet.names) else None
+
+    def _body(self, fields: dict[str, Any]) -> object:
+        if not (wrapper := _wrapper(fields)):
+            return {name: value for name, value in fields.items() if name not in (self.time_column, *_ROUTE_FIELDS)}
+        if isinstance(fields[wrapper], str):  # as an access log has it
+            with suppress(ValueError, RecursionError):
+                return json.loads(fields[wrapper])
+        return fields[wrapper]
+
     def model(self, fields: dict[str, Any]) -> object:
-        body = fields.get("body")
+        body = self._body(fields)
         return super().model(body if isinstance(body, dict) else fields)
 
     def requests(self, fields: dict[str, Any], time: float) -> list[Arrival]:
-        bare = {name: value for name, value in fields.items() if name != self.time_column}
-        return [bodies.from_body(fields.get("body", bare), time)]
+        url = next((fields[name] for name in _ROUTE_FIELDS if isinstance(fields.get(name), str)), None)
+        url = url or ("/v1/messages" if _wrapper(fields) == "params" else None)
+        request = bodies.from_logged(self._body(fields), url, time)
+        if request is None:
+            self.left_out["only counted tokens or fetched something"] += 1
+            return []
+        if request.body is None and _PREFILL_NOTE not in self.notes:
+            self.notes.append(_PREFILL_NOTE)
+        return [request]
+
+
+def _wrapper(fields: dict[str, Any]) -> str | None:
+    bare = fields.keys() & {"messages", "prompt", "input"}
+    return next((name for name in WRAPPERS if name in fields and (name == "body" or not bare)), None)
 
 
 class ConversationRows(Rows):
@@ -160,7 +226,7 @@ class ConversationRows(Rows):
 
 def rows_of(sheet: Sheet, options: ReadOptions) -> Rows:
     kinds = {RECORDS.name: RecordRows, BODIES: BodyRows, SHAREGPT.name: ConversationRows}
-    return kinds.get(sheet.format.name, Rows)(sheet, options)
+    return kinds.get(RECORDS.name if sheet.format.imported else sheet.format.name, Rows)(sheet, options)
 
 
 def _read(fields: dict[str, Any], column: str, parse: Callable[[object], Value]) -> Value:

@@ -4,7 +4,8 @@ import csv
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,7 +13,8 @@ import msgspec
 
 from gateway.core.errors import InputError
 from loadtest.workload.files import is_torn, lines_of
-from loadtest.workload.formats import Format, ReadOptions, fold, recognise, unknown_format
+from loadtest.workload.formats import RECORDS, Format, ReadOptions, fold, recognise, unknown_format
+from loadtest.workload.imported import Tool, tool_of
 
 MAX_TITLE_LINES = 100
 MAX_DOCUMENT_CHARS = 1 << 30
@@ -38,9 +40,18 @@ class Sheet:
     names: list[str]  # the header, or the first row's keys
     decimal_mark: str | None = "."
     line = 0  # of the row last given
+    _rows: Iterator[tuple[int, Any]]
 
     def __iter__(self) -> Iterator[Any]:
-        raise NotImplementedError
+        for line, row in self._rows:
+            self.line = line
+            yield row
+
+    def first_rows(self, count: int) -> list[Any]:
+        """They are still given by the iteration."""
+        first = list(islice(self._rows, count))
+        self._rows = chain(first, self._rows)
+        return [row for _, row in first]
 
     def cell(self, row: Any, name: str) -> object:
         return self.fields(row).get(name)
@@ -67,17 +78,16 @@ class DelimitedSheet(Sheet):
     def __init__(self, file: TextIO, header_line: int, names: list[str], delimiter: str, format: Format) -> None:
         self.format, self.names = format, names
         self.decimal_mark = "." if delimiter == "," else None
-        self._reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-        self._header_line = header_line
+        self._rows = self._read(file, delimiter, header_line)
         self._position = {name: index for index, name in enumerate(names)}
 
-    def __iter__(self) -> Iterator[list[str]]:
+    def _read(self, file: TextIO, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
+        reader, line = csv.reader(file, delimiter=delimiter, skipinitialspace=True), header_line
         try:
-            for row in self._reader:
-                self.line = self._header_line + self._reader.line_num
-                yield row
+            for row in reader:
+                yield (line := header_line + reader.line_num), row
         except csv.Error as error:
-            self.line += 1
+            self.line = line + 1
             raise BadRowError(f"{error}; is a quote left open?") from None
 
     def cell(self, row: list[str], name: str) -> object:
@@ -110,17 +120,36 @@ class Objects(Sheet):
         self._rows = chain(passed, rows)
         try:
             self.names = list(self.fields(first[1]))
-        except BadRowError as error:
-            raise located(path, self.line, error) from None
-        format = recognise(self.names, options)
+            format = recognise(self.names, options)
+            tool = None if format and format.input else tool_of(first[1])
+        except ValueError as error:
+            raise located(path, self.line, error if isinstance(error, BadRowError) else BadRowError(error)) from None
+        if tool:
+            self._rows, self.names = _imported(tool, self._rows), []
+            time = RECORDS.time if tool.timed else None
+            format = replace(RECORDS, name=tool.name, time=time, logged=tool.logged, imported=True)
         if format is None:
             raise unknown_format(f"{path}, line {self.line}", self.names, options)
         self.format = format
 
-    def __iter__(self) -> Iterator[Any]:
-        for line, row in self._rows:
-            self.line = line
-            yield row
+
+def _imported(tool: Tool, objects: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """Where a file holds several runs, each is a numbered scenario."""
+    runs = _runs(tool, objects)
+    if not tool.logged and len(listed := list(runs)) > 1:
+        for number, (_, run) in enumerate(listed, 1):
+            for row in filter(lambda row: isinstance(row, dict), run):
+                row["scenario"] = str(number)
+    return ((line, row) for line, run in (runs if tool.logged else listed) for row in run)
+
+
+def _runs(tool: Tool, objects: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, list[Any]]]:
+    for line, fields in objects:
+        try:
+            runs: list[list[Any]] = tool.runs(fields) if isinstance(fields, dict) else [[fields]]
+        except (ValueError, KeyError, msgspec.ValidationError) as error:
+            runs = [[BadRowError(f"cannot read this {tool.name}: {error}")]]
+        yield from ((line, run) for run in runs)
 
 
 def located(path: Path, line: int, error: BadRowError) -> InputError:

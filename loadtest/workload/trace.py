@@ -83,7 +83,7 @@ class Scan:
         notes = [f"Left out {count:,} row{'s' * (count > 1)} that {why}." for why, count in self.rows.left_out.items()]
         if isinstance(self.rows, RecordRows) and len(self.rows.scenarios) > 1 and not self.rows.options.scenario:
             notes.append(f"The {len(self.rows.scenarios)} scenarios follow one another; --scenario picks one.")
-        return (*self._torn.notes, *notes, *self.rows.models.notes)
+        return (*self._torn.notes, *notes, *self.rows.notes, *self.rows.models.notes)
 
     def nothing_found(self) -> InputError:
         self.rows.models.check(self.path)
@@ -106,11 +106,11 @@ def scan_trace(
     path, origin = locate(path), None
     while True:
         with open_text(path) as file:
-            scan = Scan(path, rows_of(open_sheet(path, file, options), options), part, origin)
+            sheet = open_sheet(path, file, options)
             try:
-                result = read(scan)
+                result = read(scan := Scan(path, rows_of(sheet, options), part, origin))
             except BadRowError as error:
-                raise located(path, scan.rows.sheet.line, error) from None
+                raise located(path, sheet.line, error) from None
         if scan.origin is None or scan.earliest >= scan.origin:
             return result, scan
         origin = scan.earliest
