@@ -131,11 +131,12 @@ def from_conversation(turns: object, column: str) -> list[Arrival]:
 
 def _prompt_bytes(body: dict[str, Any], route: Route) -> bytes:
     last = route.prompt[-1]
+    needed = (last,) if route.generates else route.prompt
     if last == "messages" and route.generates:
         if not body.get(last) or body[last] != _objects(body[last]):
             raise BadRowError("must be a list of messages", last)
-    elif not any(body.get(name) and isinstance(body[name], str | list) for name in route.prompt):
-        raise BadRowError(f"a request body for {route.path} needs `{route.prompt[0]}`", route.prompt[0])
+    elif not any(body.get(name) and isinstance(body[name], str | list) for name in needed):
+        raise BadRowError(f"a request body for {route.path} needs `{needed[0]}`", needed[0])
     parts = ((name, body[name]) for name in route.prompt if body.get(name))
     return b"".join(msgspec.json.encode(part) if name == "tools" else _bytes(part) for name, part in parts)
 

@@ -1,6 +1,7 @@
 """Opening a trace or a record file, plain or gzipped."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from gateway.core.errors import InputError
 
 RECORDS_FILE, SWEEP_FILE = "requests.jsonl", "sweep.jsonl"
 BROKEN_OFF = '{"(the gzip file ends early)'
+_SURROGATE = re.compile(r"(?<!\\)\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _JSON = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 
@@ -61,7 +63,7 @@ def is_torn(line: str) -> bool:
     """Whether it is a JSON object's beginning. It need not be the last: a gateway that starts again appends."""
     text = line.rstrip().rstrip("\0")  # a power cut can leave zeros in place of the last write
     try:
-        msgspec.json.decode(text, type=dict)
+        msgspec.json.decode(_SURROGATE.sub("", text), type=dict)  # it would call half of a pair truncated
     except (msgspec.DecodeError, RecursionError) as error:
         # A number that was cut after its point or sign is called invalid.
         return text[:1] in "{" and ("truncated" in str(error) or text.endswith(tuple(".-+e")))

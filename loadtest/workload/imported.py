@@ -85,7 +85,7 @@ class _BenchServe(Struct):
 
 
 def _bench_serve(fields: Fields) -> list[list[Fields]]:
-    result = convert(fields, _BenchServe)
+    result = convert(fields, _BenchServe, strict=False)
     count = len(result.input_lens)
     starts, errors = result.start_times or [0.0] * count, result.errors or [None] * count
     columns: tuple[list[Any], ...] = (starts, result.input_lens, result.output_lens, result.ttfts, result.itls, errors)
@@ -133,7 +133,9 @@ class _GuideRun(_GuideTotals, kw_only=True):
 
 
 def _guidellm(fields: Fields) -> list[list[Fields]]:
-    return [_from_zero(list(_guide_records(run))) for run in convert(fields["benchmarks"], list[_GuideRun])]
+    return [
+        _from_zero(list(_guide_records(run))) for run in convert(fields["benchmarks"], list[_GuideRun], strict=False)
+    ]
 
 
 def _guide_records(run: _GuideRun) -> Iterator[Fields]:
@@ -184,7 +186,7 @@ class _AiperfRequest(Struct):
 
 
 def _aiperf(fields: Fields) -> list[list[Fields]]:
-    request = convert(fields, _AiperfRequest)
+    request = convert(fields, _AiperfRequest, strict=False)
     metrics, start = request.metrics or _Metrics(), request.metadata.request_start_ns / 1e9
     lengths = metrics.input_sequence_length or metrics.error_isl, metrics.output_sequence_length
     prompt, output = (length.value if length else None for length in lengths)

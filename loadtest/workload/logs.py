@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from hashlib import blake2b
 from pathlib import Path
 
 import msgspec
@@ -63,14 +62,14 @@ class Logs:
             raise InputError(f"cannot keep the list of rows read ({error}); set TMPDIR to a folder with room") from None
 
     def _read(self, path: Path, seen: sqlite3.Connection) -> Iterator[Record]:
-        repeats, torn = 0, TornRows()
+        repeats, torn, encode, cursor = 0, TornRows(), msgspec.json.Encoder().encode, seen.cursor()
         for number, record in enumerate(read_log(path, torn)):
             if not self._wanted.keeps(record):
                 continue
             # Rows that lack an id or a time may be alike by chance, so their place in the file tells them apart.
             place = None if record.request_id and record.time else number
-            row = blake2b(msgspec.json.encode((place, record)), digest_size=12).digest()
-            if seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (record.time or 0.0, row)).rowcount:
+            row = hash(encode((place, record)))
+            if cursor.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (record.time or 0.0, row)).rowcount:
                 yield record
             else:
                 repeats += 1

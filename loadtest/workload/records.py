@@ -91,6 +91,8 @@ def _read(path: Path, kind: type[Kind], on_torn: Callable[[str], None] | None) -
                 if record.v > RECORD_VERSION:
                     check_version(record.v)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                if "truncated" in str(error) and not is_torn(line):
+                    raise InputError(f"{file}, line {number}: it holds half of a surrogate pair") from None
                 if not (on_torn and is_torn(line)):
                     raise InputError(f"{file}, line {number}: {error}") from None
                 on_torn(f"{file}, line {number}")

@@ -40,6 +40,7 @@ def guidellm(total=3):
 RESULTS = {
     "vLLM": json.dumps(VLLM),
     "vLLM, indented": json.dumps(VLLM, indent=2),
+    "vLLM, saved by pandas": json.dumps(VLLM | {"input_lens": [200.0, 300.0, 400.0]}),
     "AIPerf": [aiperf(-5, 1, 1, 1, 1, "warmup"), *(aiperf(*row) for row in TIMED)],
     "GuideLLM": json.dumps(guidellm()),
 }
@@ -95,6 +96,7 @@ REFUSED = {
     "answers to a batch": [{"id": "b", "custom_id": "q", "response": {"body": {}}}],
     "match no trace format": [{"instruction": "Name a river.", "input": "", "output": "Nile"}],
     "Responses or an embedding": [{"model": "m", "input": "a river"}],
+    "needs `input`": [{"url": "/v1/responses", "body": {"instructions": "Be brief."}}],
     "previous_response_id": [{"input": "go on", "previous_response_id": "resp_1"}],
     "cannot replay '/v1/images/generations'": [{"url": "/v1/images/generations", "body": {"prompt": "a river"}}],
     "message_mode": [CHAT | {"output_length": 5, "message_mode": "delta"}],

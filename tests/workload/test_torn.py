@@ -61,6 +61,11 @@ def test_every_command_says_that_it_skipped_one(save, tmp_path, monkeypatch, lin
     assert "line 41: skipped a row that was cut short" in " ".join(done.output.split())
 
 
+def test_a_whole_row_with_half_an_emoji_is_not_taken_for_a_torn_one(save):
+    with pytest.raises(ValueError, match="line 1: it holds half of a surrogate pair"):
+        list(read_log(save([{"arrival_s": 0, "user": "\ud83d"}]), TornRows()))
+
+
 def test_a_log_of_bodies_may_be_torn_too(load):
     workload = load(json.dumps({"prompt": "a river"}) + '\n{"prompt": "a ri', rate=1)
     assert len(workload.requests) == 1

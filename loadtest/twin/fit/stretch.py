@@ -75,8 +75,8 @@ def cut(rows: Sequence[Row]) -> list[Stretch]:
     total = sum(stretch.scored for stretch in stretches)
     if len(stretches) < 2 or total < 8:
         raise InputError(
-            "too few served requests to fit: at least 8 need input_tokens, output_tokens and e2e_ms. "
-            "A trace has no timings; use the records of a load test or a request log"
+            f"too few served requests to fit: {total} have input_tokens, output_tokens and e2e_ms, and 8 must. "
+            + ("Measure more" if total else "A trace has no timings; use the records of a load test or a request log")
         )
     return stretches[:: ceil(total / MOST_ROWS)]
 
