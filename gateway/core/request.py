@@ -40,6 +40,7 @@ class Progress(Struct, gc=False):
     events: int = 0  # outputs seen, over all choices
     last_event: float = 0.0
     paused: bool = False  # its client is not reading, so its silence says nothing of the replica
+    any_rank: bool = False  # its server picks the data-parallel rank, so `placement.replica` only bears its load
 
 
 class Placement(Struct, kw_only=True, gc=False):
@@ -100,6 +101,12 @@ class Request(Struct, frozen=True, eq=False, kw_only=True):
     @property
     def slo(self) -> Slo:
         return self.placement.slo
+
+    @property
+    def served_by(self) -> str | None:
+        """Its replica, without the rank where that is not known."""
+        replica = self.placement.replica
+        return replica.partition("#")[0] if replica and self.progress.any_rank else replica
 
     @property
     def waited_s(self) -> float:

@@ -14,16 +14,19 @@ from gateway.core.request import Request
 from gateway.fleet.backend import Backend, Source
 from gateway.fleet.health import in_rotation
 from gateway.fleet.member import Member, ReplicaStatus
+from gateway.fleet.ranks import takes_rank
 from gateway.fleet.relisting import Relisting
 from gateway.fleet.scrape import Card
 from gateway.fleet.server import Server
 from gateway.fleet.stalls import Stalls
+from gateway.fleet.trial import trial
 
 log = logging.getLogger(__name__)
 
 CHECK_INTERVAL = 0.25
+TRIAL_TIMEOUT = 2.0  # a caller may be waiting for it
 
-Failure = Literal["connect", "reset", "error", "overload", "stall", "model"]
+Failure = Literal["connect", "error", "stall", "model"]
 
 
 class Fleet:
@@ -39,6 +42,7 @@ class Fleet:
         self._servers: dict[str, Server] = {}  # by URL
         self._members: dict[str, Member] = {}  # by name
         self._watches: dict[str, asyncio.Task[None]] = {}  # by URL
+        self._trials: dict[tuple[Member, str], asyncio.Task[bool]] = {}  # under way, by model
         self._relisting = Relisting(self._servers.values())
         self._models: set[str] = set()  # of all members, in rotation or not, and those that list pools
         self._was_ready = False
@@ -99,6 +103,9 @@ class Fleet:
     def backend(self, replica: str) -> Backend:
         return self._members[replica].backend
 
+    def takes_rank(self, replica: str, path: str) -> bool:
+        return takes_rank(path, self._server_of(self._members[replica]).release)
+
     def generated(self, replica: str) -> float:
         """When its own counters last showed work."""
         return member.progress.generated if (member := self._members.get(replica)) else 0.0
@@ -109,9 +116,8 @@ class Fleet:
             member.progress.advance(monotonic())
 
     def failed(self, replica: str, kind: Failure) -> None:
-        member = self._members.get(replica)
-        # Overload is no fault in a replica that has our other requests. An empty one is paused or taken by others.
-        if member is None or (kind == "overload" and len(member.replica.requests) > 1):
+        """In a way that no request can cause."""
+        if (member := self._members.get(replica)) is None:
             return
         if kind == "model":
             self._relisting.next_round()
@@ -125,9 +131,48 @@ class Fleet:
             if member.health.state != before:
                 self._refresh()
 
+    def doubt(self, replica: str, model: str, *, overloaded: bool) -> bool:
+        """It failed a request in a way that a bad one can cause. Whether that is noted against it."""
+        member = self._members.get(replica)
+        if member is None or (overloaded and _busy(member)):
+            return False
+        if member.health.doubted():
+            self.put_on_trial(replica, model)
+        return True
+
+    def outdone(self, replica: str, by: str) -> None:
+        """What it failed, another has served. That proves the request good only if the two are alike."""
+        member, other = self._members.get(replica), self._members.get(by)
+        if member and other:
+            one, two = member.replica, other.replica
+            self._confirm(member, int(one.pool == two.pool and one.max_model_len == two.max_model_len))
+
+    def put_on_trial(self, replica: str, model: str) -> asyncio.Task[bool]:
+        """Whether it serves a good request. Callers share a trial, and one that it fails confirms every doubt."""
+        key = self._members[replica], model
+        if key not in self._trials:
+            self._trials[key] = asyncio.create_task(self._try(*key, self._server_of(key[0])))
+        return self._trials[key]
+
     def missed(self) -> asyncio.Future[None]:
         """Done once a model that was loaded just now would be known."""
         return self._relisting.next_round()
+
+    async def _try(self, member: Member, model: str, server: Server) -> bool:
+        try:
+            answer = await trial(member.backend, member.names.get(model, model), server.prober, TRIAL_TIMEOUT)
+        finally:
+            del self._trials[member, model]
+        overloaded = answer.status in (429, 503)
+        if (overloaded or answer.failed) and not (answer.inconclusive or (overloaded and _busy(member))):
+            self._confirm(member, member.health.doubts)
+        return answer.status == 200
+
+    def _confirm(self, member: Member, doubts: int) -> None:
+        before = member.health.state
+        member.health.confirm(doubts, monotonic())
+        if member.health.state != before:
+            self._refresh()
 
     def _server_of(self, member: Member) -> Server:
         return self._servers[member.backend.url]
@@ -188,6 +233,11 @@ class Fleet:
         log.info("replica %s has left", name)
         for callback in self.on_departure:
             callback(name)
+
+
+def _busy(member: Member) -> bool:
+    """Overload is no fault in a replica that has our other requests. An empty one is paused or taken by others."""
+    return len(member.replica.requests) > 1
 
 
 def _replicas_of(server: Server) -> list[Backend]:

@@ -27,12 +27,13 @@ class Health:
     state: State = "starting"
     reason: str | None = None
     errors: int = 0
+    doubts: int = 0  # failures that the request may have caused; they become errors only by evidence
     pause: float = FIRST_PAUSE
     until: float = 0.0  # when a failing replica may be tried again
 
     def answered(self, now: float) -> None:
         if self.state in ("starting", "down"):
-            self.errors, self.pause = 0, FIRST_PAUSE
+            self.errors, self.doubts, self.pause = 0, 0, FIRST_PAUSE
         elif self.state == "frozen" or (self.state == "failing" and now < self.until):
             return
         self._enter("up")
@@ -49,7 +50,7 @@ class Health:
             self._enter("down", reason)
 
     def succeeded(self) -> None:
-        self.errors, self.pause = 0, FIRST_PAUSE
+        self.errors, self.doubts, self.pause = 0, 0, FIRST_PAUSE
         if self.state in ("failing", "silent"):
             self._enter("up")
 
@@ -60,6 +61,16 @@ class Health:
             self._enter("failing", f"{self.errors} requests in a row failed")
             self.until = now + self.pause
             self.pause = min(2 * self.pause, LONGEST_PAUSE)
+
+    def doubted(self) -> bool:
+        """Whether it would now be failing, if the doubts were borne out."""
+        self.doubts += 1
+        return self.errors + self.doubts >= ERROR_LIMIT and self.state in ("up", "silent")
+
+    def confirm(self, doubts: int, now: float) -> None:
+        for _ in range(min(doubts, self.doubts)):
+            self.doubts -= 1
+            self.failed(now)
 
     def froze(self, reason: str) -> None:
         self._enter("frozen", reason)

@@ -44,6 +44,7 @@ class Member:
     page: Scrape = field(default_factory=Scrape)  # empty while /metrics is missing
     kv_tokens: int | None = None
     idle_scrapes: int = 0  # in a row that showed no work
+    idle_server_scrapes: int = 0  # the same of all ranks together
     leaving: bool = False  # no longer listed; removed once its requests end
     _announced: tuple[str, str | None] = ("starting", None)
 
@@ -75,12 +76,12 @@ class Member:
         self.cards = cards
         self._describe()
 
-    def scraped(self, page: Scrape, now: float) -> None:
+    def scraped(self, page: Scrape, now: float, server: Scrape | None = None) -> None:
         if page.has_load and self.page.has_load and page.progress != self.page.progress:
             self.progress.advance(now)
             self.progress.generated = now
-        idle = page.has_load and not page.running and not page.waiting
-        self.idle_scrapes = self.idle_scrapes + 1 if idle else 0
+        self.idle_scrapes = self.idle_scrapes + 1 if page.idle else 0
+        self.idle_server_scrapes = self.idle_server_scrapes + 1 if (server or page).idle else 0
         self.page = page
         if page.kv_tokens:
             self.kv_tokens = int(page.kv_tokens)
@@ -116,7 +117,7 @@ class Member:
             kv_usage=page.kv_usage,
             kv_tokens=self.kv_tokens,
             max_model_len=context_limit(self.cards),
-            cache_hit_rate=page.cached_tokens / page.cache_queries if page.cache_queries else None,
+            cache_hit_rate=min(page.cached_tokens / page.asked_tokens, 1.0) if page.asked_tokens else None,
         )
 
     def _describe(self) -> None:

@@ -81,14 +81,23 @@ class Scrape:
         return self.running is not None or self.waiting is not None
 
     @property
+    def idle(self) -> bool:
+        return self.has_load and not self.running and not self.waiting
+
+    @property
     def cached_tokens(self) -> float:
-        return (self.cache_hits or 0.0) + (self.host_hits or 0.0)
+        """With offloading, vLLM counts a waiting request's hits again at each step, so those are the last resort."""
+        hits = (self.cache_hits or 0.0) + (self.host_hits or 0.0)
+        return hits if self.prompt_tokens_cached is None else self.prompt_tokens_cached
+
+    @property
+    def asked_tokens(self) -> float | None:
+        """What `cached_tokens` is a share of."""
+        return self.cache_queries if self.prompt_tokens_cached is None else self.prompt_tokens
 
     @property
     def computed_tokens(self) -> float:
-        """With offloading, vLLM counts a waiting request's hits again at each step, so those are the last resort."""
-        cached = self.cached_tokens if self.prompt_tokens_cached is None else self.prompt_tokens_cached
-        return (self.prompt_tokens or 0.0) - cached
+        return (self.prompt_tokens or 0.0) - self.cached_tokens
 
     @property
     def offload_gib(self) -> float:

@@ -11,6 +11,7 @@ from gateway.core.gauges import Load
 from gateway.fleet.backend import Source
 from gateway.fleet.member import Member
 from gateway.fleet.probe import Prober, ProbeResult
+from gateway.fleet.ranks import OLDEST, read_release
 from gateway.fleet.scrape import Card, Scrape, read_models, read_page
 from gateway.loop_clock import LoopClock
 
@@ -29,6 +30,7 @@ class Server:
         self.members: list[Member] = []
         self.cards: list[Card] = []
         self.engines: list[int] = []  # the data-parallel ranks on its /metrics
+        self.release = OLDEST  # asked only where ranks are replicas
         self.looked_at = False  # its first probe has ended, or is overdue
         self.answering = False
         self.prober = Prober(clock)
@@ -100,6 +102,9 @@ class Server:
             if not self.cards:
                 self._unreachable(_why_no_models(listing), inconclusive=False)
                 return
+            if self.source.ranks != 1:
+                version = await self.prober.ask(self.source.backend, "/version", SCRAPE_TIMEOUT)
+                self.release = self.release if version.failed else read_release(version.body)
         self.answering = True
         before = [member.health.state for member in self.members]
         for member in self.members:
@@ -141,7 +146,7 @@ class Server:
             self._changed()
         for member in self.members:
             own = page if member.backend.rank is None else page.ranks.get(member.backend.rank, Scrape())
-            member.scraped(own, now)
+            member.scraped(own, now, page)
             if own.has_load:
                 self._dispatcher.scraped(member.replica, Load(own.running or 0, own.waiting or 0, own.kv_usage), now)
 

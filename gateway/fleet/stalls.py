@@ -9,23 +9,16 @@ from collections.abc import Callable, Collection
 from math import inf
 from time import monotonic
 
-import msgspec
-
 from gateway.background import Background
 from gateway.core.request import Request
 from gateway.fleet.member import Member
 from gateway.fleet.probe import Prober, ProbeResult
+from gateway.fleet.trial import trial
 
 FRESH = 0.4  # progress as recent as this spares a pass over thousands of streams
 RESCUE_AFTER = 2.0  # of quiet on a replica that is down; one that shuts down gracefully keeps advancing
 RECHECK = 1.0
 MOST_PATIENCE = 5.0
-# The least work that each kind of model accepts. A route that the model lacks answers 4xx.
-TRIALS: dict[str, dict[str, object]] = {
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "ping"}], "max_tokens": 1},
-    "/v1/completions": {"prompt": "ping", "max_tokens": 1},
-    "/v1/embeddings": {"input": "ping"},
-}
 
 
 class Stalls:
@@ -83,7 +76,8 @@ class Stalls:
         await self._await_thaw(member, prober, patience)
 
     async def _evidence(self, member: Member, prober: Prober, patience: float) -> str | None:
-        if member.idle_scrapes >= 2:
+        anywhere = any(request.progress.any_rank for request in _held(member))
+        if (member.idle_server_scrapes if anywhere else member.idle_scrapes) >= 2:
             return "it reports no work"
         answer = await _health_generate(member, prober, patience)
         if answer.failed:
@@ -98,8 +92,8 @@ class Stalls:
     async def _await_thaw(self, member: Member, prober: Prober, patience: float) -> None:
         while member.health.state == "frozen":
             answer = await _health_generate(member, prober, patience)
-            if not answer.failed:
-                answer = await _trial(member, prober, patience)
+            if not answer.failed:  # a client's request that was sent on trial would wait a whole stall timeout
+                answer = await trial(member.backend, member.models[0], prober, patience + 1)
             if answer.failed:
                 await asyncio.sleep(RECHECK)
                 continue
@@ -137,13 +131,3 @@ def _rescuable(member: Member, others: Collection[Member]) -> list[Request]:
 
 async def _health_generate(member: Member, prober: Prober, patience: float) -> ProbeResult:
     return await prober.ask(member.backend, f"/health_generate?timeout_s={patience:g}", patience + 1)
-
-
-async def _trial(member: Member, prober: Prober, patience: float) -> ProbeResult:
-    """A one-token request, since a client's that was sent on trial would wait a whole stall timeout."""
-    for path, body in TRIALS.items():
-        request = msgspec.json.encode({"model": member.models[0], **body})
-        answer = await prober.ask(member.backend, path, patience + 1, request)
-        if answer.failed or answer.status == 200:
-            break
-    return answer

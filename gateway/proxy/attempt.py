@@ -1,5 +1,8 @@
 """One replica's try at a request: its response is measured, and held for as long as another could take over."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from time import monotonic
 
 from gateway.core.jitter import jittered
@@ -28,14 +31,15 @@ BODILESS = (GET_RESPONSE, CANCEL_RESPONSE, VERSION)
 # What each failure says of the replica. Those that are missing, such as an idle socket it closed, say nothing.
 BLAME: dict[str, Failure] = {
     "connect_failed": "connect",
-    "connection_lost": "reset",
-    "stream_cut": "reset",
+    "connection_lost": "error",
+    "stream_cut": "error",
     "bad_response": "error",
-    "replica_error": "error",
-    "replica_overloaded": "overload",
     "stream_stalled": "stall",
     "model_gone": "model",
 }
+# vLLM answers some bad requests with these, or by dropping the connection before any output, so they need evidence.
+DOUBTFUL = ("replica_error", "replica_overloaded")
+DROPPED = ("connection_lost", "stream_cut")
 
 
 def send_or_refuse(exchange: Exchange) -> None:
@@ -77,6 +81,9 @@ class Attempt:
             target = backend.route(http.path.decode()).encode()
         else:
             backend = proxy.fleet.backend(replica)
+            if backend.rank is not None:
+                request.progress.any_rank = not proxy.fleet.takes_rank(replica, exchange.route.path)
+                backend = replace(backend, rank=None) if request.progress.any_rank else backend
         # A retry gets a new connection: if one idle socket had been closed, the next may have been too.
         self._upstream = proxy.pool.take(backend, fresh=request.placement.attempts > 1)
         head = request_head(backend, http.method, target, lines, len(body))
@@ -129,12 +136,14 @@ class Attempt:
 
     def on_end(self) -> None:
         meter = self._meter
-        if meter is None:
+        if meter:
+            self._relay(meter.close(monotonic()))
+            meter.complete |= meter.finishes >= self._call.request.choices
+            self.on_broken("stream_cut")
+        elif self._status == 500:
+            self._judge(self._end_whole)
+        else:
             self._end_whole()
-            return
-        self._relay(meter.close(monotonic()))
-        meter.complete |= meter.finishes >= self._call.request.choices
-        self.on_broken("stream_cut")
 
     def on_broken(self, reason: str) -> None:
         """The response is over or given up."""
@@ -237,7 +246,7 @@ class Attempt:
 
     def _own_headers(self) -> bytes:
         self._exchange.status = self._status
-        return headers.own(self._exchange.id, self._call.request.placement)
+        return headers.own(self._exchange.id, self._call.request)
 
     def _on_first_output(self, meter: Meter) -> None:
         proxy, request = self._exchange.proxy, self._call.request
@@ -274,10 +283,33 @@ class Attempt:
         elif self._retry(reason):
             return
         elif fault.disguised or exchange.phase not in HEAD_SENT:
-            status = 503 if fault.status == 429 else fault.status
-            fail(exchange, Refusal(reason, fault.message, status=status, should_retry=status != 501))
+            self._judge(partial(self._end_in_fault, fault))
             return
         self._relay(meter.release_fault())
+
+    def _end_in_fault(self, fault: Fault, rejected: bool) -> None:
+        status = 503 if fault.status == 429 else fault.status
+        if rejected:
+            refuse(self._exchange, Refusal("replica_rejected", fault.message, status=status, should_retry=False))
+        else:
+            reason = _reason_for(fault.status)
+            fail(self._exchange, Refusal(reason, fault.message, status=status, should_retry=status != 501))
+
+    def _judge(self, finish: Callable[[bool], None]) -> None:
+        """Tell `finish` whether the request is at fault: it got 500 twice, and the replica then serves a good one."""
+        exchange, statuses = self._exchange, [status for _, status in self._call.doubted]
+        if self._provider or exchange.phase is not Phase.FAILING or statuses[-2:] != [500, 500]:
+            finish(False)
+            return
+        self._upstream.drop(self)
+        self._meter, self._heard = None, 0.0
+        trial = exchange.proxy.fleet.put_on_trial(self._replica, self._call.request.model)
+
+        def tried(_: object) -> None:
+            if exchange.attempt is self and not trial.cancelled():
+                finish(trial.result())
+
+        trial.add_done_callback(tried)
 
     def _retry(self, reason: str) -> bool:
         """This attempt has failed. Whether another follows; if not, the caller must tell the client."""
@@ -306,7 +338,7 @@ class Attempt:
         self._blame(Trigger.RETRY, reason)
         self.hang_up()
         proxy.telemetry.retried(request, reason, self._exchange.trace)
-        request.progress.events, now = 0, proxy.fleet.clock.now()
+        request.progress.events, request.progress.any_rank, now = 0, False, proxy.fleet.clock.now()
         if self._provider:
             proxy.dispatch(proxy.dispatcher.bounce(request, now, for_good=reason == "replica_rejected"))
         else:
@@ -315,12 +347,18 @@ class Attempt:
 
     def _blame(self, trigger: Trigger, reason: str) -> None:
         self._exchange.advance(trigger)  # first, since the fleet may answer by abandoning the replica's requests
-        if reason in BLAME and not self._excused(reason):
-            self._exchange.proxy.fleet.failed(self._replica, BLAME[reason])
+        fleet, call, meter = self._exchange.proxy.fleet, self._call, self._meter
+        if self._excused(reason):
+            return
+        if reason in DOUBTFUL or (reason in DROPPED and not (meter and meter.open)):
+            if fleet.doubt(self._replica, call.request.model, overloaded=reason == "replica_overloaded"):
+                call.doubted += ((self._replica, meter.fault.status if meter and meter.fault else self._status),)
+        elif reason in BLAME:
+            fleet.failed(self._replica, BLAME[reason])
 
     def _excused(self, reason: str) -> bool:
         """A server, or a proxy before it, may hang up on a gateway that has long been neither reading nor writing."""
-        return BLAME.get(reason) in ("reset", "connect") and self._exchange.proxy.fleet.clock.waking
+        return reason in (*DROPPED, "connect_failed") and self._exchange.proxy.fleet.clock.waking
 
     def _end_stream(self) -> None:
         meter = self._meter
@@ -332,14 +370,14 @@ class Attempt:
         else:
             end(self._exchange, "failed", _reason_for(meter.fault.status))
 
-    def _end_whole(self) -> None:
+    def _end_whole(self, rejected: bool = False) -> None:
         exchange, status, body = self._exchange, self._status, bytes(self._whole)
         if exchange.phase in HEAD_SENT:
             self._client.finish()
         else:
             if status in (429, 503) and b"retry-after:" not in self._headers:
                 self._headers += answers.retry_after(jittered(1.0))
-            elif status == 501 and b"x-should-retry:" not in self._headers:
+            elif (rejected or status == 501) and b"x-should-retry:" not in self._headers:
                 self._headers += answers.NO_RETRY
             self._client.respond(
                 status, self._headers + self._own_headers(), rename_whole(body, self._asked) if self._asked else body
@@ -353,7 +391,7 @@ class Attempt:
             self._succeed(reading.usage or Usage(0, guess), reading.id)
         elif status == 429:
             end(exchange, "refused", "replica_overloaded")
-        elif _clients_fault(status):
+        elif rejected or _clients_fault(status):
             if not exchange.adapter and status == 404 and b"model" in body:
                 self._blame(Trigger.FAIL, "model_gone")
             end(exchange, "invalid", "replica_rejected")
@@ -364,6 +402,8 @@ class Attempt:
         if not self._call.request.weightless:
             self._exchange.proxy.fleet.succeeded(self._replica)
             self._remember(response_id)
+            for replica, _ in self._call.doubted:
+                self._exchange.proxy.fleet.outdone(replica, self._replica)
         end(self._exchange, "ok", usage=usage)
 
     def _remember(self, response_id: str | None) -> None:

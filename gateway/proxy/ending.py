@@ -26,9 +26,8 @@ def _tell(exchange: Exchange, refusal: Refusal) -> None:
     client, route, request = exchange.client, exchange.route, exchange.request
     if exchange.phase not in HEAD_SENT:
         exchange.status = refusal.status
-        placement = request.placement if request else None
-        timed = placement is not None and refusal is placement.refusal  # the dispatcher spreads its own
-        client.respond(*answers.error(route, refusal, headers.own(exchange.id, placement), jitter=not timed))
+        timed = request is not None and refusal is request.placement.refusal  # the dispatcher spreads its own
+        client.respond(*answers.error(route, refusal, headers.own(exchange.id, request), jitter=not timed))
     elif meter := exchange.meter:
         position = meter.position + meter.outputs
         client.write(route.dialect.error_event(refusal.status, refusal.reason, refusal.message, position))
@@ -95,7 +94,7 @@ def _record(exchange: Exchange, outcome: Outcome, reason: str | None, usage: Usa
 def _add_call(record: Record, call: Call, usage: Usage | None) -> None:
     request, placement = call.request, call.request.placement
     record.model, record.policy, record.choices = request.model, placement.policy, request.choices
-    record.replica, record.user = placement.replica, call.user
+    record.replica, record.user = request.served_by, call.user
     record.session = request.session if request.named else request.parent or request.session  # as its client sees it
     record.attempts, record.queue_ms = placement.attempts, placement.queued and _ms(placement.queued)
     if usage and usage.input_tokens:

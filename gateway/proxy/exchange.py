@@ -91,6 +91,7 @@ class Call(Struct):
     stores: bool = False
     user: str | None = None
     transcript: Transcript | None = None
+    doubted: tuple[tuple[str, int], ...] = ()  # replicas whose failure it may have caused, and their statuses
     pinned: str | None = None  # the only replica that can serve it
     other_places: list[str] = []  # others that may hold the response it refers to
 

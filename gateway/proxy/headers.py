@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from random import getrandbits
 
-from gateway.core.request import Placement
+from gateway.core.request import Request
 
 Header = tuple[bytes, bytes]
 
@@ -47,9 +47,10 @@ def retries(offered: bytes) -> int:
     return min(int(offered), MOST_RETRIES) if len(offered) < 10 and offered.isdigit() else 0
 
 
-def own(request_id: bytes, placement: Placement | None = None) -> bytes:
-    if placement is None:
+def own(request_id: bytes, request: Request | None = None) -> bytes:
+    if request is None:
         return b"x-request-id: %b\r\n" % request_id
-    place = f"x-weir-replica: {placement.replica}\r\nx-weir-pool: {placement.pool}\r\n" if placement.replica else ""
+    placement, replica = request.placement, request.served_by
+    place = f"x-weir-replica: {replica}\r\nx-weir-pool: {placement.pool}\r\n" if replica else ""
     queued = b"%.1f" % (placement.queued * 1000) if placement.queued else b"0.0"
     return b"x-request-id: %b\r\nx-weir-queue-ms: %b\r\n%b" % (request_id, queued, place.encode())

@@ -34,7 +34,7 @@ def engine_use(readings: Sequence[TimedScrape], start_s: float, end_s: float) ->
         rates = [each for first, last in spans if (each := _growth(first, last, counter)) is not None]
         return sum(rates) if rates and len(rates) == len(spans) else None
 
-    hits, queries = rate(lambda page: page.cache_hits), rate(lambda page: page.cache_queries)
+    hits, queries = rate(lambda page: page.cached_tokens), rate(lambda page: page.asked_tokens)
     usage = [r.page.kv_usage for r in readings if r.time_s >= start_s and r.page.kv_usage is not None]
     return EngineUse(
         prompt_tokens_per_s=rate(lambda page: page.prompt_tokens),

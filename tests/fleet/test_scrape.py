@@ -6,6 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.core.replica import Replica
+from gateway.fleet.backend import parse_backend
+from gateway.fleet.member import Member
 from gateway.fleet.scrape import SERIES, context_limit, read_models, read_page
 
 
@@ -90,3 +93,16 @@ def test_an_adapter_has_no_context_limit_of_its_own():
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"data":null}', b"\xff", b'{"data":[{"id":' + b"[" * 100_000])
 def test_what_is_no_model_list_has_no_models(body):
     assert read_models(body) == []
+
+
+def test_hit_rate_does_not_count_a_waiting_requests_hits_again():
+    page = {"prompt_tokens": 1000, "prefix_cache_queries": 9000, "prefix_cache_hits": 8100}
+    page |= {"external_prefix_cache_hits": 3000}
+
+    def hit_rate(**more):
+        member = Member(parse_backend("a:1"), Replica("a", lambda: None))
+        member.scraped(read_page("".join(f"vllm:{n}_total {v}\n" for n, v in (page | more).items()).encode()), 0.0)
+        return member.status(0).cache_hit_rate
+
+    assert hit_rate(prompt_tokens_cached=400) == 0.4
+    assert hit_rate() == 1.0 and hit_rate(external_prefix_cache_hits=0) == 0.9  # a page with nothing better

@@ -91,7 +91,8 @@ def test_third_failure_is_the_answer(start, script, code, message):
     response = rig.http.post(CHAT, json=STREAM)
     assert response.status_code == code and message in response.json()["error"]["message"]
     assert ("retry-after" in response.headers) == (code == 503)
-    assert len({request.headers["host"] for request in rig.received}) == len(rig.received) == 3
+    tries = [request.headers["host"] for request in rig.received if request.headers["user-agent"] != "weir-probe"]
+    assert len(set(tries)) == len(tries) == 3
     assert (rig.record().outcome, rig.record().attempts) == ("failed", 3)
 
 
