@@ -9,7 +9,7 @@ Error = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
 class KnownError(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """How far the medians of estimated profiles have been from real runs, as shares."""
+    """Bounds on the relative error of a median, which nine in ten unseen runs kept to."""
 
     ttft: Error
     tpot: Error
@@ -18,8 +18,8 @@ class KnownError(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     def caveat(self) -> str:
         """What goes with every figure from an estimated profile."""
         return (
-            f"The profile is estimated, not measured. Expect errors of up to {self.tpot:.0%} in median TPOT and "
-            f"{self.ttft:.0%} in median TTFT, and more near capacity; `weir fit --start` corrects it from real timings."
+            f"The profile is estimated, not measured. Nine in ten such estimates were within {self.tpot:.0%} in median "
+            f"TPOT and {self.ttft:.0%} in median TTFT; `weir fit --start` corrects one from real timings."
         )
 
 

@@ -17,22 +17,22 @@ from loadtest.twin.profile import Costs, Profile
 class Efficiency:
     """What a running vLLM adds to the kernels' own speed. `python -m benchmarks.estimate` finds these."""
 
-    arithmetic: float = 0.85  # of what one large product reaches
-    overlap: float = 2.2
-    kernel_us: float = 3.8  # on the GPU, to start and drain one
-    logit_bytes: float = 150.0  # moved for each logit in sampling
-    launch_us: float = 85.0  # on the host, to launch one kernel
-    linear_launch: float = 2.2  # times that, for one of a linear-attention layer
-    launch_share: float = 0.3
-    latency_ms: float = 10.0
-    prompt_us: float = 1.0  # in the API server, for each prompt token
-    output_us: float = 90.0
+    arithmetic: float = 0.815  # of what one large product reaches
+    kernel_us: float = 4.06  # on the GPU, to start and drain one
+    launch_us: float = 81.4  # on the host, to launch one kernel from compiled code
+    python_launch_us: float = 204.0  # to launch one from Python, or a graph
+    hybrid_launch: float = 1.11  # times both, in a model with linear attention
+    launch_share: float = 0.47
+    latency_ms: float = 2.11
+    prompt_us: float = 1.05  # in the API server, for each prompt token
+    output_us: float = 86.1
 
 
 CALIBRATED = Efficiency()
-KNOWN_ERROR = KnownError(ttft=0.35, tpot=0.15)
+ERROR_ALONE, ERROR_SHARDED = KnownError(ttft=0.5, tpot=0.3), KnownError(ttft=0.9, tpot=0.3)  # see docs/twin.md
 
 # From published timings of vLLM's kernels, on seven GPUs.
+OVERLAP = 2.5  # a product alone has about 5, but the kernels around it overlap with nothing
 ATTENTION_SHARE = EXPERT_SHARE = 0.8  # of a large product's speed
 NARROW_GAIN = 0.6  # a format with twice the arithmetic on the sheet is 2 ** 0.6 times as fast
 FP8_CACHE_SHARE = 0.8  # of the bandwidth at which a 16-bit cache is read
@@ -40,9 +40,11 @@ LINK_SHARE = 0.6
 REDUCE_S, PCIE_HOP_S = 5e-6, 4e-6  # the least time of an all-reduce; over PCIe, for each GPU
 
 # Kernels in a layer, counted in vLLM 0.26. In a step that prefills, no graph holds those of the attention itself.
-AROUND, ATTENTION, ROUTING = 8, 2, 5
+AROUND, ATTENTION = 8, 2
+ROUTING, SHARED_EXPERT, LATENT, QUANTISING = 5, 4, 7, 4  # on top; the last narrows each product's input
 LINEAR_AROUND, LINEAR_DECODE, LINEAR_PREFILL, LINEAR_MIXED = 11, 3, 9, 3
 
+LOGIT_BYTES = 48  # moved for each logit: six passes that read and write it in FP32
 SHORT_WINDOW = 2048  # most requests fill one this long
 
 
@@ -71,7 +73,7 @@ def estimate_profile(
         name=name,
         description=f"Estimated for {flags.gpus} x {gpu.name}, with {weights} weights and a {launch.cache_dtype} cache",
         gpus=flags.gpus,
-        estimated=KNOWN_ERROR,
+        estimated=ERROR_SHARDED if flags.gpus > 1 else ERROR_ALONE,
         costs=_costs(model, gpu.speeds, launch, work, efficiency),
         kv_tokens=kv_tokens,
         block_tokens=layout.block_tokens,
@@ -117,41 +119,42 @@ def _cache(model: Model, launch: MemoryEstimate, work: Work) -> tuple[int, int, 
 def _costs(model: Model, speeds: Speeds, launch: MemoryEstimate, work: Work, efficiency: Efficiency) -> Costs:
     shape, flags = model.shape, launch.flags
     read = speeds.bandwidth * 1e9 * speeds.read_share
-    matmul = speeds.tflops * 1e12 * speeds.matmul_share * efficiency.arithmetic
-    if launch.dtype == "float32":  # no tensor cores
-        matmul /= 8
+    peak = speeds.tflops * 1e12 * speeds.matmul_share / (8 if launch.dtype == "float32" else 1)  # no tensor cores
+    matmul, attention = peak * efficiency.arithmetic, peak * ATTENTION_SHARE
     narrow = {"fp8": speeds.fp8, "nvfp4": speeds.fp4}.get(model.precision.name if model.precision else "", 0)
     narrow_matmul = matmul * max(1, narrow / speeds.tflops) ** NARROW_GAIN  # other formats are unpacked to 16 bits
     token_s = work.plain.flops / matmul + work.quantised.flops / narrow_matmul + work.activation_bytes / read
     token_s += work.experts.flops / (matmul * EXPERT_SHARE)
 
     cache_read = read * (FP8_CACHE_SHARE if dtype_bytes(launch.cache_dtype) == 1 else 1)
-    context_s = max(work.attention.bytes / cache_read, work.attention.decode_flops / (matmul * ATTENTION_SHARE))
-    pair_s = work.attention.prefill_flops / (matmul * ATTENTION_SHARE)
-    sequence_s = work.head.flops / matmul + (2 * work.state_bytes + shape.vocab_size * efficiency.logit_bytes) / read
+    context_s = max(work.attention.bytes / cache_read, work.attention.decode_flops / attention)
+    pair_s = work.attention.prefill_flops / attention
+    sequence_s = work.head.flops / matmul + (2 * work.state_bytes + shape.vocab_size * LOGIT_BYTES) / read
 
     reduces = 2 * work.layers if flags.tensor_parallel_size > 1 else 0
     least_reduce_s, reduce_byte_s = _all_reduce(speeds, flags.tensor_parallel_size)
     attending, linear = work.full_layers + work.window_layers, work.linear_layers
-    kernels = attending * (AROUND + ATTENTION) + work.expert_layers * ROUTING
-    decode_kernels = kernels + linear * (LINEAR_AROUND + LINEAR_DECODE)
+    compiled = attending * AROUND + linear * LINEAR_AROUND + work.layers * QUANTISING * bool(narrow)
+    shared = bool(shape.n_shared_experts or shape.shared_expert_intermediate_size)
+    compiled += work.expert_layers * (ROUTING + SHARED_EXPERT * shared) + attending * LATENT * bool(shape.kv_lora_rank)
+    in_decode, in_prefill = (attending * ATTENTION + linear * own for own in (LINEAR_DECODE, LINEAR_PREFILL))
     step_s = (work.plain.bytes + work.quantised.bytes + work.head.bytes) / read
-    step_s += decode_kernels * efficiency.kernel_us * 1e-6 + reduces * least_reduce_s
-    launch_ms = efficiency.launch_us * 1e-3
+    step_s += (compiled + in_decode) * efficiency.kernel_us * 1e-6 + reduces * least_reduce_s
+    host = 1e-3 * (efficiency.hybrid_launch if linear else 1)
+    compiled_ms, python_ms = (compiled + reduces) * efficiency.launch_us * host, efficiency.python_launch_us * host
     if flags.enforce_eager:  # the host then launches each kernel of each step
-        step_s = max(step_s, (decode_kernels + reduces) * launch_ms * 1e-3)
-    linear_ms = linear * launch_ms * efficiency.linear_launch
+        step_s = max(step_s, (compiled_ms + in_decode * python_ms) * 1e-3)
 
     costs = {
         "weights_ms": step_s * 1e3,
         "token_us": token_s * 1e6,
-        "overlap": efficiency.overlap,
+        "overlap": OVERLAP,
         "sequence_us": sequence_s * 1e6,
         "context_ns": work.full_layers * context_s * 1e9,
         "attention_ns": work.full_layers * pair_s * 1e9,
-        "launch_ms": (kernels + reduces) * launch_ms + (LINEAR_AROUND + LINEAR_PREFILL) * linear_ms,
-        "graph_launch_ms": attending * (1 + ATTENTION) * launch_ms + (1 + LINEAR_PREFILL) * linear_ms,
-        "mixed_launch_ms": LINEAR_MIXED * linear_ms,
+        "launch_ms": compiled_ms + in_prefill * python_ms,
+        "graph_launch_ms": (work.layers + in_prefill) * python_ms,
+        "mixed_launch_ms": linear * LINEAR_MIXED * python_ms,
         "launch_share": efficiency.launch_share,
         "latency_ms": efficiency.latency_ms,
         "detokenize_us": efficiency.prompt_us,
