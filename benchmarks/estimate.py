@@ -121,7 +121,11 @@ def calibrate(timed: Sequence[Timed], best: Efficiency) -> Efficiency:
 
     simplex = np.vstack([np.zeros(len(names)), -0.5 * np.eye(len(names))])
     options: Any = {"initial_simplex": simplex, "maxfev": 400, "adaptive": True}
-    return near(minimize(lambda logs: loss(near(logs)), simplex[0], method="Nelder-Mead", options=options).x)
+
+    def loss_near(logs: Iterable[float]) -> float:
+        return loss(near(logs))
+
+    return near(minimize(loss_near, simplex[0], method="Nelder-Mead", options=options).x)
 
 
 def scaled(start: Efficiency, factors: dict[str, float]) -> Efficiency:
