@@ -25,12 +25,15 @@ from gateway.config.schema import Config
 from gateway.core.prefix import PrefixHasher
 from gateway.experiment.runner import Experiments
 from gateway.experiment.store import Store
+from gateway.fleet.backend import Backend
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.roster import Roster
+from gateway.fleet.salts import warn_of_ignored_salts
 from gateway.live_settings import LiveSettings
 from gateway.logs import start_logging
 from gateway.open_files import raise_file_limit
 from gateway.policies.loading import new_dispatcher
+from gateway.proxy.detached import stop_following
 from gateway.proxy.proxy import Proxy
 from gateway.proxy.server import HttpServer
 from gateway.proxy.upstream import ConnectionPool
@@ -129,9 +132,16 @@ class Gateway:
             async with self.experiments.running(), self.telemetry.running(), self.keeper.running():
                 await self._first_look()
                 self.background.start("names", lambda: warn_of_dead_ends(lambda: self.live.config, self.fleet.served))
+                self.background.start("salts", lambda: warn_of_ignored_salts(self._salted))
                 await self.server.serve()
+                stop_following(self.proxy)
         finally:
             await self.background.stop()
+
+    def _salted(self) -> list[Backend]:
+        """The replicas that may be sent a tenant's salt."""
+        replicas = self.dispatcher.replicas.values() if self.access.salted else ()
+        return [self.fleet.backend(replica.name) for replica in replicas if replica.usable]
 
     async def _first_look(self) -> None:
         """So that the first requests see every replica that is up, not only the quickest."""

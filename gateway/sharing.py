@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 LOAD = "load.1"
 SPENDING = "spending.1"
 STANDING = "standing.1"
-STORED = "stored.1"
+STORED = "stored.2"
 ALONE_INTERVAL = 0.05  # with nobody listening, reports only need to make this gateway known
 
 

@@ -10,6 +10,7 @@ from gateway.access.bucket import Bucket
 from gateway.access.budgets import Budgets
 from gateway.access.inflight import Inflight
 from gateway.access.keys import configured_digest, digest, key_id
+from gateway.access.seal import seal_key
 from gateway.access.tenant import Tenant
 from gateway.core.request import Refusal
 
@@ -40,13 +41,16 @@ class Access:
         self.configure(tenants)
 
     def configure(self, tenants: Iterable[Tenant], secret: str | None = None) -> None:
-        """What tenants have spent carries over. `secret` goes into the keys' ids."""
-        tenants = list(tenants)
-        self._by_key = {
-            configured_digest(key): replace(tenant, key_id=key_id(key, secret))
-            for tenant in tenants
-            for key in tenant.keys
-        }
+        """What tenants have spent carries over. `secret` goes into the keys' ids, and seals tenants' Responses."""
+        tenants = [tenant for tenant in tenants if tenant.keys]
+        alone, named = len(tenants) == 1, any(tenant.name for tenant in tenants)
+        self._by_key = {}
+        for tenant in tenants:
+            for key in tenant.keys:
+                seal_keys = _seal_keys(tenant, key, secret) if named else ()
+                caller = replace(tenant, key_id=key_id(key, secret), alone=alone, seal_keys=seal_keys)
+                self._by_key[configured_digest(key)] = caller
+        self.salted = any(tenant.cache_salt for tenant in tenants)
         self._requests.configure({tenant.name: tenant.requests_per_minute for tenant in tenants})
         self._tokens.configure({tenant.name: tenant.tokens_per_minute for tenant in tenants})
 
@@ -139,6 +143,11 @@ class _Limit:
     def hear(self, amounts: dict[str, int], now: float) -> None:
         for name in amounts.keys() & self._buckets.keys():
             self._buckets[name].take(amounts[name], now)
+
+
+def _seal_keys(tenant: Tenant, key: str, secret: str | None) -> tuple[bytes, ...]:
+    secrets = [secret.encode()] if secret else map(configured_digest, dict.fromkeys((key, *tenant.keys)))
+    return tuple(seal_key(each, tenant.name) for each in secrets)
 
 
 def _too_fast(unit: str, per_minute: float | None, wait: float) -> Refusal:

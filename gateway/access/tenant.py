@@ -18,6 +18,8 @@ class Tenant:
     cache_salt: str | None = field(default=None, repr=False)
     external: bool = True  # its requests may leave the fleet
     key_id: str | None = field(default=None, compare=False)  # of the key that it was identified by
+    seal_keys: tuple[bytes, ...] = field(default=(), repr=False, compare=False)  # for its ids; the first makes them
+    alone: bool = field(default=True, compare=False)  # there is no other caller to keep it from
 
     @property
     def has_budget(self) -> bool:

@@ -18,6 +18,7 @@ from gateway.doctor.examine import Wanted, examine, examine_external
 from gateway.doctor.findings import Examined, Finding
 from gateway.fleet.backend import Backend, parse_provider
 from gateway.fleet.roster import addresses_of
+from gateway.fleet.salts import salt_warning
 from gateway.options import DURATION
 from gateway.serve import config_source
 
@@ -88,6 +89,11 @@ async def _check(config: Config, wanted: Wanted, *, whole_fleet: bool) -> Report
             continue
         backends, unresolved = _resolve(config.source(entry).backend for entry in pool.backends)
         servers = await _examine_all(backends, replace(wanted, model=wanted.model and (pool.model or wanted.model)))
+        if any(tenant.cache_salt for tenant in config.tenants.values()):
+            for backend, server in zip(backends, servers, strict=True):
+                if server.listed and (warning := await salt_warning(backend)):
+                    change = "Upgrade vLLM, or keep tenants with a salt off those routes."
+                    server.findings.append(Finding("warn", "cache salt", warning, change))
         report |= unresolved | {server.url: server.findings for server in servers}
         if agreement := compare(servers):
             report[f"pool {name}" if config.pools else "fleet"] = agreement

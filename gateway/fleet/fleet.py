@@ -106,6 +106,11 @@ class Fleet:
     def takes_rank(self, replica: str, path: str) -> bool:
         return takes_rank(path, self._server_of(self._members[replica]).release)
 
+    def engines(self, replica: str) -> int:
+        """The data-parallel ranks of its server, or 0 if it is not of the fleet."""
+        server = self._server_of(member) if (member := self._members.get(replica)) else None
+        return max(len(server.engines), len(server.members)) if server else 0
+
     def generated(self, replica: str) -> float:
         """When its own counters last showed work."""
         return member.progress.generated if (member := self._members.get(replica)) else 0.0

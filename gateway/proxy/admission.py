@@ -8,22 +8,32 @@ from gateway.core.prefix import BLOCK_BYTES
 from gateway.core.request import Refusal, Request
 from gateway.core.sessions import Turn, named_session
 from gateway.core.sizes import AUDIO_BYTES_PER_TOKEN, Part
-from gateway.proxy import external, naming
+from gateway.proxy import controls, external, naming, stored
 from gateway.proxy.body import Body, is_true
+from gateway.proxy.detached import follow
 from gateway.proxy.ending import refuse
 from gateway.proxy.exchange import Call, Exchange, ProxyParts, Trigger
 from gateway.proxy.form import read_form
 from gateway.proxy.limits import Rejected
 from gateway.proxy.prompt import Prompt
 from gateway.proxy.resume import Transcript, can_resume
-from gateway.proxy.routes import CANCEL_RESPONSE, CREATE_RESPONSE, GET_RESPONSE, INVOCATIONS, VERSION, Route, invoked
+from gateway.proxy.routes import (
+    CANCEL_RESPONSE,
+    CREATE_RESPONSE,
+    GET_RESPONSE,
+    INVOCATIONS,
+    VERSION,
+    Route,
+    invoked,
+    stored_path,
+)
 
-ENGINE_CONTROLS = frozenset(("priority", "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"))
 LENGTH_CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 MOST_HASHED = 8 << 20  # bytes of a prompt; twice a million tokens
 MOST_CHOICES = 4096
 # With any of these, `usage` counts more or less than the prompt in the body.
 RESIZING = frozenset(("truncate_prompt_tokens", "previous_response_id", "chat_template", "prompt_embeds"))
+UNKNOWN = stored.Holder()
 NOT_READY = Refusal("no_replica", "No replica that has been reached serves this model.")
 
 
@@ -48,6 +58,8 @@ def admit(exchange: Exchange) -> None:
     exchange.advance(Trigger.ADMIT)
     exchange.request, proxy.exchanges[request] = request, exchange
     http.body = bytearray()  # the call has it now
+    if call.background:
+        follow(exchange, call)
     proxy.dispatch(proxy.dispatcher.arrive(request, now, call.pinned))
 
 
@@ -61,21 +73,25 @@ def prepare(exchange: Exchange) -> Call:
     body, places, data, salt = None, [], b"", ""
     tokens, choices, max_tokens, stream = 0, 1, None, False
     parts: Sequence[Part] = ()
-    previous, asked, settings = "", None, proxy.dispatcher.settings
+    offered = previous = ""  # the id of a stored Response, as its caller and as the engine know it
+    holder, asked, settings = UNKNOWN, None, proxy.dispatcher.settings
     fields: Mapping[str, Any] = {}
     if route is GET_RESPONSE or route is CANCEL_RESPONSE:
-        response_id = http.path.split(b"/")[3].decode()
-        places, asked = _places(proxy, tenant, response_id), proxy.stored.asked(response_id)
-        if holder := proxy.dispatcher.replicas.get(places[0]):
-            model = max(holder.models, key=tenant.allows)
+        offered = http.path.split(b"/")[3].decode()
+        previous, holder = proxy.stored.find(offered, tenant)
+        places, asked = _places(proxy, tenant, holder), holder.asked
+        if not (path := stored_path(route, previous)):
+            raise stored.not_found()
+        http.path, http.target = path, path + b"".join(http.target.partition(b"?")[1:])
+        if replica := proxy.dispatcher.replicas.get(places[0]):
+            model = max(replica.models, key=tenant.allows)
         else:
             model = proxy.dispatcher.steering.aliases.resolve(asked or "", proxy.fleet.knows)
     elif route is VERSION:
         model = _any_model(proxy, tenant)
     elif route.form:
         fields = read_form(http.header.get(b"content-type", b""), bytes(http.body))
-        if controls := fields.keys() & ENGINE_CONTROLS:
-            raise Rejected(400, "engine_control", f"Clients may not set `{min(controls)}`.")
+        controls.refuse_controls(fields)
         model = _find_model(exchange, fields.get("model"))
         tokens, stream = http.size // AUDIO_BYTES_PER_TOKEN + 1, is_true(fields.get("stream"))
     else:
@@ -83,13 +99,14 @@ def prepare(exchange: Exchange) -> Call:
         if route is INVOCATIONS:
             route = invoked(body.fields, http.header)
         model = _find_model(exchange, body.get("model"))
-        if not ENGINE_CONTROLS.isdisjoint(body.fields):
-            for name in ENGINE_CONTROLS:
-                body.remove(name)
+        if not controls.SUSPECT.isdisjoint(body.fields):
+            controls.remove_controls(body)
         if not route.weightless:
             prompt = Prompt(body, route.prompt)
             if tenant.cache_salt or "cache_salt" in body.fields:
-                salt = _salt(tenant, body)
+                salt = controls.apply_salt(tenant, body)
+                if tenant.cache_salt and b'"uuid"' in http.body:
+                    controls.salt_media(salt, body, route.prompt)
             tokens = proxy.dispatcher.sizes.estimate(model, prompt.parts) + len(prompt.token_ids) or 1
             data, choices = prompt.data, prompt.sequences if route.batched else 1
             if not RESIZING.isdisjoint(body.fields) and any(map(body.get, RESIZING)):
@@ -104,12 +121,20 @@ def prepare(exchange: Exchange) -> Call:
             for name in LENGTH_CAPS:
                 if name in body.fields:
                     max_tokens = max_tokens or body.number(name) or None
-        if route is CREATE_RESPONSE and isinstance(offered := body.get("previous_response_id"), str) and offered:
-            previous = offered
-            places = _places(proxy, tenant, previous, model)
+        if route is CREATE_RESPONSE:
+            if not tenant.alone:
+                body.remove("request_id")  # it would be the Response's id, and could be another's
+                stored.refuse_item_references(body.get("input"))
+            if isinstance(named := body.get("previous_response_id"), str) and (offered := named):
+                previous, holder = proxy.stored.find(offered, tenant)
+                places = _places(proxy, tenant, holder, model)
+                if previous != offered:
+                    body.set("previous_response_id", previous)
     hashed = data[:MOST_HASHED]
     blocks = proxy.hasher.chain(f"{exchange.adapter or model}\0{salt}".encode(), hashed) if data else ()
-    turn = _turn(exchange, model, body, blocks, hashed, previous) if body and route.generates else Turn()
+    turn = (
+        _turn(exchange, model, body, blocks, hashed, previous, holder.session) if body and route.generates else Turn()
+    )
     api = None
     if settings.models and model in settings.models and not exchange.adapter:
         asked = asked or exchange.requested or model
@@ -139,27 +164,34 @@ def prepare(exchange: Exchange) -> Call:
     call = Call(request, http.body, len(data), asked)
     if places:
         call.pinned, *call.other_places = places
+        call.session = holder.session
     if body:
         if stream and route.optional_usage:
             _ask_for_usage(call, route, body, resumable=proxy.limits.resume_streams and can_resume(route, body))
         call.user = naming.user(body)
-        call.stores = route is CREATE_RESPONSE and body.get("store") is not False
+        if route is CREATE_RESPONSE:
+            call.stores, call.background = body.get("store") is not False, is_true(body.get("background"))
         call.body, call.names_itself = body.encode(), "request_id" in body.fields
+    if tenant.seal_keys and (call.stores or offered):
+        call.shown_ids = {previous: offered}
     return call
 
 
-def _places(proxy: ProxyParts, tenant: Tenant, response_id: str, model: str = "") -> list[str]:
-    if provider := proxy.stored.provider(response_id, tenant, proxy.fleet.providers):
-        asked, dispatcher = proxy.stored.asked(response_id), proxy.dispatcher
+def _places(proxy: ProxyParts, tenant: Tenant, holder: stored.Holder, model: str = "") -> list[str]:
+    """An id whose holder is not known is never looked for outside the fleet."""
+    if (provider := holder.replica) and provider in proxy.fleet.providers:
+        asked, dispatcher = holder.asked, proxy.dispatcher
         made_by = dispatcher.steering.aliases.resolve(asked, proxy.fleet.knows) if asked else model
         spec = dispatcher.settings.models.get(made_by)
         pool = dispatcher.steering.providers.by_name[provider].pool
         if spec and model in ("", made_by) and (pool in spec.pools or pool in spec.overflow):
             return [provider]
-    return proxy.stored.places(response_id, tenant, proxy.dispatcher.replicas, model)
+    return stored.places(holder, tenant, proxy.dispatcher.replicas, model)
 
 
-def _turn(exchange: Exchange, model: str, body: Body, blocks: Sequence[int], text: bytes, previous: str) -> Turn:
+def _turn(
+    exchange: Exchange, model: str, body: Body, blocks: Sequence[int], text: bytes, previous: str, session: str | None
+) -> Turn:
     proxy, http, tenant = exchange.proxy, exchange.http, exchange.tenant
     sessions, name = proxy.dispatcher.sessions, naming.session_name(http.header, body, proxy.hasher)
     if not previous:
@@ -168,7 +200,7 @@ def _turn(exchange: Exchange, model: str, body: Body, blocks: Sequence[int], tex
         return sessions.identify(tenant.name, blocks, text, name, anew=anew)
     step = proxy.hasher.chain(previous.encode(), repr(blocks[-1:]).encode())  # turns may all add the same words
     own = name.own if name and not name.cache_key else step[0]
-    return sessions.resume(proxy.stored.session(previous) or named_session(tenant.name, own), step)
+    return sessions.resume(session or named_session(tenant.name, own), step)
 
 
 def _find_model(exchange: Exchange, name: Any) -> str:
@@ -211,15 +243,6 @@ def _truncation(proxy: ProxyParts, body: Body, model: str) -> int:
         return body.number("truncate_prompt_tokens") or 0
     replicas = proxy.dispatcher.replicas.values()
     return max((replica.max_model_len or 0 for replica in replicas if model in replica.models), default=0)
-
-
-def _salt(tenant: Tenant, body: Body) -> str:
-    offered = body.get("cache_salt")
-    salt = offered if isinstance(offered, str) else None
-    if tenant.cache_salt:
-        salt = tenant.salt(salt)
-        body.set("cache_salt", salt)
-    return salt or ""
 
 
 def _ask_for_usage(call: Call, route: Route, body: Body, *, resumable: bool) -> None:

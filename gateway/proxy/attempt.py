@@ -11,15 +11,16 @@ from gateway.core.request import Refusal, Usage
 from gateway.fleet.fleet import Failure
 from gateway.proxy import answers, external, headers
 from gateway.proxy.dialects.base import UNREADABLE, Fault, Reading
+from gateway.proxy.dialects.responses import UNFINISHED, status_of
 from gateway.proxy.ending import end, fail, refuse
 from gateway.proxy.exchange import HEAD_SENT, Call, Exchange, Phase, Trigger
 from gateway.proxy.form import rename_form
 from gateway.proxy.headers import Header
 from gateway.proxy.meter import Meter
-from gateway.proxy.renaming import rename_request, rename_whole
+from gateway.proxy.renaming import rename_request, rename_whole, replace_ids
 from gateway.proxy.routes import CANCEL_RESPONSE, GET_RESPONSE, VERSION
 from gateway.proxy.splice import Splice
-from gateway.proxy.stored import Holder
+from gateway.proxy.stored import Holder, more_tries, sealed_id
 from gateway.proxy.upstream import request_head
 
 MOST_BUFFERED = 8 << 20  # a larger response is relayed as it comes, and then cannot be retried
@@ -88,9 +89,15 @@ class Attempt:
         self._upstream = proxy.pool.take(backend, fresh=request.placement.attempts > 1)
         head = request_head(backend, http.method, target, lines, len(body))
         self._upstream.send(self, [head, body], proxy.limits.connect_timeout)
+        self._repeats = [[head, body]] * more_tries(proxy.fleet.engines(replica)) if call.pinned else None
 
     def on_head(self, status: int, received: list[Header]) -> None:
         exchange, call = self._exchange, self._call
+        if self._repeats:
+            if status == 404:
+                self._ask_another_process(self._repeats.pop())
+                return
+            self._repeats = None
         if self._provider:
             if status >= 300 and self._sent_back(self._provider, status, received):
                 return
@@ -111,6 +118,7 @@ class Attempt:
                 exchange.meter = Meter(dialect, progress, hide_usage=call.hide_usage, transcript=call.transcript)
             self._meter = exchange.meter
             self._meter.model = self._asked
+            self._meter.shown_id = None if call.shown_ids is None else self._shown_id
         elif exchange.phase in HEAD_SENT:
             fail(exchange, Refusal("replica_error", f"The replica answered with status {status}.", status=502))
         elif status != 200:
@@ -157,6 +165,10 @@ class Attempt:
         """The client has gone. Many do so on the last event, before the response has formally ended."""
         if self._had_last_event:
             self._end_stream()
+        elif self._call.background:
+            self._exchange.detach()
+            self._client = self._exchange.client
+            self.set_paused(False)
         else:
             end(self._exchange, "cancelled", reason)
 
@@ -221,6 +233,12 @@ class Attempt:
             return b""
         return rename_request(body, model, keep)
 
+    def _ask_another_process(self, message: list[bytes | bytearray]) -> None:
+        proxy = self._exchange.proxy
+        self._upstream.drop(self)
+        self._upstream = proxy.pool.take(self._upstream.backend, fresh=True)
+        self._upstream.send(self, message, proxy.limits.connect_timeout)
+
     def _sent_back(self, provider: Provider, status: int, received: list[Header]) -> bool:
         """A provider's error reaches the caller only if it is about the request, and no other pool was its home."""
         placement = self._call.request.placement
@@ -263,7 +281,7 @@ class Attempt:
             self._client.write(data)
             return
         self._whole += data
-        if len(self._whole) > (MOST_RENAMED if self._asked else MOST_BUFFERED):
+        if len(self._whole) > (MOST_RENAMED if self._asked or self._call.shown_ids is not None else MOST_BUFFERED):
             self._send_head(Trigger.SPILL)
             self._release_body()
             self._client.write(bytes(self._whole))
@@ -379,14 +397,18 @@ class Attempt:
                 self._headers += answers.retry_after(jittered(1.0))
             elif (rejected or status == 501) and b"x-should-retry:" not in self._headers:
                 self._headers += answers.NO_RETRY
+            shown = body if self._call.shown_ids is None else replace_ids(body, self._shown_id)
             self._client.respond(
-                status, self._headers + self._own_headers(), rename_whole(body, self._asked) if self._asked else body
+                status, self._headers + self._own_headers(), rename_whole(shown, self._asked) if self._asked else shown
             )
         if status < 300:
             try:
                 reading = exchange.route.dialect.read_whole(body)
             except UNREADABLE:  # such as a transcription as plain text
                 reading = Reading()
+            if self._call.background and reading.id and status_of(body) in UNFINISHED:
+                self._leave_running(reading.id)
+                return
             guess = len(body) // BYTES_PER_TOKEN if self._call.request.generates else 0
             self._succeed(reading.usage or Usage(0, guess), reading.id)
         elif status == 429:
@@ -406,10 +428,23 @@ class Attempt:
                 self._exchange.proxy.fleet.outdone(replica, self._replica)
         end(self._exchange, "ok", usage=usage)
 
+    def _leave_running(self, response_id: str) -> None:
+        self._call.running = response_id
+        self._remember(response_id)
+        self._release_body()
+        self._exchange.detach()
+        self.hang_up()
+
     def _remember(self, response_id: str | None) -> None:
-        if self._call.stores and response_id:
-            holder = Holder(self._replica, self._exchange.tenant.name)
-            self._exchange.proxy.stored.store(response_id, holder, self._call.request.session, self._call.asked)
+        if self._call.stores and response_id and self._call.shown_ids is None:
+            self._exchange.proxy.stored.store(response_id, self._holder())
+
+    def _shown_id(self, response_id: str) -> str:
+        used = self._call.shown_ids or {}
+        return used.get(response_id) or sealed_id(self._exchange.tenant, response_id, self._holder())
+
+    def _holder(self) -> Holder:
+        return Holder(self._replica, self._call.request.session or self._call.session, self._call.asked)
 
 
 def _clients_fault(status: int) -> bool:

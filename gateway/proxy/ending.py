@@ -13,16 +13,16 @@ from gateway.proxy.meter import Meter
 
 def refuse(exchange: Exchange, refusal: Refusal) -> None:
     """No replica has tried it."""
-    _tell(exchange, refusal)
+    tell(exchange, refusal)
     end(exchange, "refused" if refusal.status in (429, 503) else "invalid", refusal.reason)
 
 
 def fail(exchange: Exchange, refusal: Refusal) -> None:
-    _tell(exchange, refusal)
+    tell(exchange, refusal)
     end(exchange, "failed", refusal.reason)
 
 
-def _tell(exchange: Exchange, refusal: Refusal) -> None:
+def tell(exchange: Exchange, refusal: Refusal) -> None:
     client, route, request = exchange.client, exchange.route, exchange.request
     if exchange.phase not in HEAD_SENT:
         exchange.status = refusal.status

@@ -10,7 +10,7 @@
 """
 
 from abc import ABC, abstractmethod
-from asyncio import Transport
+from asyncio import Task, Transport
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from time import monotonic
@@ -89,6 +89,10 @@ class Call(Struct):
     hide_usage: bool = False  # the gateway asked for usage and the client did not
     names_itself: bool = False  # its body has a request id, which a header would override
     stores: bool = False
+    background: bool = False  # the engine goes on with it after its connection has closed
+    running: str | None = None  # the id of such a one, if the engine has answered with no more than that
+    shown_ids: dict[str, str] | None = None  # by the engine's, those that its caller used. None if ids go unsealed
+    session: str | None = None  # of the stored Response that it refers to
     user: str | None = None
     transcript: Transcript | None = None
     doubted: tuple[tuple[str, int], ...] = ()  # replicas whose failure it may have caused, and their statuses
@@ -109,6 +113,7 @@ class ProxyParts(ABC):
     pool: ConnectionPool = field(default_factory=ConnectionPool)
     stored: StoredResponses = field(default_factory=StoredResponses)
     exchanges: "dict[Request, Exchange]" = field(default_factory=dict)  # those that the dispatcher has
+    following: "dict[Exchange, Task[None]]" = field(default_factory=dict)  # those that run in the background
 
     @abstractmethod
     def dispatch(self, decided: list[Request]) -> None: ...
@@ -125,6 +130,24 @@ class Downstream(Protocol):
     def start(self, status: int, headers: bytes) -> None: ...
     def write(self, data: bytes) -> None: ...
     def finish(self) -> None: ...
+
+
+class Absent(Transport):
+    """Stands for a client that has its answer or has left, while its request runs on."""
+
+    def __init__(self) -> None:
+        self.transport: Transport = self
+        self.paused = False
+        self.exchange: Exchange | None = None
+
+    def respond(self, status: int, headers: bytes, body: bytes) -> None: ...
+    def start(self, status: int, headers: bytes) -> None: ...
+    def write(self, data: object) -> None: ...
+    def finish(self) -> None: ...
+    def abort(self) -> None: ...
+
+
+ABSENT = Absent()
 
 
 class Relay(Protocol):
@@ -153,6 +176,15 @@ class Exchange:
         self.status: int | None = None  # that the client was sent
         tracer, header = proxy.telemetry.tracer, http.header.get
         self.trace = tracer.begin(header(b"traceparent"), header(b"tracestate"), self.arrived) if tracer else None
+
+    @property
+    def detached(self) -> bool:
+        return self.client is ABSENT
+
+    def detach(self) -> None:
+        if self.client.exchange is self:
+            self.client.exchange = None
+        self.client = ABSENT
 
     def can(self, trigger: Trigger) -> bool:
         return trigger in TRANSITIONS[self.phase]

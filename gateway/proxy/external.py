@@ -43,7 +43,7 @@ FIELDS = {api: frozenset(("model", *names.split())) for api, names in _FIELDS.it
 # Without one of these the answer would be to another question, so a request that sets it stays in the fleet.
 BINDING = frozenset(
     """structured_outputs structural_tag guided_json guided_regex guided_choice guided_grammar allowed_token_ids
-    continue_final_message chat_template prompt_embeds prompt_logprobs return_token_ids kv_transfer_params
+    continue_final_message chat_template prompt_embeds prompt_logprobs return_token_ids
     truncate_prompt_tokens""".split()  # noqa: SIM905
 )
 _PASSED = (b"content-type", b"accept", b"anthropic-version")

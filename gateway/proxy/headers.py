@@ -21,7 +21,8 @@ _NOT_TO_CLIENT = _HOP_BY_HOP | {b"x-weir-replica", b"x-weir-queue-ms", b"x-weir-
 _ENGINE_CONTROLS = (b"priority", b"-rank", b"_rank")
 _CORS = b"access-control-"  # vLLM allows every origin unless told otherwise
 MOST_RETRIES = 99
-_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
+PEER_ADDRESS = re.compile(rb"___(?:prefill|decode)_addr_")  # a KV connector of vLLM's reads it from a request's id
+_REQUEST_ID = re.compile(rb"(?!.*%b)[!-~]{1,128}" % PEER_ADDRESS.pattern)
 
 
 def to_replica(headers: Iterable[Header], *, traced: bool) -> bytes:

@@ -5,12 +5,13 @@ leave and the same outputs are counted.
 """
 
 import re
+from collections.abc import Callable
 
 import msgspec
 
 from gateway.core.request import Progress, Usage
 from gateway.proxy.dialects.base import UNREADABLE, Dialect, Fault, Reading
-from gateway.proxy.renaming import rename_event
+from gateway.proxy.renaming import rename_event, replace_event_ids
 from gateway.proxy.resume import Transcript
 
 LARGEST_EVENT = 64 << 20  # also the most preamble; one event may list a whole prompt's token ids
@@ -31,6 +32,7 @@ class Meter:
         self.position = 0  # events other than outputs that the client has
         self.model: str | None = None  # to put in place of the replica's name for it
         self.shown: tuple[bytes, bytes] | None = None  # the template as the client gets it, if that differs
+        self.shown_id: Callable[[str], str] | None = None  # gives what the client gets for a Response's id
         self._overdue = False
         self.restart()
 
@@ -119,6 +121,10 @@ class Meter:
         if self.fault:
             return event
         reading = self._read(event)
+        if reading.id:
+            self.id = reading.id
+            if self.shown_id:
+                event = replace_event_ids(event, self.shown_id)
         if reading.fault and not self.complete:
             self._stop(reading.fault, rename_event(event, self.model) if self.model else event)
             return b""
@@ -162,7 +168,6 @@ class Meter:
             # Anthropic's API may give the prompt's size only in its first event.
             earlier = self.usage if not usage.input_tokens else None
             self.usage = earlier._replace(output_tokens=usage.output_tokens) if earlier else usage
-        self.id = reading.id or self.id
 
     def _pass(self, event: bytes, reading: Reading) -> bytes:
         if self.open or reading.output or self.finished:

@@ -1,10 +1,10 @@
 """A pool is sent its own name for a model, and the caller gets back the name that it asked for.
 
-Only the envelope's `model` is replaced. All other values keep their bytes, whatever the model generated.
+Only the envelope's `model` and a Response's ids are replaced. All else keeps its bytes, whatever the model generated.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import msgspec
 from msgspec import Raw
@@ -12,6 +12,7 @@ from msgspec import Raw
 from gateway.proxy.dialects.base import UNREADABLE
 
 ENVELOPES = ("message", "response")  # in which events of the Messages and Responses APIs have it
+RESPONSE_IDS = ("id", "previous_response_id")
 _decode = msgspec.json.Decoder(dict[str, Raw]).decode
 _encode = msgspec.json.encode
 _DATA = re.compile(rb"^(data: ?)(\{.*\})", re.MULTILINE)
@@ -46,3 +47,20 @@ def rename_event(event: bytes, model: str) -> bytes:
         if b'"model"' in event
         else event
     )
+
+
+def replace_ids(body: bytes, shown: Callable[[str], str]) -> bytes:
+    """In a Response, or in the data of an event that has one."""
+    try:
+        fields = _decode(body)
+        ids = {name: msgspec.json.decode(fields[name]) for name in RESPONSE_IDS if name in fields}
+    except UNREADABLE:
+        return body
+    if "response" in fields:
+        return _encode(fields | {"response": Raw(replace_ids(bytes(fields["response"]), shown))})
+    changed = {name: shown(value) for name, value in ids.items() if isinstance(value, str)}
+    return _encode(fields | changed) if changed else body
+
+
+def replace_event_ids(event: bytes, shown: Callable[[str], str]) -> bytes:
+    return _DATA.sub(lambda data: data[1] + replace_ids(data[2], shown), event)

@@ -16,7 +16,7 @@ UNSAFE_FIELDS = frozenset(
         *("tools", "functions", "structured_outputs", "structural_tag", "grammar", "json_schema", "regex", "ebnf"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "use_beam_search", "best_of"),
         *("echo", "suffix", "logprobs", "prompt_logprobs", "return_token_ids"),
-        *("truncate_prompt_tokens", "prompt_embeds", "kv_transfer_params"),
+        *("truncate_prompt_tokens", "prompt_embeds"),
     )
 )
 DEFAULT_COMPLETION_TOKENS = 16

@@ -32,7 +32,9 @@ _SCORE = ("text_1", "text_2", "data_1", "data_2", "queries", "documents", "items
 
 CHAT = Route("/v1/chat/completions", OPENAI, ("tools", "documents", "messages"), generates=True, optional_usage=True)
 COMPLETIONS = Route("/v1/completions", OPENAI, ("prompt",), generates=True, optional_usage=True, batched=True)
-CREATE_RESPONSE = Route("/v1/responses", RESPONSES, ("tools", "instructions", "input"), generates=True)
+CREATE_RESPONSE = Route(
+    "/v1/responses", RESPONSES, ("tools", "instructions", "previous_input_messages", "input"), generates=True
+)
 GET_RESPONSE = Route("/v1/responses/{id}", RESPONSES, method=b"GET", weightless=True)
 CANCEL_RESPONSE = Route("/v1/responses/{id}/cancel", RESPONSES, weightless=True)
 MODELS = Route("/v1/models", method=b"GET", weightless=True)
@@ -73,7 +75,7 @@ _FIXED = {
 }
 _INVOKED = {"messages": CHAT, "prompt": COMPLETIONS, "prompt_embeds": COMPLETIONS, "input": _POOLING, "data": _POOLING}
 _INVOKED |= dict.fromkeys(("query", "queries", "text_1", "data_1"), _PAIRS)
-_STORED = re.compile(rb"/v1/responses/[\w-]{1,256}(/cancel)?")
+_STORED = re.compile(rb"/v1/responses/[\w-]{1,1024}(/cancel)?")
 
 
 def find_route(path: bytes) -> Route | None:
@@ -82,6 +84,12 @@ def find_route(path: bytes) -> Route | None:
     if stored := _STORED.fullmatch(path):
         return CANCEL_RESPONSE if stored[1] else GET_RESPONSE
     return MODELS if path.startswith(b"/v1/models/") else None
+
+
+def stored_path(route: Route, response_id: str) -> bytes | None:
+    """None for an id that would lead elsewhere."""
+    path = route.path.format(id=response_id).encode()
+    return path if find_route(path) is route else None
 
 
 def invoked(fields: Collection[str], headers: Collection[bytes]) -> Route:

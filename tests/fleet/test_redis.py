@@ -89,12 +89,11 @@ def test_a_rate_limit_covers_both_gateways_but_not_another_fleet(a, tmp_path):
         assert [chat(other, key="k", stream=True).status_code for _ in range(6)] == [200] * 6
 
 
-def test_a_stored_response_belongs_to_its_tenant_at_every_gateway(a, tmp_path):
-    a.default = lambda turn: turn.reply(200, {"id": "resp_1"})
-    config = tmp_path / "weir.yaml"
-    config.write_text(json.dumps({"backends": [a.url], "tenants": {"t": {"api_keys": "t"}, "u": {"api_keys": "u"}}}))
-    with redis_server() as redis, two_gateways(redis.url, "--config", config) as (first, second):
+def test_gateways_without_tenants_tell_each_other_where_a_response_is(a, b):
+    a.default = b.default = lambda turn: turn.reply(200, {"id": "resp_1"})
+    flags = ("--backend", a.url, "--backend", b.url, "--policy", "round-robin")
+    with redis_server() as redis, two_gateways(redis.url, *flags) as (first, second):
         see((first, second), "up", 1)
-        first.http.post("/v1/responses", json={"model": "m", "input": "a"}, headers={"x-api-key": "t"})
-        second.wait_for(lambda: second.http.get("/v1/responses/resp_1", headers={"x-api-key": "u"}).status_code == 404)
-        assert second.http.get("/v1/responses/resp_1", headers={"x-api-key": "t"}).status_code == 200
+        for _ in (a, b):
+            holder = first.http.post("/v1/responses", json={"model": "m", "input": "a"}).headers["x-weir-replica"]
+            second.wait_for(lambda at=holder: second.http.get("/v1/responses/resp_1").headers["x-weir-replica"] == at)

@@ -1,7 +1,9 @@
 """Keys, salts and the engine controls that clients may not touch."""
 
+import pytest
+
 from tests.proxy.rig import CHAT, HELLO, raw
-from tests.scripted import ScriptedReplica, status
+from tests.scripted import ScriptedReplica
 
 TENANTS = {
     "a": {"api_keys": ["key-a"], "cache_salt": "secret", "models": ["m"]},
@@ -53,38 +55,31 @@ def test_priority_and_rank_are_stripped_however_spelled(start):
     }
 
 
-def holding(replica):
-    """Makes one response named after its port, and knows no other."""
-
-    def script(turn):
-        seen = turn.request_seen
-        wanted = seen.json.get("previous_response_id") if seen.body else seen.path.split("/")[3]
-        own = f"resp_{replica.port}"
-        (status(200, {"id": own}) if wanted in (None, own) else status(404))(turn)
-
-    replica.default = script
-    return replica
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/invocations"])
+def test_no_caller_steers_a_transfer_of_the_cache(start, path):
+    rig, peer = start(), "___prefill_addr_host:1___decode_addr_host:2"
+    steering = {"kv_transfer_params": {"remote_host": "host"}, "ec_transfer_params": {"a": 1}}
+    body = HELLO | steering | {"vllm_xargs": steering | {"ngram_size": 3}, "request_id": peer}
+    assert rig.http.post(path, json=body, headers={"x-request-id": peer}).status_code == 200
+    assert rig.received[0].json == HELLO | {"vllm_xargs": {"ngram_size": 3}}
+    assert "addr" not in str(rig.received[0].headers)
 
 
-def follow_ups(rig, response_id, headers=None):
-    body = {"model": "m", "previous_response_id": response_id}
-    return [
-        rig.http.post("/v1/responses", json=body, headers=headers).status_code,
-        rig.http.get(f"/v1/responses/{response_id}", headers=headers).status_code,
-        rig.http.post(f"/v1/responses/{response_id}/cancel", headers=headers).status_code,
-    ]
+def test_a_form_with_controls_among_its_extras_is_refused(start):
+    rig, long = start(), '{"a":"' + "a" * 2000 + '","kv_transfer_params":1}'
+    for extras, status in ('{"a":1}', 200), ('{"kv_transfer_\\u0070arams":1}', 400), (long, 400):
+        form = {"data": {"model": "m", "vllm_xargs": extras}, "files": {"file": b"sound"}}
+        assert rig.http.post("/v1/audio/transcriptions", **form).status_code == status
 
 
-def test_follow_ups_reach_the_replica_that_holds_the_response_and_only_for_its_tenant(start):
-    rig = start(replicas=[holding(ScriptedReplica()) for _ in range(3)], tenants=TENANTS)
-    made = rig.http.post("/v1/responses", json={"model": "m", "input": "a"}, headers=A).json()["id"]
-    assert follow_ups(rig, made, A) == [200] * 3
-    assert follow_ups(rig, made, B) == [404] * 3
-    assert sorted(len(replica.received) for replica in rig.replicas) == [0, 0, 4]
-
-
-def test_response_made_through_another_gateway_is_found(start):
-    rig = start(replicas=[holding(ScriptedReplica()) for _ in range(5)])
-    for replica in rig.replicas:
-        assert follow_ups(rig, f"resp_{replica.port}") == [200] * 3
-    assert follow_ups(rig, "resp_none") == [404] * 3
+def test_the_salt_is_on_every_api_and_in_the_names_of_media(start):
+    rig = start(tenants=TENANTS)
+    paths = [CHAT, f"{CHAT}/batch", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings", "/v2/embed"]
+    for path in [*paths, "/v1/rerank", "/score", "/classify", "/pooling", "/invocations", "/generative_scoring"]:
+        rig.http.post(path, json=HELLO, headers=A).raise_for_status()
+    assert len({request.json["cache_salt"] for request in rig.received}) == 1
+    image = {"type": "image_url", "image_url": None, "uuid": "logo"}
+    for key in A, A, B:
+        rig.http.post(CHAT, json=HELLO | {"messages": [{"role": "user", "content": [image]}]}, headers=key)
+    first, again, unsalted = (request.json["messages"][0]["content"][0]["uuid"] for request in rig.received[-3:])
+    assert first == again != unsalted == "logo"

@@ -5,14 +5,16 @@ from typing import Any
 import msgspec
 
 from gateway.core.request import Usage
-from gateway.proxy.dialects.base import Reading, count, read_fault
+from gateway.proxy.dialects.base import UNREADABLE, Reading, count, read_fault
 from gateway.proxy.dialects.completions import ERROR_STATUSES, Completions
 
 FINISHED = ("response.completed", "response.incomplete", "response.cancelled")
+UNFINISHED = ("queued", "in_progress")
 
 
 class Response(msgspec.Struct, gc=False):
     id: str | None = None
+    status: Any = None
     usage: Any = None
     error: Any = None
 
@@ -46,7 +48,7 @@ class Responses(Completions):
             return Reading(output=event.item.type.endswith("_call"))
         response = event.response or Response()
         if event.type == "response.failed":
-            return Reading(fault=read_fault(response.error, ERROR_STATUSES))
+            return Reading(fault=read_fault(response.error, ERROR_STATUSES), id=response.id)
         if event.type in FINISHED:
             return Reading(finishes=1, last=True, usage=_read_usage(response.usage), id=response.id)
         return Reading(id=response.id)
@@ -59,6 +61,14 @@ class Responses(Completions):
         event = {"type": "error", "code": reason, "message": message, "param": None, "sequence_number": position}
         # The official client raises only on an event with an `error` key.
         return b"event: error\ndata: %b\n\n" % msgspec.json.encode(event | self.error_body(status, reason, message))
+
+
+def status_of(body: bytes) -> str | None:
+    try:
+        status = _decode_whole(body).status
+    except UNREADABLE:
+        return None
+    return status if isinstance(status, str) else None
 
 
 def _read_usage(usage: Any) -> Usage | None:
