@@ -40,6 +40,10 @@ class Rows:
         self._hashes = sheet.spelling(sheet.format.hashes)
         self._block_tokens = options.block_tokens or self._find_block_tokens()
         self._doubt_time_unit()
+        if sheet.format.input == "input_length" and "session_id" in sheet.names:
+            self.notes.append(
+                "Each row is taken as a whole prompt. AIPerf would add the earlier turns of its session_id."
+            )
 
     @property
     def _usual_unit(self) -> str | None:

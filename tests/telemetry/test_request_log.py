@@ -44,6 +44,15 @@ def test_a_row_cut_by_a_crash_does_not_spoil_the_next(path):
     assert json.loads(path.read_text().splitlines()[1])["input_tokens"] == 7
 
 
+def test_the_files_clock_outlasts_several_torn_rows(path):
+    torn = '{"arrival_s": 9, "user": "語'.encode()[:-1]
+    path.write_bytes(b"\n".join([b'{"arrival_s": 5, "time": 1005}', torn, torn]))
+    log = RequestLog(path)
+    log.write(row(7, 1020))
+    log.close(PATIENCE)
+    assert json.loads(path.read_bytes().splitlines()[3])["arrival_s"] == 20
+
+
 @pytest.mark.parametrize(
     "rotate", [lambda path: path.rename(path.with_suffix(".1")), lambda path: os.truncate(path, 0), os.unlink]
 )

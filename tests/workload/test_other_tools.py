@@ -147,6 +147,10 @@ def test_mooncakes_names_with_seconds_are_not_taken_for_milliseconds_silently(lo
     assert (mixed[1].arrival_s, mixed[1].body) == (2, CHAT | {"max_tokens": 7})
 
 
+def test_nor_are_aiperfs_turns_taken_for_whole_prompts_silently(load):
+    assert "session_id" in load([{"timestamp": 0, "input_length": 9, "output_length": 1, "session_id": "a"}]).notes[0]
+
+
 TOOL_RESULT = [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": "x" * 396}]}]
 CALL_OUTPUT = [{"type": "function_call_output", "call_id": "c", "output": "x" * 400}]
 BODIES = [
