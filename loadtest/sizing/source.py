@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -48,7 +49,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _fetch(name: str, revision: str, file: str, *, optional: bool = False) -> dict[str, Any] | None:
     hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    token = os.environ.get("HF_TOKEN", "").strip()
+    token = _token()
     url = f"{hub}/{name}/resolve/{quote(revision, safe='')}/{file}"
     try:
         response = httpx.get(
@@ -62,8 +63,22 @@ def _fetch(name: str, revision: str, file: str, *, optional: bool = False) -> di
         return None
     raise InputError(
         f"{name} is not a file or folder, and the hub answered {response.status_code}; check the name, "
-        "set HF_TOKEN if the model is gated or private, or give the path of its config.json"
+        "run `hf auth login` or set HF_TOKEN if the model is gated or private, or give the path of its config.json"
     )
+
+
+def _token() -> str:
+    """Found as the hub's own client finds it: in the environment, else where `hf auth login` stored it."""
+    env = os.environ
+    token = env.get("HF_TOKEN", "").strip() or env.get("HUGGING_FACE_HUB_TOKEN", "").strip()
+    if not token and env.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").lower() not in ("1", "on", "yes", "true"):
+        home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+        with suppress(OSError):  # a public model needs none
+            file = Path(os.path.expandvars(env.get("HF_TOKEN_PATH") or f"{home}/token")).expanduser()
+            token = file.read_text(encoding="utf-8-sig", errors="replace").strip()
+    if not re.fullmatch(r"[!-~]*", token):  # httpx would quote it in its error
+        raise InputError("the Hugging Face token has a space or a stray character; set HF_TOKEN or run `hf auth login`")
+    return token
 
 
 def _parse(data: bytes, where: str) -> dict[str, Any]:
