@@ -1,5 +1,5 @@
-# The geometry of the models in the start-up log, keyed by a part of their names; the first match counts.
-# Several are gated on the hub, so these are written out, not copied. The log's weight sizes check them.
+# The geometry of the models in the start-up logs, keyed by a part of their names; the first match counts.
+# Several are gated on the hub, so these are written out, not copied. The logs' weight sizes check them.
 # dims: layers, hidden size, MLP size, attention heads, KV heads, vocabulary
 codellama-7b: {model_type: llama, dims: [32, 4096, 11008, 32, 32, 32016]}
 llama-3.1-8b: {model_type: llama, dims: [32, 4096, 14336, 32, 8, 128256]}
@@ -47,3 +47,45 @@ qwen3-8b: {model_type: qwen3, dims: [36, 4096, 12288, 32, 8, 151936]}
 qwen3-30b-a3b:
   {model_type: qwen3_moe, dims: [48, 2048, 6144, 32, 4, 151936], head_dim: 128, num_experts: 128,
    num_experts_per_tok: 8, moe_intermediate_size: 768}
+qwen3.5-4b:
+  {model_type: qwen3_5, dims: [32, 2560, 9216, 16, 4, 248320], head_dim: 256, tie_word_embeddings: true,
+   linear_conv_kernel_dim: 4, linear_key_head_dim: 128, linear_value_head_dim: 128, linear_num_key_heads: 16,
+   linear_num_value_heads: 32, mamba_ssm_dtype: float32, max_position_embeddings: 262144,
+   vision_config: {depth: 24, hidden_size: 1024, intermediate_size: 4096}}
+gemma-4-31b: &gemma4
+  {model_type: gemma4, dims: [60, 5376, 21504, 32, 16, 262144], sliding_window: 1024, attention_k_eq_v: true,
+   num_global_key_value_heads: 4, max_position_embeddings: 262144, vision_config: *siglip}
+gemma-4-26b:
+  {<<: *gemma4, dims: [30, 2816, 2112, 16, 8, 262144], num_global_key_value_heads: 2, enable_moe_block: true,
+   num_experts: 128, top_k_experts: 8, moe_intermediate_size: 704}
+nemotron-cascade-2-30b:
+  {model_type: nemotron_h, dims: [52, 2688, 1856, 32, 2, 131072], head_dim: 128, mamba_num_heads: 64, mamba_head_dim: 64,
+   ssm_state_size: 128, n_routed_experts: 128, num_experts_per_tok: 6, moe_shared_expert_intermediate_size: 3712,
+   hybrid_override_pattern: MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME}
+granite-4.0-h-1b:
+  {model_type: granitemoehybrid, dims: [40, 1536, 4096, 12, 4, 100352], tie_word_embeddings: true, mamba_n_heads: 48,
+   mamba_d_state: 128, shared_intermediate_size: 4096,
+   layer_types: [&m mamba, *m, *m, *m, *m, attention, *m, *m, *m, *m, *m, *m, *m, *m, *m, attention, *m, *m, *m, *m,
+                 *m, *m, *m, *m, *m, attention, *m, *m, *m, *m, *m, *m, *m, *m, *m, attention, *m, *m, *m, *m]}
+lfm2.5-1.2b: {model_type: lfm2, dims: [16, 2048, 12288, 32, 8, 65536], full_attn_idxs: [2, 5, 8, 10, 12, 14]}
+glm-5.1: &glm5
+  {model_type: glm_moe_dsa, dims: [78, 6144, 12288, 64, 64, 154880], kv_lora_rank: 512, q_lora_rank: 2048,
+   qk_nope_head_dim: 192, qk_rope_head_dim: 64, v_head_dim: 256, index_head_dim: 128, index_n_heads: 32, index_topk: 2048,
+   n_routed_experts: 256, n_shared_experts: 1, num_experts_per_tok: 8, moe_intermediate_size: 2048,
+   first_k_dense_replace: 3, max_position_embeddings: 202752}
+deepseek-v3.2:
+  {<<: *glm5, model_type: deepseek_v32, dims: [61, 7168, 18432, 128, 128, 129280], q_lora_rank: 1536, qk_nope_head_dim: 128,
+   v_head_dim: 128, index_n_heads: 64, max_position_embeddings: 163840}
+deepseek-v4-flash:
+  {model_type: deepseek_v4, dims: [43, 4096, 2048, 64, 1, 129280], head_dim: 512, qk_rope_head_dim: 64, q_lora_rank: 1024,
+   o_lora_rank: 1024, o_groups: 8, index_head_dim: 128, index_n_heads: 64, index_topk: 512, sliding_window: 128,
+   n_routed_experts: 256, n_shared_experts: 1, num_experts_per_tok: 6, max_position_embeddings: 1048576,
+   compress_ratios: [0, 0, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128,
+                     4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4]}
+kimi-k3:
+  {model_type: kimi_k3, dims: [93, 7168, 33792, 96, 96, 163840], kv_lora_rank: 512, q_lora_rank: 1536,
+   qk_nope_head_dim: 128, qk_rope_head_dim: 64, v_head_dim: 128, mla_use_output_gate: true, num_experts: 896,
+   num_shared_experts: 2, num_experts_per_token: 16, moe_intermediate_size: 3072, routed_expert_hidden_size: 3584,
+   first_k_dense_replace: 1, vision_config: {depth: 27, hidden_size: 1024, intermediate_size: 4096},
+   linear_attn_config: {num_heads: 96, head_dim: 128, short_conv_kernel_size: 4, use_full_rank_gate: true,
+     full_attn_layers: [4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 52, 56, 60, 64, 68, 72, 76, 80, 84, 88, 92, 93]}}

@@ -81,6 +81,7 @@ vllm_version_option = click.option(
 @click.option("--revision", help="A branch, tag or commit on the hub.")
 @vllm_version_option
 @click.option("--profile-out", type=click.Path(path_type=Path, dir_okay=False), help="Write an estimated twin profile.")
+@click.option("--restart", is_flag=True, help="Size a later start, which finds the model already compiled.")
 @click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
 def command(
     config: str, gpu: str, max_model_len: int | None, profile_out: Path | None, as_json: bool, **vllm_flags: Any

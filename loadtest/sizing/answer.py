@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from loadtest.sizing.estimate import TP_SIZES, MemoryEstimate, Model, estimate, smallest_fit
-from loadtest.sizing.gpus import GIB, Gpu
+from loadtest.sizing.gpus import GIB, GPUS, Gpu
 from loadtest.sizing.launch import Flags
 from loadtest.sizing.precision import QUANTISED_WHILE_LOADING
 from loadtest.sizing.versions import NEWEST, version_name
@@ -40,11 +40,11 @@ def answer(name: str, model: Model, gpu: Gpu, flags: Flags) -> dict[str, Any]:
         "parameters": total,
         "active_parameters": active,
         "command": launch.flags.command(name) if launch else None,
-        "warnings": _warnings(model, gpu, launch or found),
+        "warnings": _warnings(model, gpu, flags, found if found.holds_a_request else launch or found),
     }
 
 
-def _warnings(model: Model, gpu: Gpu, found: MemoryEstimate) -> list[str]:
+def _warnings(model: Model, gpu: Gpu, asked: Flags, found: MemoryEstimate) -> list[str]:
     flags, shape, warnings = found.flags, model.shape, []
 
     def tokens_with(**changes: Any) -> str:
@@ -61,17 +61,41 @@ def _warnings(model: Model, gpu: Gpu, found: MemoryEstimate) -> list[str]:
             f"The model's own limit is {shape.max_position_embeddings:,} tokens. "
             "vLLM refuses a longer --max-model-len unless RoPE scaling is configured."
         )
+    if gpu.name not in GPUS and gpu.memory % GIB == 0:
+        warnings.append(
+            "CUDA sees less than the figure on the box: 22 to 23.6 GiB of a 24 GB card. "
+            "Name the GPU, or give the total that vLLM logs."
+        )
     if flags.vllm_version > NEWEST:
         warnings.append(f"Sized as vLLM {version_name(NEWEST)}, the newest whose defaults are known.")
-    if "linear_attention" in shape.layer_types and flags.enable_prefix_caching is None and found.layout.states == 1:
+    if not shape.family.since <= flags.vllm_version <= shape.family.until:
+        early = flags.vllm_version < shape.family.since
+        served = f"from {version_name(shape.family.since)}" if early else f"up to {version_name(shape.family.until)}"
+        warnings.append(f"vLLM {version_name(flags.vllm_version)} cannot serve this model; releases {served} can.")
+    if found.holds_a_request and not found.fits:
+        warnings.append(f"vLLM needs a cache block for each sequence: --max-num-seqs may be {found.blocks:,} at most.")
+    elif flags.max_num_seqs != asked.max_num_seqs:
         warnings.append(
-            "Counted without prefix caching. With it (the default since vLLM 0.28) a request keeps a second "
-            f"linear-attention state, which leaves {tokens_with(enable_prefix_caching=True)}."
+            f"vLLM needs a cache block for each sequence, and there are {found.blocks:,}. "
+            f"Its default would not start, so this is for --max-num-seqs {flags.max_num_seqs}."
+        )
+    first, later = (
+        estimate(model, gpu, replace(asked, restart=again)).kv_cache_tokens for again in (asked.restart, True)
+    )
+    if later > 1.05 * first:
+        warnings.append(
+            f"A first start loses memory to compiling. A restart has {later:,} KV tokens "
+            f"at TP {asked.tensor_parallel_size}."
+        )
+    if flags.enable_prefix_caching is None and not found.layout.prefix_caching:
+        warnings.append(
+            "Counted without prefix caching. With it (the default since vLLM 0.28) a request keeps more "
+            f"recurrent states, which leaves {tokens_with(enable_prefix_caching=True)}."
         )
     if shape.vision_config and not flags.language_model_only:
+        uncounted = "" if shape.family.image_patches else "The vision tower's activations are not counted. "
         warnings.append(
-            "The vision tower's weights are counted, its activations are not. "
-            f"For text alone, --language-model-only gives {tokens_with(language_model_only=True)}."
+            f"{uncounted}For text alone, --language-model-only gives {tokens_with(language_model_only=True)}."
         )
     if model.precision and flags.quantization not in (None, *QUANTISED_WHILE_LOADING):
         warnings.append(f"vLLM needs a checkpoint that is already quantised to {model.precision.name}.")
@@ -111,7 +135,7 @@ def _verdict(result: dict[str, Any]) -> str:
     ways = []
     if result["min_tensor_parallel_size"]:
         ways.append(f"--tensor-parallel-size {result['min_tensor_parallel_size']}")
-    if result["longest_context"]:
+    if 0 < result["longest_context"] < result["max_model_len"]:
         ways.append(f"--max-model-len {result['longest_context']} or less")
     advice = f"It would with {', or with '.join(ways)}." if ways else "Try quantised weights or a larger GPU."
     return f"Does not fit on {hardware}. {advice}"

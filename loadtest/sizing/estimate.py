@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gateway.core.errors import InputError
-from loadtest.sizing.cache import Layout, cache_layout
+from loadtest.sizing.cache import PLAIN_FP8_LATENT, Layout, cache_layout
 from loadtest.sizing.gpus import Gpu
 from loadtest.sizing.launch import MEASURED_CACHE, Flags
 from loadtest.sizing.overhead import budget_bytes, overhead_bytes
 from loadtest.sizing.precision import MXFP4, Precision, read_precision
 from loadtest.sizing.shape import Shape, read_shape
-from loadtest.sizing.versions import vllm_defaults
+from loadtest.sizing.versions import batch_limits, vllm_defaults
 from loadtest.sizing.weights import weight_bytes
 
 TP_SIZES = (1, 2, 4, 8, 16, 32)
@@ -42,15 +42,24 @@ class MemoryEstimate:
 
     @property
     def max_concurrency(self) -> float:
-        return self.blocks / self.layout.blocks_for(self.flags.max_model_len)
+        return self.blocks / self.layout.logged_blocks_for(self.flags.max_model_len)
 
     @property
     def kv_cache_tokens(self) -> int:
-        return self.blocks * self.flags.max_model_len // self.layout.blocks_for(self.flags.max_model_len)
+        return self.blocks * self.flags.max_model_len // self.layout.logged_blocks_for(self.flags.max_model_len)
+
+    @property
+    def holds_a_request(self) -> bool:
+        return self.blocks >= self.layout.blocks_for(self.flags.max_model_len)
+
+    def lacks_states(self, sequences: int) -> bool:
+        """vLLM will not capture the graphs of a hybrid without a block for each sequence of a full step."""
+        checked = self.flags.vllm_version >= (0, 20) and not self.flags.enforce_eager
+        return checked and any(group.recurrent for group in self.layout.groups) and sequences > self.blocks
 
     @property
     def fits(self) -> bool:
-        return self.max_concurrency >= 1
+        return self.holds_a_request and not self.lacks_states(self.flags.max_num_seqs or 0)
 
     @property
     def longest_context(self) -> int:
@@ -60,8 +69,11 @@ class MemoryEstimate:
 
 def read_model(config: dict[str, Any], quantization: str | None) -> Model:
     shape, precision = read_shape(config), read_precision(config, quantization)
+    experts = shape.family.modules.experts.partition(".0.")[0]
     if precision == MXFP4 and shape.experts:  # such checkpoints quantise only the experts
-        precision = replace(MXFP4, skipped=("self_attn", "linear_attn"))
+        precision = replace(MXFP4, targeted=((experts, MXFP4),), covers_others=False)
+    elif precision and precision.name == "fp8" and shape.expert_dtype == "fp4":
+        precision = replace(precision, targeted=((experts, MXFP4),))
     return Model(shape, precision)
 
 
@@ -69,22 +81,28 @@ def estimate(model: Model, gpu: Gpu, flags: Flags) -> MemoryEstimate:
     shape = model.shape
     _check_parallelism(shape, flags)
     dtype = _dtype(shape, flags)
+    if shape.compress_ratios and flags.kv_cache_dtype == "auto":  # not every version assumes the one that it needs
+        flags = replace(flags, kv_cache_dtype="fp8")
     cache_dtype = flags.kv_cache_dtype
     if cache_dtype == "auto":
-        cache_dtype = "fp8" if model.precision and model.precision.fp8_cache else dtype
+        assumed = gpu.name in PLAIN_FP8_LATENT and flags.vllm_version >= shape.family.fp8_cache_since
+        cache_dtype = "fp8" if assumed or (model.precision and model.precision.fp8_cache) else dtype
 
     if flags.gpu_memory_utilization is None and flags.vllm_version < MEASURED_CACHE:
         # The default has changed between versions, so the command states it.
         flags = replace(flags, gpu_memory_utilization=vllm_defaults(flags.vllm_version, gpu).gpu_memory_utilization)
     budget = budget_bytes(gpu, flags)
     weights = weight_bytes(shape, flags, model.precision, dtype_bytes(dtype))
-    overhead = overhead_bytes(shape, gpu, flags, dtype_bytes(dtype))
+    overhead = overhead_bytes(shape, gpu, flags, dtype_bytes(dtype), dtype_bytes(cache_dtype))
     cache = max(0.0, budget - weights - overhead)
     if flags.kv_cache_memory_bytes:  # vLLM then ignores its share, and runs out of memory if the sum is too much
         budget = gpu.memory
         cache = flags.kv_cache_memory_bytes if weights + overhead + flags.kv_cache_memory_bytes <= budget else 0
     layout = cache_layout(shape, gpu, flags, dtype_bytes(dtype), dtype_bytes(cache_dtype))
-    return MemoryEstimate(flags, dtype, cache_dtype, budget, weights, overhead, cache, layout)
+    found = MemoryEstimate(flags, dtype, cache_dtype, budget, weights, overhead, cache, layout)
+    if flags.max_num_seqs is None and found.holds_a_request and found.lacks_states(batch_limits(flags, gpu)[1]):
+        return estimate(model, gpu, replace(flags, max_num_seqs=1 << (found.blocks.bit_length() - 1)))
+    return found
 
 
 def smallest_fit(model: Model, gpu: Gpu, flags: Flags) -> MemoryEstimate | None:

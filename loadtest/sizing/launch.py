@@ -10,7 +10,7 @@ MEASURED_CACHE = (0, 34)  # from here on the cache takes what is free after warm
 
 @dataclass(frozen=True)
 class Flags:
-    """Each field but the version is the vLLM flag of the same name. None leaves the choice to vLLM."""
+    """Each field but the last two is the vLLM flag of the same name. None leaves the choice to vLLM."""
 
     max_model_len: int
     tensor_parallel_size: int = 1
@@ -31,6 +31,7 @@ class Flags:
     trust_remote_code: bool = False
     revision: str | None = None
     vllm_version: Version = DEFAULT_VERSION
+    restart: bool = False  # the compiled model is found on disk
 
     @property
     def gpus(self) -> int:
@@ -40,7 +41,7 @@ class Flags:
         words = ["vllm", "serve", model]
         for field in fields(self):
             name, value = field.name.replace("_", "-"), getattr(self, field.name)
-            if value in (field.default, "int4") or name == "vllm-version":
+            if value in (field.default, "int4") or name in ("vllm-version", "restart"):
                 continue
             if isinstance(value, bool):
                 words.append(f"--{name}" if value else f"--no-{name}")

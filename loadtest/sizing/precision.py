@@ -1,8 +1,10 @@
 """How many bits a weight takes: from the checkpoint's `quantization_config`, else from `--quantization`."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
@@ -19,18 +21,41 @@ class Precision:
     bits: float  # with the scales
     skipped: tuple[str, ...] = ()
     fp8_cache: bool = False  # the checkpoint asks for one, and `--kv-cache-dtype auto` obeys
+    # A checkpoint of several formats gives each by the module's path from its layer's number on, or by a pattern.
+    listed: dict[str, "Precision"] = field(default_factory=dict, compare=False)
+    targeted: tuple[tuple[str, "Precision"], ...] = ()
+    covers_others: bool = True
+    _found: dict[tuple[int, str], "Precision | None"] = field(default_factory=dict, init=False, compare=False)
 
-    def covers(self, layer: int, module: str) -> bool:
-        paths = [f"{root}.layers.{layer}.{module}" for root in _ROOTS]
-        return not any(_matches(pattern, path) for pattern in self.skipped for path in paths)
+    def of(self, layer: int, module: str) -> "Precision | None":
+        """The format of one module; None if it is not quantised."""
+        if (layer, module) not in self._found:  # there may be thousands of patterns
+            self._found[layer, module] = self._find(f"{layer}.{module}")
+        return self._found[layer, module]
+
+    def _find(self, tail: str) -> "Precision | None":
+        for parent in accumulate(tail.split("."), "{}.{}".format):
+            if parent in self.listed:
+                return self.listed[parent]
+        paths = [f"{root}.layers.{tail}" for root in _ROOTS]
+        for pattern, stored in chain(zip(self.skipped, repeat(None)), self.targeted):
+            if any(_matches(pattern, path) for path in paths):
+                return stored
+        return self if self.covers_others else None
 
 
-_ROOTS = ("model", "model.language_model", "language_model.model")
+_ROOTS = ("model", "model.language_model", "language_model.model", "backbone")
 FP8 = Precision("fp8", 8)
 MXFP4 = Precision("mxfp4", 4 + 8 / 32)
 NVFP4 = Precision("nvfp4", 4 + 8 / 16)
 INT4 = Precision("int4", 4 + 16 / 128)
 NF4 = Precision("nf4", 4 + 32 / 64)
+_NAMED = {
+    **dict.fromkeys(("fp8", "fbgemm_fp8", "fp8_pb_wo", "fp8_per_channel_per_token"), FP8),
+    **dict.fromkeys(("nvfp4", "w4a16_nvfp4"), NVFP4),
+    "mxfp8": Precision("mxfp8", 8 + 8 / 32),
+    "mxfp4": MXFP4,
+}
 
 # vLLM's values for --quantization, and plain `int4` for any such checkpoint.
 BY_FLAG = {
@@ -51,6 +76,11 @@ class _Weights(BaseModel):
 
 class _Group(BaseModel):
     weights: _Weights
+    targets: list[str] = []
+
+
+class _Listed(BaseModel):
+    quant_algo: str
 
 
 class _Stated(BaseModel):
@@ -60,6 +90,7 @@ class _Stated(BaseModel):
     group_size: int = 128
     load_in_8bit: bool = False
     config_groups: dict[str, _Group] = {}
+    quantized_layers: dict[str, _Listed] = {}
     kv_cache: Any = Field(None, validation_alias=AliasChoices("kv_cache_scheme", "kv_cache_quant_algo"))
     skipped: list[str] = Field(
         [], validation_alias=AliasChoices("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
@@ -83,25 +114,60 @@ def read_precision(config: dict[str, Any], flag: str | None) -> Precision | None
     if flag in BY_FLAG and flag != stated.quant_method and BY_FLAG[flag].name != precision.name:
         raise InputError(f"the checkpoint is already {precision.name}, so --quantization {flag} cannot apply")
     fp8_cache = stated.kv_cache == "FP8" or (isinstance(stated.kv_cache, dict) and stated.kv_cache.get("num_bits") == 8)
-    return replace(precision, skipped=tuple(stated.skipped), fp8_cache=fp8_cache)
+    # Where each module's format is listed, the exemptions speak of that list alone.
+    skipped = () if stated.quantized_layers else tuple(stated.skipped)
+    return replace(precision, skipped=skipped, fp8_cache=fp8_cache)
 
 
 def _format(stated: _Stated) -> Precision:
     method = (stated.quant_algo or stated.quant_method).lower()
-    named = {"fp8": FP8, "fbgemm_fp8": FP8, "mxfp4": MXFP4, "nvfp4": NVFP4}
-    if method in named:
-        return named[method]
+    if method in _NAMED:
+        return _NAMED[method]
+    if method == "mixed_precision" and stated.quantized_layers:
+        return _by_module(stated)
     if method in ("awq", "gptq", "auto-round"):
         return _grouped(_Weights(num_bits=stated.bits, group_size=stated.group_size))
     if method == "bitsandbytes":
         return Precision("int8", 8) if stated.load_in_8bit else NF4
-    formats = {_grouped(group.weights) for group in stated.config_groups.values()}
-    if method == "compressed-tensors" and len(formats) == 1:
-        return formats.pop()
-    kind = (
-        "mixes weight formats, which" if len(formats) > 1 else f"is quantised with {method or 'no named method'}, which"
+    if method == "compressed-tensors" and stated.config_groups:
+        return _by_target(list(stated.config_groups.values()))
+    raise _unsupported(method or "no named method")
+
+
+def _unsupported(method: str) -> InputError:
+    return InputError(
+        f"the checkpoint is quantised with {method}, which is not supported; "
+        "size the unquantised model with --quantization"
     )
-    raise InputError(f"the checkpoint {kind} is not supported; size the unquantised model with --quantization")
+
+
+def _by_module(stated: _Stated) -> Precision:
+    listed = {}
+    for path, entry in stated.quantized_layers.items():
+        if entry.quant_algo.lower() not in _NAMED:
+            raise _unsupported(entry.quant_algo)
+        if not path.startswith("mtp.") and "vis" not in path:  # a draft model and a tower number their layers too
+            listed[path.partition("layers.")[2] or path.rpartition(".")[2]] = _NAMED[entry.quant_algo.lower()]
+    if stated.quant_method == "fp8":
+        return replace(FP8, listed=listed)
+    return replace(_narrowest(listed.values()), listed=listed, covers_others=False)
+
+
+def _by_target(groups: list[_Group]) -> Precision:
+    formats = [_grouped(group.weights) for group in groups]
+    pairs = [(target, stored) for group, stored in zip(groups, formats, strict=True) for target in group.targets]
+    others = next((stored for target, stored in pairs if target == "Linear"), None)
+    if len(set(formats)) == 1 and (others or not pairs):
+        return formats[0]
+    if not pairs:
+        raise InputError("the checkpoint mixes weight formats, and its config_groups name no targets")
+    named = tuple(pair for pair in pairs if pair[0] != "Linear")
+    return replace(others or _narrowest(formats), targeted=named, covers_others=others is not None)
+
+
+def _narrowest(formats: Iterable[Precision]) -> Precision:
+    """It gives its name to a checkpoint of several."""
+    return min(formats, key=lambda stored: stored.bits, default=FP8)
 
 
 def _grouped(weights: _Weights) -> Precision:

@@ -8,7 +8,7 @@ from loadtest.known_error import KnownError
 from loadtest.sizing.estimate import MemoryEstimate, Model, dtype_bytes
 from loadtest.sizing.gpus import EXAMPLE, PCIE_5, Gpu, Speeds
 from loadtest.sizing.launch import Flags
-from loadtest.sizing.versions import batch_limits, vllm_defaults
+from loadtest.sizing.versions import batch_limits
 from loadtest.sizing.work import Work, count_work
 from loadtest.twin.profile import Costs, Profile
 
@@ -62,12 +62,9 @@ def estimate_profile(
         )
     if not launch.fits:
         raise InputError("the model does not fit as given, so it has no profile")
-    work = count_work(model, launch)
+    work = count_work(model, gpu, launch)
     budget, seqs = batch_limits(flags, gpu)
-    caching = flags.enable_prefix_caching
-    if caching is None:
-        caching = not work.linear_layers or vllm_defaults(flags.vllm_version, gpu).hybrid_prefix_caching
-    kv_tokens, state_tokens, token_bytes = _cache(model, launch, work)
+    kv_tokens, state_tokens, token_bytes = _cache(launch)
     weights = model.precision.name if model.precision else launch.dtype
     return Profile(
         name=name,
@@ -82,7 +79,7 @@ def estimate_profile(
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
         graph_tokens=1 if flags.enforce_eager else min(2 * seqs, 512),
-        prefix_caching=caching,
+        prefix_caching=layout.prefix_caching,
         kv_bytes_per_token=token_bytes * flags.gpus,
     )
 
@@ -100,20 +97,21 @@ def speed_of(profile: Profile) -> str:
     return f"A lone stream takes {decode_s * 1e3:.1f} ms a token, and prefill runs at {4096 / prefill_s:,.0f} tokens/s."
 
 
-def _cache(model: Model, launch: MemoryEstimate, work: Work) -> tuple[int, int, int]:
+def _cache(launch: MemoryEstimate) -> tuple[int, int, int]:
     """The twin's cache has a price for each token and one for each sequence: its size, the second, and a token's bytes.
 
     A short window is charged whole to each sequence, and a long one as if it were full attention.
     """
-    layout, groups = launch.layout, launch.layout.groups
-    states = groups.get("linear_attention", 0)
-    growing = sum(groups.values()) - states
-    fixed = states * layout.states * layout.block_tokens
-    if work.full_layers and model.shape.window <= SHORT_WINDOW < launch.flags.max_model_len:
-        fixed += (growing - groups["full_attention"]) * (model.shape.window + layout.block_tokens)
-        growing = groups["full_attention"]
-    token_bytes = growing * layout.block_bytes // layout.block_tokens
-    return launch.blocks * layout.block_tokens // growing, fixed // growing, token_bytes
+    layout, fixed, growing = launch.layout, 0.0, 0.0  # in blocks, for a sequence and for a token
+    unbounded = any(not group.window and not group.states for group in layout.groups)
+    for group in layout.groups:
+        if group.states:
+            fixed += group.count * group.states
+        elif unbounded and 0 < group.window <= SHORT_WINDOW < launch.flags.max_model_len:
+            fixed += group.count * (group.window / group.tokens + 1)
+        else:
+            growing += group.count / group.tokens
+    return round(launch.blocks / growing), round(fixed / growing), round(growing * layout.block_bytes)
 
 
 def _costs(model: Model, speeds: Speeds, launch: MemoryEstimate, work: Work, efficiency: Efficiency) -> Costs:
@@ -127,8 +125,10 @@ def _costs(model: Model, speeds: Speeds, launch: MemoryEstimate, work: Work, eff
     token_s += work.experts.flops / (matmul * EXPERT_SHARE)
 
     cache_read = read * (FP8_CACHE_SHARE if dtype_bytes(launch.cache_dtype) == 1 else 1)
-    context_s = max(work.attention.bytes / cache_read, work.attention.decode_flops / attention)
-    pair_s = work.attention.prefill_flops / attention
+    (context_s, pair_s), (window_context_s, window_pair_s) = (
+        (max(each.bytes / cache_read, each.decode_flops / attention), each.prefill_flops / attention)
+        for each in (work.attention, work.windowed)
+    )
     sequence_s = work.head.flops / matmul + (2 * work.state_bytes + shape.vocab_size * LOGIT_BYTES) / read
 
     reduces = 2 * work.layers if flags.tensor_parallel_size > 1 else 0
@@ -150,8 +150,8 @@ def _costs(model: Model, speeds: Speeds, launch: MemoryEstimate, work: Work, eff
         "token_us": token_s * 1e6,
         "overlap": OVERLAP,
         "sequence_us": sequence_s * 1e6,
-        "context_ns": work.full_layers * context_s * 1e9,
-        "attention_ns": work.full_layers * pair_s * 1e9,
+        "context_ns": context_s * 1e9,
+        "attention_ns": pair_s * 1e9,
         "launch_ms": compiled_ms + in_prefill * python_ms,
         "graph_launch_ms": (work.layers + in_prefill) * python_ms,
         "mixed_launch_ms": linear * LINEAR_MIXED * python_ms,
@@ -162,9 +162,9 @@ def _costs(model: Model, speeds: Speeds, launch: MemoryEstimate, work: Work, eff
         "experts_ms": work.experts.bytes / read * 1e3,
         "expert_share": shape.num_experts_per_tok / shape.experts if work.experts.bytes else 0,
         "reduce_us": reduces * work.reduced_bytes * reduce_byte_s * 1e6,
-        "window_tokens": shape.window if work.window_layers else 0,
-        "window_context_ns": work.window_layers * context_s * 1e9,
-        "window_attention_ns": work.window_layers * pair_s * 1e9,
+        "window_tokens": work.window,
+        "window_context_ns": window_context_s * 1e9,
+        "window_attention_ns": window_pair_s * 1e9,
     }
     return Costs(**{cost: float(f"{value:.5g}") for cost, value in costs.items()})
 

@@ -1,9 +1,11 @@
 import json
+import os
 import shlex
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import pytest
 
 from tests.sizing.configs import DENSE, HYBRID, variant
@@ -38,7 +40,8 @@ def test_fp8_weights_with_a_wider_cache_draw_a_warning(size, run_size):
     ("config", "flags", "cause"),
     [
         (variant("mamba"), "", "'mamba' is not supported"),
-        (DENSE | {"architectures": ["JambaForCausalLM"]}, "", "'JambaForCausalLM' is not supported"),
+        (DENSE | {"architectures": ["RwkvForCausalLM"]}, "", "'RwkvForCausalLM' is not supported"),
+        (DENSE | {"architectures": ["JambaForCausalLM"]}, "", "num_experts: Field required"),
         ({"model_type": "llava"}, "", "'llava' is not supported"),
         ({"name": "a package"}, "", "not a model's config.json"),
         (DENSE | {"layer_types": ["conv"] * 16}, "", "layer_types.0"),
@@ -77,6 +80,7 @@ def test_a_hub_name_is_fetched(size, run_size, tmp_path, monkeypatch):
     (tmp_path / "lab/tiny/resolve/v2/config.json").write_text(json.dumps(DENSE))
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_TOKEN", "dummy")
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         try:
             answer, missing = size("lab/tiny", "--gpu h100 --revision v2"), run_size("lab/absent")
@@ -85,3 +89,35 @@ def test_a_hub_name_is_fetched(size, run_size, tmp_path, monkeypatch):
     assert answer["kv_cache_tokens"] == size(DENSE)["kv_cache_tokens"]
     assert answer["command"].startswith("vllm serve lab/tiny")
     assert "the hub has no config.json" in missing.stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "env", "sent"),
+    [
+        (".cache/huggingface/token", {}, "Bearer stored"),
+        ("hf/token", {"HF_HOME": "~/hf"}, "Bearer stored"),
+        ("xdg/huggingface/token", {"XDG_CACHE_HOME": "~/xdg"}, "Bearer stored"),
+        ("elsewhere", {"HF_TOKEN_PATH": "~/elsewhere"}, "Bearer stored"),
+        (".cache/huggingface/token", {"HF_TOKEN": "given"}, "Bearer given"),
+        (".cache/huggingface/token", {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, None),
+        ("elsewhere", {}, None),
+    ],
+)
+def test_the_token_is_found_as_the_hubs_client_finds_it(size, tmp_path, monkeypatch, file, env, sent):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("stored\n")
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path), "HF_ENDPOINT": "http://127.0.0.1:9", **env})
+    seen = set()
+
+    def get(url, headers, **options):
+        seen.add(headers.get("authorization"))
+        return httpx.Response(200, json=DENSE) if url.endswith("/config.json") else httpx.Response(404)
+
+    monkeypatch.setattr(httpx, "get", get)
+    size("lab/gated")
+    assert seen == {sent}
+
+
+def test_a_round_memory_size_draws_a_warning(size):
+    assert "figure on the box" in size(DENSE, "--gpu 24GB")["warnings"][0]
+    assert size(DENSE, "--gpu 23.56GiB")["warnings"] == []

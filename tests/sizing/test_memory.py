@@ -64,6 +64,16 @@ def packed(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
 
 
+def listed(formats):
+    modules = {f"model.layers.{i}.{name}": {"quant_algo": algo} for i in range(16) for name, algo in formats.items()}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": modules}
+
+
+def targeted(bits):
+    groups = {target: {"targets": [target], "weights": {"num_bits": width}} for target, width in bits.items()}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
 @pytest.mark.parametrize(
     ("section", "attention_bits", "mlp_bits"),
     [
@@ -75,6 +85,10 @@ def packed(**weights):
         (packed(num_bits=8, type="float") | {"ignore": ["lm_head", "re:.*self_attn.*"]}, 16, 8),
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, 16, 4.25),
         ({"quant_method": "fp8", "modules_to_not_convert": ["mlp.gate"]}, 8, 8),
+        (listed({"self_attn.o_proj": "FP8", "mlp": "W4A16_NVFP4"}), 8, 4.5),
+        (listed({"mlp.down_proj": "MXFP8"}), 16, 8.25),
+        (targeted({"Linear": 4, "re:.*self_attn.*": 8}), 8, 4),
+        (targeted({"re:.*mlp.*": 4}), 16, 4),
     ],
 )
 def test_quantisation_shrinks_the_layers_it_names(size, section, attention_bits, mlp_bits):
