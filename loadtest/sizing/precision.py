@@ -157,10 +157,11 @@ def _by_target(groups: list[_Group]) -> Precision:
     formats = [_grouped(group.weights) for group in groups]
     pairs = [(target, stored) for group, stored in zip(groups, formats, strict=True) for target in group.targets]
     others = next((stored for target, stored in pairs if target == "Linear"), None)
-    if len(set(formats)) == 1 and (others or not pairs):
+    classes = {target for target, _ in pairs if re.fullmatch(r"[A-Z]\w*", target)}
+    if len(set(formats)) == 1 and (classes or not pairs):
         return formats[0]
-    if not pairs:
-        raise InputError("the checkpoint mixes weight formats, and its config_groups name no targets")
+    if not pairs or classes - {"Linear"}:
+        raise InputError("the checkpoint mixes weight formats, and its config_groups do not give each by module")
     named = tuple(pair for pair in pairs if pair[0] != "Linear")
     return replace(others or _narrowest(formats), targeted=named, covers_others=others is not None)
 

@@ -36,3 +36,8 @@ HYBRID = {
         mamba_ssm_dtype="float32",
     ),
 }
+
+
+def targeted(bits):
+    groups = {target: {"targets": [target], "weights": {"num_bits": width}} for target, width in bits.items()}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}

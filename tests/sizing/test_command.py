@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from tests.sizing.configs import DENSE, HYBRID, variant
+from tests.sizing.configs import DENSE, HYBRID, targeted, variant
 
 LARGE = DENSE | {"num_hidden_layers": 400}  # 103 GiB
 
@@ -51,6 +51,7 @@ def test_fp8_weights_with_a_wider_cache_draw_a_warning(size, run_size):
         (DENSE | {"num_hidden_layers": 10**9}, "", "num_hidden_layers"),
         (DENSE | {"quantization_config": {"quant_method": "aqlm"}}, "", "quantised with aqlm"),
         (DENSE | {"quantization_config": {"quant_method": "awq"}}, "-q fp8", "already int4"),
+        (DENSE | {"quantization_config": targeted({"Linear": 8, "LlamaMLP": 4})}, "", "mixes weight formats"),
         (DENSE, "-tp 3", "use one of 1, 2, 4, 8, 16, 32"),
         (HYBRID, "-tp 32", "use one of 1, 2, 4, 8, 16"),
         (DENSE, "--gpu t1000", "give one of a10g, a100"),

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.sizing.configs import ATTENTION, DENSE, EMBEDDING, EXPERTS, HYBRID, LATENT, MLP, WINDOWED, variant
+from tests.sizing.configs import ATTENTION, DENSE, EMBEDDING, EXPERTS, HYBRID, LATENT, MLP, WINDOWED, targeted, variant
 
 GIB = 1 << 30
 ONE_GIB_CACHE = "--gpu h100 --kv-cache-memory-bytes 1G"
@@ -69,11 +69,6 @@ def listed(formats):
     return {"quant_algo": "MIXED_PRECISION", "quantized_layers": modules}
 
 
-def targeted(bits):
-    groups = {target: {"targets": [target], "weights": {"num_bits": width}} for target, width in bits.items()}
-    return {"quant_method": "compressed-tensors", "config_groups": groups}
-
-
 @pytest.mark.parametrize(
     ("section", "attention_bits", "mlp_bits"),
     [
@@ -88,6 +83,7 @@ def targeted(bits):
         (listed({"self_attn.o_proj": "FP8", "mlp": "W4A16_NVFP4"}), 8, 4.5),
         (listed({"mlp.down_proj": "MXFP8"}), 16, 8.25),
         (targeted({"Linear": 4, "re:.*self_attn.*": 8}), 8, 4),
+        (targeted({"LlamaDecoderLayer": 4}), 4, 4),
         (targeted({"re:.*mlp.*": 4}), 16, 4),
     ],
 )
