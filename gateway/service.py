@@ -31,6 +31,7 @@ from gateway.fleet.roster import Roster
 from gateway.fleet.salts import warn_of_ignored_salts
 from gateway.live_settings import LiveSettings
 from gateway.logs import start_logging
+from gateway.loop_clock import LoopClock
 from gateway.open_files import raise_file_limit
 from gateway.policies.loading import new_dispatcher
 from gateway.proxy.detached import stop_following
@@ -62,7 +63,7 @@ class Gateway:
         self.roster = Roster(self.fleet)
         self.access = Access()
         self.guard = Guard(host=config.host)
-        self.link = _redis_link(config)
+        self.link = _redis_link(config, self.clock)
         self.keeper = BudgetKeeper(self.access.budgets, config.state_file, self.link, self.background)
         store = Store(self.link) if self.link else None
         self.experiments = Experiments(self.dispatcher, self.settings, self.background, store)
@@ -168,9 +169,9 @@ async def serve(source: ConfigSource) -> None:
     await gateway.run()
 
 
-def _redis_link(config: Config) -> "RedisLink | None":
+def _redis_link(config: Config, clock: LoopClock) -> "RedisLink | None":
     if config.redis is None:
         return None
     from gateway.fleet.link import RedisLink  # a gateway without Redis does not pay for the import
 
-    return RedisLink(config.redis, config.redis_prefix)
+    return RedisLink(config.redis, config.redis_prefix, clock)

@@ -8,11 +8,13 @@ import logging
 import secrets
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.client import PubSub
 
 from gateway.fleet.redis_locator import ERRORS, RedisClients, RedisLocator
+from gateway.loop_clock import LoopClock
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,8 @@ MAX_UNSENT = 4096
 class RedisLink:
     ERRORS = ERRORS
 
-    def __init__(self, url: str, prefix: str = "weir") -> None:
+    def __init__(self, url: str, prefix: str = "weir", clock: LoopClock | None = None) -> None:
+        self._clock = clock or LoopClock()
         self._locator = RedisLocator(url)
         self._clients: RedisClients | None = None
         self._locating = asyncio.Lock()
@@ -63,7 +66,7 @@ class RedisLink:
                     await self._converse()
                 except* self.ERRORS as errors:
                     self._lost(errors.exceptions[0])
-                await asyncio.sleep(RECONNECT_PAUSE)
+                await asyncio.sleep(RECONNECT_PAUSE if self._complained else 0)
         finally:
             self.up = False
             await self._locator.close()
@@ -95,7 +98,11 @@ class RedisLink:
                 await client.publish(self._channel, self._unsent.popleft())
 
     async def _listen(self, subscription: PubSub) -> None:
-        while message := await subscription.get_message(timeout=DEAF_AFTER):
+        heard = monotonic()
+        while (left := DEAF_AFTER - self._clock.since(heard)) > 0:
+            if not (message := await subscription.get_message(timeout=left)):
+                continue
+            heard = monotonic()
             if message["type"] == "subscribe":
                 self.up, self._complained = True, False
                 self.connections += 1
@@ -113,7 +120,10 @@ class RedisLink:
             log.debug("ignored a message from Redis: %s", error)
 
     def _lost(self, error: BaseException) -> None:
+        excused = self.up and self._clock.waking  # the client library's time limits count a stall of the gateway's
         self.up, self._clients = False, None
+        if excused:
+            return
         self._unsent.clear()
         if not self._complained:
             self._complained = True

@@ -10,7 +10,7 @@ import pytest
 
 from gateway.fleet import server
 from tests.fleet.traffic import answer_after, chat, is_whole, load_page, status
-from tests.processes import gateway, wait_for
+from tests.processes import gateway, redis_server, wait_for
 from tests.proxy.conftest import start as start
 from tests.proxy.rig import CHAT, HELLO, STREAM, raw, read_response, read_until
 from tests.scripted import DONE, FINISH, ROLE, ScriptedReplica, answer, close, stream, token
@@ -124,3 +124,16 @@ def test_process_stopped_for_12_s_with_a_probe_in_flight(a, background):
         assert chat(weir).status_code == 200 and is_whole(streamed.result())
         assert f"{a.url} is down" not in weir.output() and f"{a.url} is silent" not in weir.output()
         assert 11.9 < status(weir)["loop_lag_s"] <= weir.metric("weir_loop_lag_seconds")
+
+
+@pytest.mark.services
+def test_redis_and_a_peer(start, caplog):
+    with redis_server() as redis, ScriptedReplica() as replica, gateway("--redis", redis.url, backends=[replica.url]):
+        rig = start(redis=redis.url)
+        peers = rig.gateway.dispatcher.peers
+        wait_for(lambda: len(peers))
+        (followed,) = peers._theirs.values()
+        with stalled(rig, 3.5):
+            pass
+        time.sleep(0.5)
+        assert rig.gateway.link.up and next(iter(peers._theirs.values())) is followed and blamed(caplog) == []
