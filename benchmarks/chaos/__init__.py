@@ -1,1 +1,1 @@
-"""Requests through a real gateway while replicas are killed, frozen and restarted and clients cancel."""
+"""Requests through real gateways while they, their replicas and Redis are harmed and clients cancel."""

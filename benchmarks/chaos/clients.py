@@ -12,6 +12,7 @@ from gateway.proxy.headers import Header
 from gateway.proxy.upstream import ConnectionPool, request_head
 
 PATIENCE = 60.0
+ALIAS = "gpt-4o"
 Ending = Literal["whole", "error event", "cancelled", "error without output", "wrong answer", "cut", "hung"]
 
 
@@ -36,9 +37,32 @@ class Received:
         self.done.set()
 
 
-def draw_request(random: Random) -> dict[str, Any]:
-    prompt = f"Topic {random.randrange(50)}. " * 60 + f"Question {random.random()}"
-    request = {"model": MODEL, "messages": [{"role": "user", "content": prompt}], "max_tokens": random.randint(1, 12)}
+@dataclass
+class Conversation:
+    """One client's. Most have a single turn, and half of the others name their session."""
+
+    messages: list[dict[str, str]] = field(default_factory=list)
+    turns: int = 0  # left
+    header: bytes = b""
+
+    def go_on(self, random: Random) -> None:
+        if self.turns:
+            self.messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And then? " * 30}]
+        else:
+            prompt = f"Topic {random.randrange(50)}. " * 60 + f"Question {random.random()}"
+            self.messages, self.turns = (
+                [{"role": "user", "content": prompt}],
+                random.choice((1, 1, 1, 1, random.randint(4, 12))),
+            )
+            named = self.turns > 1 and random.random() < 0.5
+            self.header = b"x-session-id: %x\r\n" % random.getrandbits(64) if named else b""
+        self.turns -= 1
+
+
+def draw_request(conversation: Conversation, random: Random) -> dict[str, Any]:
+    conversation.go_on(random)
+    model = random.choice((MODEL, ALIAS))
+    request = {"model": model, "messages": conversation.messages, "max_tokens": random.randint(1, 12)}
     if random.random() < 0.7:
         request |= {"stream": True, "stream_options": {"include_usage": True}}
     if random.random() < 0.3:  # such a stream cannot be resumed
@@ -46,11 +70,14 @@ def draw_request(random: Random) -> dict[str, Any]:
     return request
 
 
-async def ask(pool: ConnectionPool, gateway: Backend, number: int, random: Random) -> Ending:
-    request, reply = draw_request(random), Received()
+async def ask(
+    pool: ConnectionPool, gateway: Backend, conversation: Conversation, number: int, random: Random
+) -> Ending:
+    request, reply = draw_request(conversation, random), Received()
     patience = random.uniform(0, 0.05) if random.random() < 0.1 else PATIENCE
     body = json.dumps(request).encode()
-    head = request_head(gateway, b"POST", b"/v1/chat/completions", b"x-request-id: chaos-%d\r\n" % number, len(body))
+    headers = b"x-request-id: chaos-%d\r\n%b" % (number, conversation.header)
+    head = request_head(gateway, b"POST", b"/v1/chat/completions", headers, len(body))
     upstream = pool.take(gateway, fresh=False)
     upstream.send(reply, [head, body], PATIENCE)
     try:
@@ -81,4 +108,6 @@ def judge(request: dict[str, Any], reply: Received) -> Ending:
         text = last["choices"][0]["message"]["content"]
     prompt, made = len(request["messages"][0]["content"]) // 4, request["max_tokens"]
     usage = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
-    return "whole" if text == expected and last.get("usage") == usage else "wrong answer"
+    return (
+        "whole" if (text, last.get("usage"), last["model"]) == (expected, usage, request["model"]) else "wrong answer"
+    )

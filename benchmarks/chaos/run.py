@@ -7,21 +7,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import httpx
 import uvloop
-from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.chaos.clients import PATIENCE, Ending, ask
-from benchmarks.chaos.faults import FAULTS, Victim, harm
+from benchmarks.chaos.clients import ALIAS, PATIENCE, Conversation, Ending, ask
+from benchmarks.chaos.faults import FAULTS, STALL_TIMEOUT, ChaosGateway, Saboteur, Victim
+from benchmarks.chaos.sentinel import WatchedRedis
+from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import Launcher, Router
 from gateway.fleet.backend import parse_backend
 from gateway.proxy.upstream import ConnectionPool
 
 REPLICAS = 4
-STALL_TIMEOUT = 1.0
-MOST_GROWTH_MB = 10.0  # from the first quarter's end, by when the prefix indexes are full, to the run's
-GAUGES = ("weir_inflight_requests", "weir_queued_requests")
+FULL_RUN = 100_000  # by its middle a gateway's tables of sessions and prefixes are full
+FLAT_MB, FILLING_MB = 2.0, 10.0  # the most that a gateway may grow in the second half of one, and of a shorter run
+GAUGES = ("weir_inflight_requests", "weir_queued_requests", "weir_waiting_sessions")
 # What the gateway's log may say of a request that the client saw end so. One that was cancelled may never have arrived.
 LOGGED_AS: dict[Ending, tuple[list[str], ...]] = {
     "whole": (["ok"],),
@@ -36,8 +38,11 @@ class ChaosResult:
     logged: dict[int, list[str]] = field(default_factory=dict)  # the outcomes of its rows in the request log
     faults: Counter[str] = field(default_factory=Counter)
     moved: int = 0
-    needless: Counter[str] = field(default_factory=Counter)  # why the gateway gave up on requests without output
-    resident_mb: list[float] = field(default_factory=list)  # after each quarter
+    pools: Counter[str] = field(default_factory=Counter)  # whole answers
+    resident: int = 0  # the most sessions seen to have room in a cache
+    waiting: int = 0  # and to wait for it
+    wrong: Counter[str] = field(default_factory=Counter)  # what must not happen, in words
+    resident_mb: list[list[float]] = field(default_factory=list)  # after each quarter, of each gateway
     gauges: float = 0.0
     tracebacks: int = 0
 
@@ -49,70 +54,110 @@ class ChaosResult:
             for number, how in self.endings.items()
             if how in LOGGED_AS
         )
-        counts |= {f"requests were logged as {why}": count for why, count in self.needless.items()}
+        counts.update(self.wrong)
         counts["requests are still in flight or queued"] = self.gauges
         counts["tracebacks in the gateway's output"] = self.tracebacks
-        if (growth := self.resident_mb[-1] - self.resident_mb[0]) > MOST_GROWTH_MB:
+        half, end = self.resident_mb[1], self.resident_mb[-1]
+        growth = max(after - before for before, after in zip(half, end, strict=True))
+        if growth > (FLAT_MB if len(self.endings) >= FULL_RUN else FILLING_MB):
             counts["MB of memory growth"] = growth
         return [f"{count:g} {what}" for what, count in counts.items() if count]
 
 
-def run(requests: int, clients: int, seed: int, folder: Path) -> ChaosResult:
+def run(requests: int, clients: int, seed: int, folder: Path, *, redis: bool = True) -> ChaosResult:
     """At least `requests`, and more if that is needed to meet every kind of fault. Logs go to `folder`."""
     result = ChaosResult()
     with ExitStack() as stack:
         victims = [Victim(folder, stack) for _ in range(REPLICAS)]
+        group = WatchedRedis(folder, stack) if redis else None
         for victim in victims:
             uvloop.run(victim.recovered())
-        launcher = Launcher(folder, [victim.url for victim in victims])
-        gateway = stack.enter_context(launcher.weir("weir", {"stall_timeout": STALL_TIMEOUT, "resume_streams": True}))
-        uvloop.run(_storm(gateway, victims, requests, clients, seed, result))
-        gateway.process.terminate()  # it writes out its log
-        gateway.process.wait(PATIENCE)
+        urls = [victim.url for victim in victims]
+        settings = {
+            "stall_timeout": STALL_TIMEOUT,
+            "resume_streams": True,
+            "slo": "ttft=10s,tpot=1s",
+            "shedding": "none",
+            "session_wait": "1s",
+            "pools": {"stable": {"backends": urls[:2]}, "canary": {"backends": urls[2:]}},
+            "models": {MODEL: {"aliases": ALIAS, "pools": {"stable": 50, "canary": 50}}},
+        } | ({"redis": group.url} if group else {})
+        routers = [stack.enter_context(Launcher(folder).weir("weir", settings)) for _ in range(2 if group else 1)]
+        uvloop.run(_storm(routers, victims, group, folder, requests, clients, seed, result))
+        for router in routers:
+            router.process.terminate()  # it writes out its log
+            router.process.wait(PATIENCE)
         _read_logs(folder, result)
     return result
 
 
 async def _storm(
-    gateway: Router, victims: list[Victim], requests: int, clients: int, seed: int, result: ChaosResult
+    routers: list[Router],
+    victims: list[Victim],
+    redis: WatchedRedis | None,
+    folder: Path,
+    requests: int,
+    clients: int,
+    seed: int,
+    result: ChaosResult,
 ) -> None:
-    pool, backend, sent = ConnectionPool(), parse_backend(gateway.url), 0
+    pool, backends, sent = ConnectionPool(), [parse_backend(router.url) for router in routers], 0
+    kinds = len(FAULTS) - (redis is None)
 
     async def client(quarter: int) -> None:
         nonlocal sent
-        while sent < requests * quarter / 4 or (quarter == 4 and result.faults.total() <= len(FAULTS)):
+        conversation = Conversation()
+        while sent < requests * quarter / 4 or (quarter == 4 and len(result.faults) < kinds):
             number = sent = sent + 1
-            result.endings[number] = await ask(pool, backend, number, Random(seed << 32 | number))
+            random = Random(seed << 32 | number)
+            result.endings[number] = await ask(pool, random.choice(backends), conversation, number, random)
 
-    async with asyncio.TaskGroup() as tasks:
-        harming = tasks.create_task(harm(victims, Random(seed), 3 * STALL_TIMEOUT, result.faults))
-        for quarter in range(1, 5):
-            await asyncio.gather(*(client(quarter) for _ in range(clients)))
-            result.resident_mb.append(gateway.resident_bytes() / 1e6)
-        harming.cancel()
-    result.gauges = await _settled_gauges(gateway.url)
+    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=PATIENCE) as http:
+        gateways = [ChaosGateway(router, folder, http) for router in routers]
+        harm = Saboteur(gateways, result.faults, result.wrong)
+        harms = [harm.processes(victims, Random(seed)), harm.reloads(Random(seed)), _watch_sessions(gateways, result)]
+        async with asyncio.TaskGroup() as tasks:
+            harming = list(map(tasks.create_task, harms + ([harm.failovers(redis, Random(seed))] if redis else [])))
+            for quarter in range(1, 5):
+                await asyncio.gather(*(client(quarter) for _ in range(clients)))
+                result.resident_mb.append([router.resident_bytes() / 1e6 for router in routers])
+            for task in harming:
+                task.cancel()
+        result.gauges = sum([await _settled_gauges(gateway) for gateway in gateways])
     pool.expire(float("inf"))
 
 
-async def _settled_gauges(url: str) -> float:
-    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=PATIENCE) as http:
-        for _ in range(100):
-            families = text_string_to_metric_families((await http.get(f"{url}/metrics")).text)
-            values = [abs(sample.value) for family in families if family.name in GAUGES for sample in family.samples]
-            if len(values) != REPLICAS + 1:
-                raise RuntimeError("/metrics lacks a gauge")
-            if not any(values):
-                break
-            await asyncio.sleep(0.1)
-    return sum(values)
+async def _watch_sessions(gateways: list[ChaosGateway], result: ChaosResult) -> None:
+    while True:
+        await asyncio.sleep(0.5)
+        status = await gateways[0].status()
+        result.resident = max(result.resident, sum(replica["resident_sessions"] for replica in status["replicas"]))
+        result.waiting = max(result.waiting, status["waiting_sessions"])
+
+
+async def _settled_gauges(gateway: ChaosGateway) -> float:
+    for _ in range(100):
+        values = await gateway.samples(*GAUGES)
+        if len(values) != REPLICAS + 2:
+            raise RuntimeError("/metrics lacks a gauge")
+        if not any(values):
+            break
+        await asyncio.sleep(0.1)
+    return sum(map(abs, values))
 
 
 def _read_logs(folder: Path, result: ChaosResult) -> None:
     result.tracebacks = sum(log.read_text().count("Traceback") for log in folder.glob("[0-9]*.log"))
-    with next(folder.glob("*.jsonl")).open() as rows:
-        for row in map(json.loads, rows):
-            if row["request_id"].startswith("chaos-"):
-                result.logged.setdefault(int(row["request_id"].removeprefix("chaos-")), []).append(row["outcome"])
-                result.moved += row["attempts"] > 1
-                if row["outcome"] in ("failed", "refused") and row["ttft_ms"] is None:
-                    result.needless[f"{row['reason']} after {row['attempts']} attempts"] += 1
+    for log in folder.glob("*.jsonl"):
+        with log.open() as rows:
+            for row in map(json.loads, rows):
+                if row["request_id"].startswith("chaos-"):
+                    _note_row(row, result)
+
+
+def _note_row(row: dict[str, Any], result: ChaosResult) -> None:
+    result.logged.setdefault(int(row["request_id"].removeprefix("chaos-")), []).append(row["outcome"])
+    result.moved += row["attempts"] > 1
+    result.pools[row["pool"]] += row["outcome"] == "ok"
+    if row["outcome"] in ("failed", "refused") and row["ttft_ms"] is None:
+        result.wrong[f"requests were logged as {row['reason']} after {row['attempts']} attempts"] += 1

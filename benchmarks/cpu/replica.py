@@ -29,6 +29,7 @@ OTHER_METRICS = 'vllm:e2e_request_latency_seconds_bucket{engine="0",le="0.5",mod
 class StandInEngine:
     step: float
     stamps: bool
+    kv_tokens: int = 0
     frozen: bool = False
     working: set["StandInConnection"] = field(default_factory=set)
 
@@ -39,6 +40,7 @@ class StandInEngine:
         if path == b"/metrics":
             running = 0 if self.frozen else len(self.working)
             gauges = {"num_requests_running": running, "num_requests_waiting": 0, "kv_cache_usage_perc": 0}
+            gauges |= {f'cache_config_info{{kv_cache_size_tokens="{self.kv_tokens}"}}': 1} if self.kv_tokens else {}
             return 200, "".join(f"vllm:{name} {value}\n" for name, value in gauges.items()) + OTHER_METRICS
         if path == b"/health_generate":
             return 503 if self.frozen else 200, ""
@@ -145,8 +147,9 @@ async def serve(port: int, engine: StandInEngine) -> None:
 @click.option("--port", type=int, required=True)
 @click.option("--step", type=float, default=0.02, help="Seconds between tokens.")
 @click.option("--stamps", is_flag=True, help="Each token's text is the monotonic microsecond at which it was sent.")
-def main(port: int, step: float, stamps: bool) -> None:
-    uvloop.run(serve(port, StandInEngine(step, stamps)))
+@click.option("--kv-tokens", default=0, help="The cache size to report, if any.")
+def main(port: int, step: float, stamps: bool, kv_tokens: int) -> None:
+    uvloop.run(serve(port, StandInEngine(step, stamps, kv_tokens)))
 
 
 if __name__ == "__main__":
