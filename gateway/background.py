@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -37,10 +37,8 @@ class Background:
 
     async def stop(self) -> None:
         self.clock.stop()
-        while self._tasks:  # a library may swallow one cancellation
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks, timeout=RESTART_PAUSE)
+        while self._tasks:
+            await cancel(self._tasks)
 
     @contextmanager
     def reporting(self, name: str) -> Iterator[None]:
@@ -59,6 +57,14 @@ class Background:
             with self.reporting(name):
                 return await work()
             await asyncio.sleep(RESTART_PAUSE)
+
+
+async def cancel(tasks: Collection[asyncio.Task[None]]) -> None:
+    """Again until they have ended, since a library may swallow one cancellation. A TaskGroup would wait for ever."""
+    while tasks:
+        for task in tasks:
+            task.cancel()
+        _, tasks = await asyncio.wait(tasks, timeout=RESTART_PAUSE)
 
 
 async def pause(seconds: float | None, unless: asyncio.Event) -> None:

@@ -13,6 +13,7 @@ from time import monotonic
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.client import PubSub
 
+from gateway.background import cancel
 from gateway.fleet.redis_locator import ERRORS, RedisClients, RedisLocator
 from gateway.loop_clock import LoopClock
 
@@ -64,8 +65,8 @@ class RedisLink:
             while True:
                 try:
                     await self._converse()
-                except* self.ERRORS as errors:
-                    self._lost(errors.exceptions[0])
+                except self.ERRORS as error:
+                    self._lost(error)
                 await asyncio.sleep(RECONNECT_PAUSE if self._complained else 0)
         finally:
             self.up = False
@@ -78,12 +79,16 @@ class RedisLink:
 
     async def _converse(self) -> None:
         clients = await self._locate()
-        async with clients.messages.pubsub() as subscription, asyncio.TaskGroup() as tasks:
+        async with clients.messages.pubsub() as subscription:
             await subscription.subscribe(self._channel)
-            tasks.create_task(self._publish(clients.messages))
-            if clients.sentinel:
-                tasks.create_task(self._follow_master(clients))
-            await self._listen(subscription)
+            work = [self._listen(subscription), self._publish(clients.messages)]
+            tasks = list(map(asyncio.create_task, work + ([self._follow_master(clients)] if clients.sentinel else [])))
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                await cancel(tasks)
+                errors = [error for task in tasks if not task.cancelled() and (error := task.exception())]
+            raise errors[0]
 
     async def _follow_master(self, clients: RedisClients) -> None:
         while not await self._locator.has_moved(clients):
