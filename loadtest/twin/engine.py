@@ -90,7 +90,7 @@ class Engine:
         batch, api = self._on_gpu, self._api
         if batch is None or batch.prefill or batch.finished or batch.paused or api.requests or self._outbox:
             return -inf
-        steps = self.scheduler.plain_steps()
+        steps = self._plain_steps()
         if steps <= 1 or api.written > self._gpu_free or api.writing_s(batch.streams) > (seconds := self._decode_s()):
             return -inf
         return self._gpu_free + (steps - 1) * seconds
@@ -100,7 +100,7 @@ class Engine:
         if self._gpu_free > now:
             return None
         scheduler, end = self.scheduler, self._gpu_free
-        if (steps := scheduler.plain_steps()) <= 0:
+        if (steps := self._plain_steps()) <= 0:
             return None
         seconds = self._decode_s()
         growth = self._costs.growth_s(len(scheduler.decoding), scheduler.context) / self._speed
@@ -120,6 +120,15 @@ class Engine:
         if sequence in self._queued:
             self._queued.remove(sequence)
             self._queued_tokens -= sequence.prompt
+
+    def _plain_steps(self) -> int:
+        """Coasting takes each step to grow by as much as the one before, which ends where a window fills."""
+        scheduler = self.scheduler
+        steps = scheduler.plain_steps()
+        if steps > 0 and self._costs.window_tokens:
+            room = self._costs.window_tokens - scheduler.context / len(scheduler.decoding)
+            return min(steps, int(room) + 1) if room > 0 else steps
+        return steps
 
     def _decode_s(self) -> float:
         return self._costs.step_s(0, len(self.scheduler.decoding), self.scheduler.context, 0.0) / self._speed

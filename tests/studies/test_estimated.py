@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from loadtest.twin.profile import load_profile
 from tests.processes import sim
 
 SMALL = json.loads((Path(__file__).parents[1] / "release/stored/profile-v1.json").read_text())
@@ -55,3 +56,16 @@ def test_autoscaling_counts_the_profiles_gpus(weir):
     one, four = weir(f"{line} --sim fitted.json", out="one"), weir(f"{line} --sim tp4.json")
     assert four.summary["gpu_hours"] == pytest.approx(4 * one.summary["gpu_hours"]) and one.summary["gpu_hours"]
     assert four.summary["estimated"] == ERROR and CAVEAT in four.page
+
+
+@pytest.mark.long
+def test_a_fit_corrects_an_estimate_and_keeps_its_shape(weir, tmp_path):
+    true = SMALL | {"format_version": 2, "costs": SMALL["costs"] | {"experts_ms": 20, "expert_share": 0.1}}
+    guess = true | {"gpus": 4, "estimated": ERROR, "costs": true["costs"] | {"weights_ms": 6, "token_us": 80}}
+    for name, profile in (("true", true), ("guess", guess)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(profile))
+    weir(f"bench --sim true.json {LOAD} --rate 4 --duration 8")
+    weir("fit out --start guess.json", out="new.json")
+    found = load_profile("new.json")
+    assert (found.estimated, found.gpus, found.kv_tokens, found.costs.experts_ms) == (None, 4, SMALL["kv_tokens"], 20)
+    assert found.costs.step_s(0, 1, 200, 0) == pytest.approx(load_profile("true.json").costs.step_s(0, 1, 200, 0), 0.05)

@@ -1,12 +1,15 @@
 import json
+from math import inf
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from gateway.core.errors import InputError
 from gateway.core.settings import Settings
-from loadtest.twin.fleet import parse_fleet
-from loadtest.twin.profile import BUILT_IN, load_profile
+from loadtest.twin.engine import Engine
+from loadtest.twin.fleet import ReplicaSpec, parse_fleet
+from loadtest.twin.profile import BUILT_IN, SHAPE_COSTS, load_profile
 from loadtest.twin.simulation import simulate
 from loadtest.workload.model import Arrival, Workload
 
@@ -69,3 +72,21 @@ def test_admission_settings_are_written_only_when_used(tmp_path):
     assert not [name for name in plain if "queued" in name or "admission" in name]
     flags = {"max_num_queued_tokens": 9000, "cache_aware_admission_window": 8}
     assert json.loads(load_profile(edited(tmp_path, **flags)).to_json()) == plain | flags
+
+
+def test_a_file_is_version_2_only_if_it_uses_what_that_added():
+    plain = load_profile(str(VERSION_1))
+    written = json.loads(plain.to_json())
+    assert written["format_version"] == 1 and not {"gpus", "estimated", *SHAPE_COSTS} & {*written, *written["costs"]}
+    for later in (replace(plain, gpus=4), replace(plain, costs=replace(plain.costs, reduce_us=3.0))):
+        assert json.loads(later.to_json())["format_version"] == 2
+
+
+def test_coasting_stops_growing_where_a_window_fills(monkeypatch):
+    small = load_profile(str(VERSION_1))
+    fleet = [ReplicaSpec(replace(small, costs=replace(small.costs, window_tokens=100.0, window_context_ns=5000.0)))]
+    workload = Workload([Arrival(0.0, 20, 400), Arrival(0.0, 30, 300)], 1.0)
+    coasted = [record.e2e_ms for record in simulate(workload, fleet, Settings(policy="round-robin"))]
+    monkeypatch.setattr(Engine, "quiet_until", lambda self: -inf)
+    stepped = [record.e2e_ms for record in simulate(workload, fleet, Settings(policy="round-robin"))]
+    assert coasted == pytest.approx(stepped, abs=0.002)
