@@ -45,7 +45,7 @@ PULL = 1e-4
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedModel:
     model: Model
     gpu: str
     flags: Flags
@@ -64,7 +64,7 @@ class Timed:
 @click.option("--recalibrate", is_flag=True, help="Also find the efficiencies from both models, as shipped.")
 def main(timings: Path, models: Path, recalibrate: bool) -> None:
     timed = {
-        name: Timed(
+        name: TimedModel(
             read_model(json.loads((models / f"{config}.json").read_text()), None),
             "h100",
             flags,
@@ -92,7 +92,7 @@ def read_runs(file: Path) -> list[Stretch]:
     return runs
 
 
-def calibrate(timed: Sequence[Timed], best: Efficiency) -> Efficiency:
+def calibrate(timed: Sequence[TimedModel], best: Efficiency) -> Efficiency:
     """On the closed loops. Wide steps come first, since a host's cost has no slope while the GPU's hides it."""
     # It takes both kinds of model to show how their launches differ.
     names = [name for name in asdict(UNINFORMED) if len(timed) > 1 or name != "hybrid_launch"]
@@ -132,7 +132,7 @@ def scaled(start: Efficiency, factors: dict[str, float]) -> Efficiency:
     return replace(start, **{name: float(f"{getattr(start, name) * by:.3g}") for name, by in factors.items()})
 
 
-def report(title: str, timed: Timed, efficiency: Efficiency) -> bool:
+def report(title: str, timed: TimedModel, efficiency: Efficiency) -> bool:
     """Whether the median run is within the targets."""
     click.echo(f"\n{title}\n\n| Run | TTFT p50 | TPOT p50 |\n|---|---|---|")
     found = timed.medians(efficiency)
