@@ -82,6 +82,7 @@ class Config(ConfigSection):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     request_log: Annotated[Path | None, BlankIsUnset] = None
     grace_period: Duration = 30.0
+    linger: Duration = 0.0
 
     backends: Backends = ()
     pools: dict[PoolName, PoolConfig] = Field(default_factory=dict)

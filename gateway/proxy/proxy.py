@@ -22,7 +22,7 @@ DRAINING = Refusal("draining", "The gateway is shutting down.")
 class Proxy(ProxyParts):
     def __post_init__(self) -> None:
         self.held_bytes = 0
-        self.draining = False
+        self.draining = self.lingering = False
         self._decided: deque[Request] = deque()
         self._dispatching = False
         self._ticks: set[float] = set()  # the periods of those that are set
@@ -46,7 +46,7 @@ class Proxy(ProxyParts):
         http.tenant = caller
         if http.method != route.method:
             raise Rejected(405, "bad_method", f"This route takes only {route.method.decode()}.")
-        if self.draining:
+        if self.draining and not self.lingering:
             raise Rejected.of(DRAINING)
 
     def serve(self, client: Downstream, http: HttpRequest) -> None:

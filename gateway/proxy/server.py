@@ -66,10 +66,25 @@ class HttpServer(uvicorn.Server):
         self.force_exit, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Refuse new work with the port still open, give the rest its grace period, and fail what is left."""
+        """Refuse new work with the port still open, give the rest its grace period, and fail what is left.
+
+        With `linger`, new work is served until there has been none for that long. Each answer closes its connection, so
+        callers move to other gateways without an error.
+        """
         grace, clients, self._proxy.draining = self._live.config.grace_period, self.clients, True
         log.info("draining: requests in flight have %g s to finish; signal again to stop now", grace)
-        await self._until(lambda: self.force_exit or not any(client.busy for client in clients), grace)
+        linger, busy_at = self._live.config.linger, monotonic()
+        self._proxy.lingering = linger > 0
+
+        def quiet() -> bool:
+            nonlocal busy_at
+            if any(client.busy for client in clients):
+                busy_at = monotonic()
+                return False
+            return monotonic() - busy_at >= linger
+
+        await self._until(lambda: self.force_exit or quiet(), grace)
+        self._proxy.lingering = False
         for server in self.servers:
             server.close()
         for client in list(clients):

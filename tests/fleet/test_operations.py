@@ -136,6 +136,22 @@ def test_sigterm_refuses_new_work_and_lets_streams_finish(a, background):
         assert weir.popen.wait(60) == 0
 
 
+def test_with_linger_an_open_connection_is_served_once_more_and_closed(a, background, tmp_path):
+    released = threading.Event()
+    a.next(answer_after(released.wait))
+    (tmp_path / "weir.yaml").write_text("{linger: 200ms, grace_period: 1h, stall_timeout: 1h}")
+    with gateway("--config", tmp_path / "weir.yaml", backends=[a.url]) as weir:
+        streaming = background(chat, weir, stream=True)
+        weir.wait_for(lambda: a.received)
+        weir.signal(signal.SIGTERM)
+        weir.wait_for(lambda: weir.http.get("/ready").status_code == 503)
+        late = chat(weir)
+        assert (late.status_code, late.headers["connection"]) == (200, "close")
+        released.set()
+        assert is_whole(streaming.result())
+        assert weir.popen.wait(60) == 0
+
+
 @pytest.mark.parametrize(("grace", "signals"), [("0.2s", 1), ("1h", 2)])
 def test_a_stream_that_outlasts_the_shutdown_ends_with_an_error(a, background, grace, signals):
     a.next(stream(ROLE, token("one"), then=hang))
