@@ -42,6 +42,7 @@ services:
     depends_on: [redis]
     restart: unless-stopped
     read_only: true
+    tmpfs: [/tmp]  # the working directory, where budgets are saved while Redis is away
     cap_drop: [ALL]
     stop_grace_period: 70s
     healthcheck:

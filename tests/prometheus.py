@@ -22,12 +22,13 @@ class Prometheus(Process):
 
 @contextmanager
 def prometheus(folder, jobs, rule_files=(), labels=None):
-    """`jobs` maps a job's name to its targets' URLs. Every target gets `labels`, as from Kubernetes discovery."""
+    """`jobs` maps a job's name to its targets' URLs. Targets get `labels` or `labels(job)`, as from discovery."""
     assert shutil.which("prometheus"), "prometheus is not on PATH"
+    labels_of = labels if callable(labels) else lambda job: labels or {}
     scrapes = [
         {
             "job_name": name,
-            "static_configs": [{"targets": [url.removeprefix("http://") for url in urls], "labels": labels or {}}],
+            "static_configs": [{"targets": [url.removeprefix("http://") for url in urls], "labels": labels_of(name)}],
         }
         for name, urls in jobs.items()
     ]

@@ -7,4 +7,5 @@ rules:
         overrides:
           namespace: {resource: namespace}
       name: {matches: "^weir:(.*):sum$", as: "weir_${1}"}
-      metricsQuery: sum(<<.Series>>{<<.LabelMatchers>>})
+      # Prometheus would offer a rule's last value for five minutes after it stopped evaluating it.
+      metricsQuery: sum(<<.Series>>{<<.LabelMatchers>>} and time() - timestamp(<<.Series>>{<<.LabelMatchers>>}) < 90)

@@ -37,6 +37,8 @@ LONGEST_WAIT_S = 4 * 3600.0
 
 
 def _label(text: str) -> tuple[str, str]:
+    if model := re.fullmatch(r"model=([!-~]{1,256})", text):  # for Prometheus alone, so it may have a slash
+        return "model", model[1]
     if not (parts := re.fullmatch(r"([A-Za-z][\w]{0,62})=([A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?)", text, re.ASCII)):
         raise InputError(f"{text!r} is not NAME=VALUE as both Prometheus and Kubernetes take it, such as fleet=weir")
     return parts[1], parts[2]

@@ -22,8 +22,8 @@ def files(signal, labels):
     return manifests(Scaler(signal, 0.875, 2, 9, 600), ScaleTarget(labels=labels), "A comment.")
 
 
-def rendered(values, kind):
-    command = ["helm", "template", "weir", CHART, "--values", values, "--set", f"autoscaling.kind={kind}"]
+def rendered(values, *settings):
+    command = ["helm", "template", "weir", CHART, "--values", values, "--set", "autoscaling.kind=" + ",".join(settings)]
     documents = yaml.safe_load_all(subprocess.run(command, check=True, capture_output=True).stdout)
     return next(each for each in documents if each and each["kind"] in ("ScaledObject", "HorizontalPodAutoscaler"))
 
@@ -34,15 +34,18 @@ def test_the_hpa_validates_and_the_chart_renders_the_same_scalers(signal, tmp_pa
 
     hpa = yaml.safe_load(files(signal, {"fleet": "weir"})["hpa.yaml"])
     kubernetes_validate.validate(hpa, kubernetes_validate.utils.latest_version(), strict=True)
-    texts = files(signal, LABELS)
+    texts = files(signal, LABELS | {"model": "Qwen/Qwen3-8B"})
     (values := tmp_path / "values.yaml").write_text(texts["values.yaml"])
     assert rendered(values, "hpa")["spec"] == hpa["spec"]
-    assert rendered(values, "keda")["spec"] == yaml.safe_load(texts["scaledobject.yaml"])["spec"]
+    assert (
+        rendered(values, "keda", "gateway.config.backends=http://other:8000")["spec"]
+        == yaml.safe_load(texts["scaledobject.yaml"])["spec"]
+    )
 
 
 def test_each_query_returns_one_value_from_prometheus(tmp_path):
     def query(signal, labels):
-        return yaml.safe_load(files(signal, labels)["scaledobject.yaml"])["spec"]["triggers"][0]["metadata"]["query"]
+        return yaml.safe_load(files(signal, labels)["scaledobject.yaml"])["spec"]["triggers"][1]["metadata"]["query"]
 
     with (
         sim() as replicas,
@@ -51,6 +54,7 @@ def test_each_query_returns_one_value_from_prometheus(tmp_path):
     ):
         run_weir("bench", "--url", weir.url, "--workload", "1024x8", "--rate", 10, "--duration", 3, "--out", tmp_path)
         for signal in SIGNALS:
-            for labels in ({}, LABELS):
+            for labels in ({}, LABELS, LABELS | {"model": "llama-8b-h100"}):
                 assert len(server.samples(query(signal, labels))) == 1
+            assert server.query(query(signal, LABELS | {"model": "another"})) == []
         assert server.samples(f"{query('demand', LABELS)} > 0")

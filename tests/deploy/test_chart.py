@@ -1,31 +1,33 @@
 import json
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import yaml
 
 from gateway.config.pools import ModelConfig, PoolConfig
 from gateway.config.reader import read_config
+from tests.processes import gateway
+from tests.scripted import ScriptedReplica, answer
 
 pytestmark = pytest.mark.services
-CUSTOM_KINDS = {"ServiceMonitor", "PrometheusRule", "ScaledObject"}  # kubernetes-validate has no schemas for these
+OPERATOR = ("--api-versions", "monitoring.coreos.com/v1")
 TP = ("--values", "helm/weir/values-tp.yaml")
 
 
 @pytest.fixture
-def render(tool, tmp_path):
-    """The chart's objects by kind and name, once Kubernetes' schemas accept them."""
-    import kubernetes_validate  # plain `make test` collects this file without the dev extra
-
-    def objects(*flags, **values):
+def notes(tool, tmp_path):
+    def text(**values):
         (tmp_path / "values.json").write_text(json.dumps(values))
-        text = tool("helm", "template", "w", "helm/weir", "-n", "llm", *flags, "--values", tmp_path / "values.json")
-        documents = [document for document in yaml.safe_load_all(text) if document]
-        for document in documents:
-            if document["kind"] not in CUSTOM_KINDS:
-                kubernetes_validate.validate(document, kubernetes_validate.utils.latest_version(), strict=True)
-        return {f"{document['kind']}/{document['metadata']['name']}": document for document in documents}
+        printed = tool("helm", "install", "w", "helm/weir", "--dry-run=client", "--values", tmp_path / "values.json")
+        return printed.partition("NOTES:")[2]
 
-    return objects
+    return text
 
 
 @pytest.fixture
@@ -80,6 +82,7 @@ def test_values_arrive_as_written(render, gateway_config, monkeypatch):
     args = ["--max-model-len", 1048576, "--hf-overrides", '{"a": "b: c"}\n#{{ .x }}']
     config = {"tenants": {"a: b": {"api_keys": ["${KEY}"], "tokens_per_minute": 20_000_000}}, "max_queue": 1_000_000}
     objects = render(
+        *OPERATOR,
         vllm={"model": "x: y", "args": args, "cacheClaim": "weights", "existingSecret": "hub"},
         gateway={"config": config, "existingSecret": "keys"},
         monitoring={"labels": {"release": "stack"}, "attainmentTarget": 0.99},
@@ -109,7 +112,8 @@ def test_only_gateways_before_replicas_elsewhere(render, gateway_config):
 
 def test_the_commented_pools_load_with_a_providers_key_from_a_secret(render, gateway_config, deploy, monkeypatch):
     monkeypatch.setenv("PROVIDER_KEY", "secret")
-    values = yaml.safe_load((deploy / "helm/weir/values.yaml").read_text().replace("\n    # ", "\n    "))
+    text = (deploy / "helm/weir/values.yaml").read_text()
+    values = yaml.safe_load(text.replace("config: {}", "config:").replace("\n    # ", "\n    "))
     reference = {"name": "provider", "key": "token"}
     objects = render(
         gateway={"config": values["gateway"]["config"], "secretKeys": {"PROVIDER_KEY": reference}},
@@ -138,18 +142,143 @@ def test_the_schema_knows_every_key_of_pools_and_models(deploy):
     assert known["model"]["properties"].keys() == ModelConfig.model_fields.keys()
 
 
-def test_an_autoscaler_owns_the_replica_count(render):
-    scaling = {"enabled": True, "signal": "waiting", "threshold": 2.5, "scaleDownWindowSeconds": 900}
-    keda, hpa = (render(autoscaling=scaling | {"kind": kind}) for kind in ("keda", "hpa"))
-    assert "replicas" not in keda["Deployment/w-vllm"]["spec"]
-    trigger = keda["ScaledObject/w-vllm"]["spec"]["triggers"][0]["metadata"]
-    assert (trigger["query"], trigger["threshold"]) == (
-        'sum(vllm:num_requests_waiting{namespace="llm",fleet="w"})',
-        "2.5",
+@pytest.mark.parametrize(
+    ("slo", "expected"),
+    [
+        ({}, "ttft=1s,tpot=50ms"),
+        ({"slo": {"ttft": "2s"}}, "ttft=2s"),
+        ({"slo": "e2e=9s"}, "e2e=9s"),
+        ({"slo": {"tpot": None}}, "ttft=1s"),
+        ({"slo": {"ttft": "2s", "tpot": None}}, "ttft=2s"),
+        ({"slo": None}, ""),
+    ],
+)
+def test_an_slo_replaces_the_default_whole(render, gateway_config, slo, expected):
+    assert str(gateway_config(render(validate=False, gateway={"config": slo})).slo) == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "stopped_first", "note"),
+    [
+        ({}, 1, None),
+        ({"vllm": {"replicas": 1}}, 0, "waits until there are GPUs"),
+        ({"autoscaling": {"enabled": True}}, 0, "waits until there are GPUs"),
+        ({"vllm": {"replicas": 1}, "autoscaling": {"enabled": True, "minReplicas": 2}}, 1, None),
+        ({"vllm": {"replicas": 1, "rollingUpdate": {"maxSurge": 0}}}, 1, "an outage"),
+        ({"vllm": {"replicas": 1, "rollingUpdate": {"maxUnavailable": "100%"}}}, "100%", "an outage"),
+    ],
+)
+def test_a_rollout_keeps_a_single_replica_or_warns(render, notes, values, stopped_first, note):
+    spec = render(validate=False, **values)["Deployment/w-vllm"]["spec"]
+    assert spec["strategy"]["rollingUpdate"]["maxUnavailable"] == stopped_first
+    assert note in notes(**values) if note else "single replica" not in notes(**values)
+
+
+@pytest.mark.parametrize(
+    ("generate", "health", "lives"),
+    [
+        ((200, b""), 200, True),
+        ((404, {"detail": "Not Found"}), 200, True),
+        ((404, {"detail": "Not Found"}), 503, False),
+        ((503, {"status": "not_ready", "reason": "sleeping"}), 200, True),
+        ((503, {"status": "not_ready", "reason": "probe_timeout"}), 200, False),
+    ],
+)
+def test_liveness_spares_an_older_vllm_and_a_paused_engine(render, generate, health, lives):
+    assert pod(render(validate=False), "vllm")[1]["livenessProbe"]["httpGet"]["path"] == "/health"
+    probe = pod(render(validate=False, vllm={"livenessPath": "/health_generate"}), "vllm")[1]["livenessProbe"]
+    with ScriptedReplica() as replica:
+        replica.pages = {"/health_generate": generate, "/health": (health, b"")}
+        command = [sys.executable, *probe["exec"]["command"][1:-1], str(replica.port)]
+        assert (subprocess.run(command).returncode == 0) == lives
+
+
+@pytest.mark.parametrize(
+    ("memory", "mebibytes"), [("2Gi", 512), ("1.5Gi", 384), ("1G", 238), (1 << 30, 256), (None, 2048)]
+)
+def test_held_bodies_follow_the_memory_limit(render, gateway_config, memory, mebibytes):
+    objects = render(validate=False, gateway={"resources": {"limits": {"memory": memory}}})
+    assert gateway_config(objects).limits.max_held_bytes == mebibytes << 20
+
+
+def test_a_limit_on_bodies_that_the_pod_cannot_hold_is_kept_with_a_warning(render, gateway_config, notes):
+    values = {"config": {"limits": {"max_held_bytes": "2GiB"}}}
+    assert gateway_config(render(validate=False, gateway=values)).limits.max_held_bytes == 2 << 30
+    assert "max_held_bytes" in notes(gateway=values) and "WARNING" not in notes()
+
+
+def test_large_bodies_get_429_within_the_pods_memory(render, gateway_config, tmp_path):
+    with ScriptedReplica() as replica, ThreadPoolExecutor(24) as threads:
+        replica.default = lambda turn: answering.wait(60) and answer(turn)
+        answering, config = threading.Event(), {"backends": replica.url, "slo": "none", "policy": "round-robin"}
+        values = {"config": config, "resources": {"limits": {"memory": "512Mi"}}}
+        gateway_config(render(validate=False, gateway=values, vllm={"enabled": False}, redis={"enabled": False}))
+        body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "x" * (8 << 20)}], "stream": True})
+        with gateway("--config", tmp_path / "weir.yaml", "--host", "127.0.0.1") as weir:
+            calls = []
+            while not any(call.done() for call in calls):
+                assert len(calls) < 24
+                calls.append(threads.submit(weir.http.post, "/v1/chat/completions", content=body))
+                weir.wait_for(lambda: len(replica.received) == len(calls) or calls[-1].done())
+            peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{weir.pid}/status").read_text())[1]) >> 10
+            answering.set()
+            print(f"peak: {peak} MiB")
+            assert [call.result().status_code for call in calls] == [200] * 15 + [429] and peak < 512
+
+
+@pytest.mark.parametrize("backends", ["http://gpu1:8000", ["http://gpu1:8000"], [{"url": "http://gpu1:8000"}]])
+def test_backends_in_each_form_join_the_charts_own(render, gateway_config, backends):
+    config = gateway_config(render(validate=False, gateway={"config": {"backends": backends}}))
+    assert [entry.url for entry in config.backends] == ["http://gpu1:8000", "dns+http://w-vllm.llm.svc:8000"]
+
+
+def test_the_tensor_parallel_example_has_a_token_and_a_lasting_cache(render):
+    spec, vllm = pod(render(*TP, validate=False), "vllm")
+    assert [each["valueFrom"]["secretKeyRef"]["name"] for each in vllm["env"] if each["name"] == "HF_TOKEN"]
+    assert "hostPath" in spec["volumes"][1]
+    claimed, _ = pod(render(*TP, validate=False, vllm={"cacheClaim": "weights"}), "vllm")
+    assert claimed["volumes"][1]["persistentVolumeClaim"] == {"claimName": "weights"}
+
+
+def test_each_model_has_its_own_pods_and_autoscaler(render, gateway_config):
+    more = {
+        "b": {"model": "b", "image": {"tag": 20260102}, "autoscaling": {"maxReplicas": 3}},
+        "c": {"model": "c", "replicas": 0, "autoscaling": {"enabled": False}},
+    }
+    objects = render(extraModels=more, vllm={"args": ["--x"]}, autoscaling={"enabled": True})
+    names = ["w-vllm", "w-b-vllm", "w-c-vllm"]
+    assert [entry.url for entry in gateway_config(objects).backends] == [f"dns+http://{n}.llm.svc:8000" for n in names]
+    for name in names:
+        labels = objects[f"Deployment/{name}"]["spec"]["template"]["metadata"]["labels"]
+        assert objects[f"NetworkPolicy/{name}"]["spec"]["podSelector"]["matchLabels"] == labels
+    second = pod(objects, "b-vllm")[1]
+    assert (second["image"], second["args"][0], "--x" in second["args"]) == ("vllm/vllm-openai:20260102", "b", False)
+    assert [objects[f"ScaledObject/{name}"]["spec"]["maxReplicaCount"] for name in names[:2]] == [8, 3]
+    assert [objects[f"Deployment/{name}"]["spec"].get("replicas") for name in names] == [None, None, 0]
+    assert "ScaledObject/w-c-vllm" not in objects
+
+
+def test_monitors_are_made_where_they_are_defined_or_asked_for(render):
+    def made(*flags, **monitoring):
+        return [
+            name for name in render(*flags, validate=False, monitoring=monitoring) if re.match("ServiceM|Prom", name)
+        ]
+
+    assert made() == [] and made(*OPERATOR, serviceMonitor=False, rules=False) == []
+    assert (
+        made(*OPERATOR)
+        == made(serviceMonitor=True, rules=True)
+        == ["PrometheusRule/w-rules", "ServiceMonitor/w-metrics"]
     )
-    spec = hpa["HorizontalPodAutoscaler/w-vllm"]["spec"]
-    assert spec["metrics"][0]["external"]["metric"]["name"] == "weir_vllm_waiting"
-    assert spec["behavior"]["scaleDown"]["stabilizationWindowSeconds"] == 900
+
+
+def test_the_released_charts_values_work_without_todays_defaults(tool, deploy, tmp_path):
+    """Which is how `helm upgrade --reuse-values` renders."""
+    chart = shutil.copytree(deploy / "helm/weir", tmp_path / "chart")
+    shutil.copy(deploy.parent / "tests/release/stored/values.yaml", chart)
+    for kind, made in (("keda", "ScaledObject"), ("hpa", "HorizontalPodAutoscaler")):
+        text = tool("helm", "template", "w", chart, "--set", f"autoscaling.enabled=true,autoscaling.kind={kind}")
+        assert f"kind: {made}" in text and "kind: ServiceMonitor" in text and "<nil>" not in text
 
 
 @pytest.mark.parametrize(
@@ -159,6 +288,8 @@ def test_an_autoscaler_owns_the_replica_count(render):
         ("autoscaling.signal=cpu", "signal"),
         ("gateway.config.models.m.overfow=p", "overfow"),
         ("gateway.config.pools.p.backends[0].api_key=sk-plain", "api_key"),
+        ("extraModels.b.replicas=1", "model"),
+        ("extraModels.b.model=b,extraModels.b.autoscaling.treshold=1", "treshold"),
         ("vllm.enabled=false", "gateway.config.backends"),
         ("autoscaling.enabled=true,autoscaling.minReplicas=9", "above maxReplicas"),
     ],

@@ -11,6 +11,7 @@ from tests.scripted import ScriptedReplica, status
 
 pytestmark = pytest.mark.services
 FILES = "helm/weir/files"
+STEADY = "weir:steady:sum"  # absent at first; test_scaling.py has its cases
 VARIABLES = {"$namespace": ".*", "$job": "w-gateway", "$__rate_interval": "15s"}
 
 
@@ -41,11 +42,17 @@ def test_every_panel_and_rule_has_data_from_a_gateway_under_load(deploy, tmp_pat
         for group in yaml.safe_load((deploy / FILES / "rules.yaml").read_text())["groups"]
         for rule in group["rules"]
     ]
-    tight = ["--slo", "ttft=2s,tpot=200ms", "--max-inflight", 1, "--max-queue", 1]
+    tight = ["--slo", "ttft=2s,tpot=200ms", "--max-inflight", 1, "--max-queue", 1, "--config", tmp_path / "weir.yaml"]
+
+    def pooled(spare, *others):
+        models = {"llama-8b-h100": {"pools": ["default"], "overflow": ["spare"]}}
+        (tmp_path / "weir.yaml").write_text(json.dumps({"pools": {"spare": {"backends": spare}}, "models": models}))
+        return gateway(*tight, backends=others)
+
     with (
         sim(replicas=2) as fleet,
         failing_replica() as broken,
-        gateway(*tight, backends=[*fleet.urls, broken.url]) as weir,
+        pooled(*fleet.urls, broken.url) as weir,
         prometheus(
             tmp_path, {"w-gateway": [weir.url], "w-vllm": fleet.urls}, [deploy / FILES / "rules.yaml"], {"fleet": "w"}
         ) as server,
@@ -59,7 +66,7 @@ def test_every_panel_and_rule_has_data_from_a_gateway_under_load(deploy, tmp_pat
             bare = re.sub(r" or (on \(\) )?vector\(0\)", "", re.sub(r"\$\w+", lambda name: VARIABLES[name[0]], query))
             assert server.samples(f"({bare}) >= 0"), bare
         for rule in rules:
-            if "record" in rule:
+            if rule.get("record", STEADY) != STEADY:
                 assert server.samples(f"{rule['record']} >= 0")
             for metric in re.findall(r"\b(?:weir_|process_|vllm:)\w+", rule["expr"]):
                 assert server.samples(metric)

@@ -6,9 +6,9 @@ gateway:
     repository: weir  # build deploy/Dockerfile and push it where your cluster can pull it
     tag: ""  # the chart's appVersion
   # weir.yaml: any key of docs/configuration.md. The chart adds the address, its replicas, Redis and the grace period.
-  # Gateways pick up a change without restarting.
-  config:
-    slo: {ttft: 1s, tpot: 50ms}  # `ttft: 1s+60ms/1k` grows with the prompt
+  # Gateways pick up a change without restarting. `limits.max_held_bytes` is a quarter of the memory limit unless set.
+  config: {}
+    # slo: {ttft: 1s, tpot: 50ms}  # the default, which yours replaces whole; `ttft: 1s+60ms/1k` grows with the prompt
     # shedding: none  # hold and reorder, and refuse nothing for the SLO's sake
     # session_wait: 120s  # the longest that an agent's session waits for room in the cache
     # cors_origins: [https://app.example.com]
@@ -42,12 +42,12 @@ vllm:
   image: {repository: vllm/vllm-openai, tag: v0.35.0}
   existingSecret: ""  # with HF_TOKEN and VLLM_API_KEY
   env: []
-  cacheClaim: ""  # a ReadWriteMany claim for weights and compiled kernels; without one each start downloads them
+  cacheClaim: ""  # a ReadWriteMany claim for weights and compiled kernels
+  cacheHostPath: ""  # or a folder on each node; with neither, each start downloads them
   startupSeconds: 900
-  livenessPath: /health_generate  # finds a frozen engine; use /health where vLLM lacks it (0.26)
+  livenessPath: /health  # /health_generate also restarts a frozen engine, from vLLM 0.35, and spares a paused one
   drainSeconds: 120
-  # With no GPU to spare, a rollout must be free to stop one pod first.
-  rollingUpdate: {maxSurge: 1, maxUnavailable: 1}
+  rollingUpdate: {}  # maxSurge is 1. maxUnavailable is 1, or 0 if there may be a single replica
   sharedMemory: 16Gi
   gpuResource: nvidia.com/gpu
   resources:
@@ -57,6 +57,11 @@ vllm:
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+# More models behind the same gateways, each a Deployment RELEASE-NAME-vllm with an autoscaler of its own. An entry takes
+# the keys of `vllm`, and inherits those that it leaves out, except `args` and `pool`. So does its `autoscaling`.
+extraModels: {}
+#  coder: {model: Qwen/Qwen2.5-Coder-7B-Instruct, replicas: 1, autoscaling: {maxReplicas: 4}}
 
 redis:
   enabled: true  # false: run without, or name your own in WEIR_REDIS_URL
@@ -71,12 +76,12 @@ networkPolicy:
   monitoringNamespace: monitoring
   otherReleases: []  # in this namespace, whose gateways have these replicas as a pool
 
-# `serviceMonitor` and `rules` need the Prometheus Operator.
+# `auto` makes an object if the cluster has the Prometheus Operator. `helm template` cannot tell, so give it `true`.
 monitoring:
-  serviceMonitor: true
-  rules: true  # they cover every release, so one release in a cluster is enough
+  serviceMonitor: auto
+  rules: auto  # they cover every release, so one release in a cluster is enough
   dashboard: true  # a ConfigMap for Grafana's sidecar
-  labels: {}  # those by which your Prometheus selects monitors and rules
+  labels: {}  # by which Prometheus selects them; kube-prometheus-stack needs `release: ITS_RELEASE_NAME`
   interval: 15s
   attainmentTarget: 0.95
 
@@ -90,4 +95,5 @@ autoscaling:
   maxReplicas: 8
   scaleDownWindowSeconds: 600
   prometheusAddress: http://prometheus-operated.monitoring.svc:9090
-  query: ""  # for KEDA, in place of the signal's own: a sum over the fleet
+  models: []  # the names whose load counts; by default the model's, or those of --served-model-name
+  query: ""  # for KEDA, in place of the signal's own and its safeguards: a sum over the fleet

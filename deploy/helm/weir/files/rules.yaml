@@ -42,6 +42,19 @@ groups:
         expr: sum by (namespace, fleet) (vllm:num_requests_waiting)
       - record: weir:vllm_kv_usage:sum
         expr: sum by (namespace, fleet) (vllm:kv_cache_usage_perc)
+      # Absent while those may read too low, which keeps an HPA from scaling down. In the last two minutes a target failed
+      # a scrape, appeared, vanished, went unscraped or restarted; or a gateway had a replica down, or had none.
+      - record: weir:steady:sum
+        expr: |
+          0 * count by (namespace, fleet) (weir_info or vllm:num_requests_running) unless on (namespace, fleet) (
+            min_over_time(up{job=~".*(weir|gateway|vllm).*"}[2m]) == 0
+            or (up{job=~".*(weir|gateway|vllm).*"} unless up offset 2m)
+            or (last_over_time(up{job=~".*(weir|gateway|vllm).*"}[3m]) unless up)
+            or time() - timestamp(up{job=~".*(weir|gateway|vllm).*"}) > 90
+            or (time() - process_start_time_seconds < 120 and on (job, instance) up{job=~".*(weir|gateway|vllm).*"})
+            or (min_over_time(weir_replica_up[2m]) == 0 unless weir_replica_draining == 1)
+            or (weir_info unless on (instance) (weir_replica_up and on (instance) weir_replica_up offset 2m))
+          )
 
   - name: weir.alerts
     rules:

@@ -1,20 +1,25 @@
-{{- with .Values.autoscaling }}
-{{- if and .enabled $.Values.vllm.enabled }}
+{{- /*
+An autoscaler gets two metrics, of which one is absent while the signal is in doubt. With a metric missing, Kubernetes
+scales up on the other, and never down.
+*/}}
+{{- range $fleet := include "weir.fleets" . | fromJsonArray }}
+{{- $self := list $ $fleet.component }}
+{{- $signal := include "weir.signal" (list $ $fleet) }}
+{{- with $fleet.autoscaling }}
+{{- if .enabled }}
 {{- if gt (int .minReplicas) (int .maxReplicas) }}{{ fail "autoscaling.minReplicas is above maxReplicas" }}{{ end }}
-{{- /* For each signal: the series in Prometheus, and its name in Kubernetes' external metrics. */}}
-{{- $signal := get (dict
-  "demand" (list "weir_demand_replicas" "weir_demand_replicas")
-  "inflight" (list "weir_inflight_requests" "weir_inflight_requests")
-  "waiting" (list "vllm:num_requests_waiting" "weir_vllm_waiting")
-  "kv" (list "vllm:kv_cache_usage_perc" "weir_vllm_kv_usage")
-) .signal }}
 {{- if eq .kind "keda" }}
+{{- if and (include "weir.connected" $) (not ($.Capabilities.APIVersions.Has "keda.sh/v1alpha1")) }}
+  {{- fail "this cluster has no KEDA; install it, or set autoscaling.kind=hpa for prometheus-adapter" }}
+{{- end }}
+{{- $sure := printf "%s unless on () (%s)" $signal (include "weir.doubts" (list $ $fleet)) }}
+---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
-  {{- include "weir.metadata" (list $ "vllm") | nindent 2 }}
+  {{- include "weir.metadata" $self | nindent 2 }}
 spec:
-  scaleTargetRef: {name: {{ $.Release.Name }}-vllm}
+  scaleTargetRef: {name: {{ $fleet.name }}}
   minReplicaCount: {{ .minReplicas }}
   maxReplicaCount: {{ .maxReplicas }}
   advanced:
@@ -22,32 +27,58 @@ spec:
       behavior:
         scaleDown: {stabilizationWindowSeconds: {{ .scaleDownWindowSeconds }}}
   triggers:
+    {{- range ternary (list $sure $signal) (list .query) (empty .query) }}
     - type: prometheus
       metricType: AverageValue
       metadata:
-        serverAddress: {{ quote .prometheusAddress }}
-        query: {{ .query | default (printf "sum(%s{namespace=%q,fleet=%q})" (first $signal) $.Release.Namespace $.Release.Name) | quote }}
-        threshold: {{ quote .threshold }}
-        ignoreNullValues: "false"  # a failed scrape must not read as no load
+        serverAddress: {{ quote $fleet.autoscaling.prometheusAddress }}
+        query: {{ quote . }}
+        threshold: {{ quote $fleet.autoscaling.threshold }}
+        ignoreNullValues: "false"  # no result must not read as no load
+    {{- end }}
 {{- else }}
+{{- $metric := get (dict "demand" "weir_demand_replicas" "inflight" "weir_inflight_requests" "waiting" "weir_vllm_waiting" "kv" "weir_vllm_kv_usage") .signal }}
+{{- $labels := dict "fleet" $.Release.Name }}
+{{- if and (include "weir.sharesGateways" (list $ $fleet)) (include "weir.monitored" (list $ "PrometheusRule" (or $.Values.monitoring.rules "auto"))) }}
+{{- /* The shared rules sum over a release, and an HPA's selector cannot hold a model's name. */}}
+{{- $metric = "weir_deployment_signal" }}
+{{- $_ := set $labels "deployment" $fleet.name }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "weir.metadata" $self | nindent 2 }}
+    {{- with $.Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  groups:
+    - name: weir.signal
+      rules:
+        - record: weir:deployment_signal:sum
+          expr: {{ quote $signal }}
+          labels: {{ merge (dict "namespace" $.Release.Namespace) $labels | toJson }}
+{{- end }}
+---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  {{- include "weir.metadata" (list $ "vllm") | nindent 2 }}
+  {{- include "weir.metadata" $self | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $.Release.Name }}-vllm}
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $fleet.name }}}
   minReplicas: {{ .minReplicas }}
   maxReplicas: {{ .maxReplicas }}
   behavior:
     scaleDown: {stabilizationWindowSeconds: {{ .scaleDownWindowSeconds }}}
   metrics:
+    {{- range list (list $metric $labels) (list "weir_steady" (pick $labels "fleet")) }}
     - type: External
       external:
         metric:
-          name: {{ last $signal }}
+          name: {{ first . }}
           selector:
-            matchLabels: {fleet: {{ quote $.Release.Name }}}
-        target: {type: AverageValue, averageValue: {{ quote .threshold }}}
+            matchLabels: {{ toJson (last .) }}
+        target: {type: AverageValue, averageValue: {{ quote $fleet.autoscaling.threshold }}}
+    {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -8,6 +8,8 @@ spec:
   replicas: {{ .replicas }}
   # A gateway is not ready until a replica is.
   progressDeadlineSeconds: {{ add $.Values.vllm.startupSeconds 600 }}
+  # An old pod stays until every node's Service has the new one.
+  minReadySeconds: 5
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -32,7 +34,7 @@ spec:
               {{- include "weir.selector" $self | nindent 14 }}
       containers:
         - name: gateway
-          image: {{ printf "%s:%v" .image.repository (.image.tag | default $.Chart.AppVersion) | quote }}
+          image: {{ printf "%s:%s" .image.repository (include "weir.text" (.image.tag | default $.Chart.AppVersion)) | quote }}
           args: [serve, --config, /etc/weir/weir.yaml]
           {{- $env := .env }}
           {{- range $name, $ref := .secretKeys }}
@@ -56,7 +58,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:
-            # SIGTERM refuses new work at once, so it waits until the Service has stopped sending any.
+            # SIGTERM waits until the Service has stopped sending new connections.
             preStop: {exec: {command: [sleep, "10"]}}
           resources: {{ toJson .resources }}
           securityContext:

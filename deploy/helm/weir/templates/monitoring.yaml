@@ -1,5 +1,5 @@
 {{- with .Values.monitoring }}
-{{- if .serviceMonitor }}
+{{- if include "weir.monitored" (list $ "ServiceMonitor" .serviceMonitor) }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
@@ -17,7 +17,7 @@ spec:
       relabelings:
         - {action: replace, targetLabel: fleet, replacement: {{ quote $.Release.Name }}}
 {{- end }}
-{{- if .rules }}
+{{- if include "weir.monitored" (list $ "PrometheusRule" .rules) }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -1,5 +1,7 @@
-{{- range $component := list "vllm" "redis" }}
-{{- if and $.Values.networkPolicy.enabled (get $.Values $component).enabled }}
+{{- $components := ternary (list "redis") list (eq true .Values.redis.enabled) }}
+{{- range include "weir.fleets" . | fromJsonArray }}{{ $components = append $components .component }}{{ end }}
+{{- range $component := $components }}
+{{- if $.Values.networkPolicy.enabled }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -15,7 +17,7 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "weir.selector" (list $ "gateway") | nindent 14 }}
-        {{- if eq $component "vllm" }}
+        {{- if ne $component "redis" }}
         {{- range $.Values.networkPolicy.otherReleases }}
         - podSelector:
             matchLabels:

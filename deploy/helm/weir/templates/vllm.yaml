@@ -1,17 +1,19 @@
-{{- $self := list $ "vllm" }}
-{{- with .Values.vllm }}
-{{- if .enabled }}
+{{- range include "weir.fleets" . | fromJsonArray }}
+{{- $self := list $ .component }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "weir.metadata" $self | nindent 2 }}
 spec:
-  {{- if not $.Values.autoscaling.enabled }}
-  replicas: {{ .replicas }}
+  {{- with include "weir.replicas" (list $ .) }}
+  replicas: {{ . }}
   {{- end }}
+  # An old pod stays until the new one is in cached DNS answers (30 s) and the gateways have probed it.
+  minReadySeconds: 35
   progressDeadlineSeconds: {{ add .startupSeconds 600 }}
   strategy:
-    rollingUpdate: {{ toJson .rollingUpdate }}
+    rollingUpdate: {{ include "weir.rollingUpdate" (list $ .) }}
   selector:
     matchLabels:
       {{- include "weir.selector" $self | nindent 6 }}
@@ -30,7 +32,7 @@ spec:
       {{- end }}
       containers:
         - name: vllm
-          image: {{ printf "%s:%v" .image.repository .image.tag | quote }}
+          image: {{ printf "%s:%s" .image.repository (include "weir.text" .image.tag) | quote }}
           command: [vllm, serve]
           args:
             - {{ quote .model }}
@@ -41,7 +43,7 @@ spec:
             - --enable-prompt-tokens-details
             - --disable-uvicorn-access-log
             {{- range .args }}
-            - {{ kindIs "string" . | ternary . (toJson .) | quote }}
+            - {{ include "weir.text" . | quote }}
             {{- end }}
           env: {{ toJson .env }}
           {{- with .existingSecret }}
@@ -54,7 +56,11 @@ spec:
             timeoutSeconds: 5
             failureThreshold: {{ div (add .startupSeconds 9) 10 }}
           livenessProbe:
+            {{- if eq .livenessPath "/health_generate" }}
+            exec: {command: [python3, -c, {{ $.Files.Get "files/alive.py" | quote }}, "8000"]}
+            {{- else }}
             httpGet: {path: {{ quote .livenessPath }}, port: http}
+            {{- end }}
             periodSeconds: 30
             timeoutSeconds: 25
             failureThreshold: 4
@@ -72,6 +78,8 @@ spec:
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .sharedMemory }}}}
         {{- if .cacheClaim }}
         - {name: cache, persistentVolumeClaim: {claimName: {{ quote .cacheClaim }}}}
+        {{- else if .cacheHostPath }}
+        - {name: cache, hostPath: {path: {{ quote .cacheHostPath }}, type: DirectoryOrCreate}}
         {{- else }}
         - {name: cache, emptyDir: {}}
         {{- end }}
@@ -95,5 +103,4 @@ spec:
   selector:
     matchLabels:
       {{- include "weir.selector" $self | nindent 6 }}
-{{- end }}
 {{- end }}
