@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-long lint test-services test-agents test-vllm test-install chaos mutants
+.PHONY: demo test test-long lint test-services test-cluster test-agents test-vllm test-install chaos mutants
 
 demo: .venv/.weir
 	$(BIN)/weir demo
@@ -23,6 +23,10 @@ lint: .venv/.dev
 # Needs redis-server, prometheus, promtool, helm, docker-compose and chromium on PATH; .ci/run installs them.
 test-services: .venv/.dev
 	$(BIN)/pytest -q -m "services and not vllm"
+
+# Needs etcd, kube-apiserver, kube-controller-manager, helm, redis-server and unshare on PATH, and Linux.
+test-cluster: .venv/.test
+	$(BIN)/pytest -q -m cluster tests/cluster
 
 # Installs Claude Code and Codex (750 MB). HOLD_S=120 holds their first turns for that long.
 test-agents: .venv/.test .venv-agents/.installed

@@ -36,9 +36,9 @@ def wait_for(condition, timeout=PATIENCE, what=None):
     return value
 
 
-def listening(port):
+def listening(port, host="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 def environment(extra=None):
