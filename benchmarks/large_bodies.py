@@ -15,6 +15,7 @@ import click
 
 from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import Launcher, Router
+from gateway.proxy.body import HEAVY_BYTES, HEAVY_NODES
 from gateway.proxy.limits import Limits
 
 STEP = 0.005
@@ -49,6 +50,10 @@ SHAPES: dict[str, Callable[[], bytes]] = {
     "many fields": lambda: b",".join(b'"%0120d":0' % number for number in range(NODES)),
     "large metadata": lambda: b'"metadata":{"x":[%b]}' % items(b'["%b"]', NODES // 2),
     "too many values": lambda: message(b"[%b1]" % fill(b"1,")),
+    # The worst that are still read on the event loop.
+    "light, half characters": lambda: message(b'"%b"' % fill(rb"\ud83d", HEAVY_BYTES - 1000)),
+    "light, numbers": lambda: message(b"[%b1]" % fill(b"0.1,", NODES - 100)),
+    "light, many images": lambda: message(b"[%b{}]" % (b'{"image_url":"a"},' * (HEAVY_NODES // 3 - 10))),
 }
 
 

@@ -9,13 +9,12 @@ from gateway.core.request import Refusal, Request
 from gateway.core.sessions import Turn, named_session
 from gateway.core.sizes import AUDIO_BYTES_PER_TOKEN, Part
 from gateway.proxy import controls, external, naming, stored
-from gateway.proxy.body import Body, is_true
+from gateway.proxy.body import HEAVY_BYTES, Body, Heavy, is_true
 from gateway.proxy.detached import follow
 from gateway.proxy.ending import refuse
 from gateway.proxy.exchange import Call, Exchange, ProxyParts, Trigger
-from gateway.proxy.form import read_form
+from gateway.proxy.form import outline_form, read_form
 from gateway.proxy.limits import Rejected
-from gateway.proxy.prompt import Prompt
 from gateway.proxy.resume import Transcript, can_resume
 from gateway.proxy.routes import (
     CANCEL_RESPONSE,
@@ -27,9 +26,9 @@ from gateway.proxy.routes import (
     invoked,
     stored_path,
 )
+from gateway.proxy.vetting import vet
 
 LENGTH_CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-MOST_HASHED = 8 << 20  # bytes of a prompt; twice a million tokens
 MOST_CHOICES = 4096
 # With any of these, `usage` counts more or less than the prompt in the body.
 RESIZING = frozenset(("truncate_prompt_tokens", "previous_response_id", "chat_template", "prompt_embeds"))
@@ -39,10 +38,14 @@ NOT_READY = Refusal("no_replica", "No replica that has been reached serves this 
 
 def admit(exchange: Exchange) -> None:
     proxy, http = exchange.proxy, exchange.http
-    if not exchange.can(Trigger.ADMIT):  # its client left during the look-up
+    if not exchange.can(Trigger.ADMIT):  # its client has left meanwhile
         return
     try:
         exchange.call = call = prepare(exchange)
+    except Heavy:
+        exchange.advance(Trigger.READ)
+        proxy.helper.read(http, exchange.tenant).add_done_callback(lambda _: admit(exchange))
+        return
     except Rejected as rejected:
         unknown_model = rejected.refusal.reason == "model_not_found"
         if unknown_model and exchange.can(Trigger.LOOK_UP):  # an adapter may have been loaded a moment ago
@@ -57,20 +60,20 @@ def admit(exchange: Exchange) -> None:
         return
     exchange.advance(Trigger.ADMIT)
     exchange.request, proxy.exchanges[request] = request, exchange
-    http.body = bytearray()  # the call has it now
+    http.body, http.vetted = bytearray(), None  # the call has it now
     if call.background:
         follow(exchange, call)
     proxy.dispatch(proxy.dispatcher.arrive(request, now, call.pinned))
 
 
 def prepare(exchange: Exchange) -> Call:
-    """Raises Rejected."""
+    """Raises Rejected or Heavy."""
     proxy, http, route, tenant = exchange.proxy, exchange.http, exchange.route, exchange.tenant
     if http.refusal:
         raise Rejected.of(http.refusal)
     if b"content-encoding" in http.header and http.header[b"content-encoding"].lower() != b"identity":
         raise Rejected(415, "bad_encoding", "A request body with a Content-Encoding is not supported; send it plain.")
-    body, places, data, salt = None, [], b"", ""
+    body, places, data, size, salt = None, [], b"", 0, ""
     tokens, choices, max_tokens, stream = 0, 1, None, False
     parts: Sequence[Part] = ()
     offered = previous = ""  # the id of a stored Response, as its caller and as the engine know it
@@ -90,29 +93,26 @@ def prepare(exchange: Exchange) -> Call:
     elif route is VERSION:
         model = _any_model(proxy, tenant)
     elif route.form:
+        if len(http.body) > HEAVY_BYTES and not http.outline:
+            http.outline = outline_form(http.header.get(b"content-type", b""), http.body)
+            http.body = bytearray(http.outline.text)
         fields = read_form(http.header.get(b"content-type", b""), bytes(http.body))
         controls.refuse_controls(fields)
         model = _find_model(exchange, fields.get("model"))
         tokens, stream = http.size // AUDIO_BYTES_PER_TOKEN + 1, is_true(fields.get("stream"))
     else:
-        body = Body(http.body, proxy.limits)
+        body = Body(http.body, proxy.limits, only_light=not http.vetted)
         if route is INVOCATIONS:
             route = invoked(body.fields, http.header)
         model = _find_model(exchange, body.get("model"))
-        if not controls.SUSPECT.isdisjoint(body.fields):
-            controls.remove_controls(body)
-        if not route.weightless:
-            prompt = Prompt(body, route.prompt)
-            if tenant.cache_salt or "cache_salt" in body.fields:
-                salt = controls.apply_salt(tenant, body)
-                if tenant.cache_salt and b'"uuid"' in http.body:
-                    controls.salt_media(salt, body, route.prompt)
-            tokens = proxy.dispatcher.sizes.estimate(model, prompt.parts) + len(prompt.token_ids) or 1
-            data, choices = prompt.data, prompt.sequences if route.batched else 1
+        prompt, salt = http.vetted or vet(body, http.body, route, tenant)
+        if prompt:
+            tokens = proxy.dispatcher.sizes.estimate(model, prompt.parts) + prompt.ids or 1
+            data, size, choices = prompt.data, prompt.size, prompt.sequences if route.batched else 1
             if not RESIZING.isdisjoint(body.fields) and any(map(body.get, RESIZING)):
                 if (kept := _truncation(proxy, body, model) * prompt.sequences) and kept < tokens:
-                    tokens, data = kept, b""  # the engine keeps its end, so its head is cached nowhere
-            elif not prompt.token_ids and (prompt.sequences == 1 or not route.generates):
+                    tokens, data, size = kept, b"", 0  # the engine keeps its end, so its head is cached nowhere
+            elif not prompt.ids and (prompt.sequences == 1 or not route.generates):
                 parts = prompt.parts
         if route.generates:
             stream = is_true(body.get("stream"))
@@ -121,20 +121,13 @@ def prepare(exchange: Exchange) -> Call:
             for name in LENGTH_CAPS:
                 if name in body.fields:
                     max_tokens = max_tokens or body.number(name) or None
-        if route is CREATE_RESPONSE:
-            if not tenant.alone:
-                body.remove("request_id")  # it would be the Response's id, and could be another's
-                stored.refuse_item_references(body.get("input"))
-            if isinstance(named := body.get("previous_response_id"), str) and (offered := named):
-                previous, holder = proxy.stored.find(offered, tenant)
-                places = _places(proxy, tenant, holder, model)
-                if previous != offered:
-                    body.set("previous_response_id", previous)
-    hashed = data[:MOST_HASHED]
-    blocks = proxy.hasher.chain(f"{exchange.adapter or model}\0{salt}".encode(), hashed) if data else ()
-    turn = (
-        _turn(exchange, model, body, blocks, hashed, previous, holder.session) if body and route.generates else Turn()
-    )
+        if route is CREATE_RESPONSE and isinstance(named := body.get("previous_response_id"), str) and named:
+            offered, (previous, holder) = named, proxy.stored.find(named, tenant)
+            places = _places(proxy, tenant, holder, model)
+            if previous != offered:
+                body.set("previous_response_id", previous)
+    blocks = proxy.hasher.chain(f"{exchange.adapter or model}\0{salt}".encode(), data) if data else ()
+    turn = _turn(exchange, model, body, blocks, data, previous, holder.session) if body and route.generates else Turn()
     api = None
     if settings.models and model in settings.models and not exchange.adapter:
         asked = asked or exchange.requested or model
@@ -146,7 +139,7 @@ def prepare(exchange: Exchange) -> Call:
         parts=parts,
         body_bytes=http.size,
         blocks=blocks,
-        block_tokens=tokens * BLOCK_BYTES / len(data) if len(data) > BLOCK_BYTES else float(tokens),
+        block_tokens=tokens * BLOCK_BYTES / size if size > BLOCK_BYTES else float(tokens),
         max_tokens=max_tokens,
         choices=choices,
         stream=stream,
@@ -161,7 +154,7 @@ def prepare(exchange: Exchange) -> Call:
         named=turn.named,
         service_class=tenant.service_class,
     )
-    call = Call(request, http.body, len(data), asked)
+    call = Call(request, http.body, size, asked)
     if places:
         call.pinned, *call.other_places = places
         call.session = holder.session

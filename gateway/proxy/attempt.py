@@ -17,6 +17,7 @@ from gateway.proxy.exchange import HEAD_SENT, Call, Exchange, Phase, Trigger
 from gateway.proxy.form import rename_form
 from gateway.proxy.headers import Header
 from gateway.proxy.meter import Meter
+from gateway.proxy.outline import Buffer
 from gateway.proxy.renaming import rename_request, rename_whole, replace_ids
 from gateway.proxy.routes import CANCEL_RESPONSE, GET_RESPONSE, VERSION
 from gateway.proxy.splice import Splice
@@ -87,9 +88,10 @@ class Attempt:
                 backend = replace(backend, rank=None) if request.progress.any_rank else backend
         # A retry gets a new connection: if one idle socket had been closed, the next may have been too.
         self._upstream = proxy.pool.take(backend, fresh=request.placement.attempts > 1)
-        head = request_head(backend, http.method, target, lines, len(body))
-        self._upstream.send(self, [head, body], proxy.limits.connect_timeout)
-        self._repeats = [[head, body]] * more_tries(proxy.fleet.engines(replica)) if call.pinned else None
+        pieces: list[Buffer] = http.outline.fill(body) if http.outline else [body]
+        message = [request_head(backend, http.method, target, lines, sum(map(len, pieces))), *pieces]
+        self._upstream.send(self, message, proxy.limits.connect_timeout)
+        self._repeats = [message] * more_tries(proxy.fleet.engines(replica)) if call.pinned else None
 
     def on_head(self, status: int, received: list[Header]) -> None:
         exchange, call = self._exchange, self._call
@@ -233,7 +235,7 @@ class Attempt:
             return b""
         return rename_request(body, model, keep)
 
-    def _ask_another_process(self, message: list[bytes | bytearray]) -> None:
+    def _ask_another_process(self, message: list[Buffer]) -> None:
         proxy = self._exchange.proxy
         self._upstream.drop(self)
         self._upstream = proxy.pool.take(self._upstream.backend, fresh=True)

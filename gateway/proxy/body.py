@@ -18,7 +18,13 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}",'))
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _HALF_CHARACTER = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
+# Past any of these a body is heavy: reading it could hold the event loop for some tens of milliseconds.
+HEAVY_BYTES, HEAVY_NODES, HEAVY_VALUES = 1 << 20, 20_000, 100_000
 _TRUE = ("true", "t", "yes", "y", "on", "1", "1.0")
+
+
+class Heavy(Exception):
+    """A body that is not to be read on the event loop."""
 
 
 class Body:
@@ -26,12 +32,14 @@ class Body:
 
     __slots__ = ("_added", "_data", "_rewritten", "fields")
 
-    def __init__(self, data: bytes | bytearray, limits: Limits) -> None:
+    def __init__(self, data: bytes | bytearray, limits: Limits, *, only_light: bool = False) -> None:
+        if only_light and len(data) > HEAVY_BYTES:
+            raise Heavy
         self._data = data[3:] if data.startswith(BOM_UTF8) else data
         self._added: dict[str, Any] = {}
         self._rewritten = False  # a field that the client sent is changed or gone
         if len(data) > limits.max_json_nodes or _openings(data) > limits.max_json_depth:
-            _check_shape(bytes(data), limits)
+            _check_shape(bytes(data), limits, only_light)
         try:
             self.fields: dict[str, Any] = _decode_values(self._data)
         except UNREADABLE:  # the engine may take what this decoder does not, so only a field that is read must pass
@@ -102,16 +110,20 @@ def _openings(data: bytes | bytearray) -> int:
     return len(data) - len(data.replace(b"[", b"").replace(b"{", b""))
 
 
-def _check_shape(data: bytes, limits: Limits) -> None:
+def _check_shape(data: bytes, limits: Limits, only_light: bool) -> None:
     """Bound what decoding would cost, in a few passes over the bytes and before any object is built."""
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = data.translate(None, _NOT_STRUCTURE)
     strings = marks.count(b'"') // 2
     _check_count(strings, limits.max_json_nodes, "objects, arrays and strings")
+    if only_light and strings > HEAVY_NODES:
+        raise Heavy
     outside = b"".join(marks.split(b'"')[::2])
     _check_count(outside.count(b","), limits.max_json_values, "values")
     brackets = outside.translate(None, b",")
+    if only_light and (strings + len(brackets) // 2 > HEAVY_NODES or len(outside) > HEAVY_VALUES):
+        raise Heavy
     deepest = max(accumulate(map(_STEP.__getitem__, brackets[: 2 * limits.max_json_nodes])), default=0)
     if deepest > limits.max_json_depth:
         message = f"The JSON body is nested too deeply; the depth limit is {limits.max_json_depth}."

@@ -37,7 +37,7 @@ def stop_following(proxy: ProxyParts) -> None:
 
 
 async def _follow(exchange: Exchange, call: Call) -> None:
-    prober, failures = Prober(), 0
+    prober, failures = Prober(exchange.proxy.fleet.clock), 0
     try:
         while failures < MOST_FAILURES and not (exchange.detached and monotonic() > exchange.arrived + LONGEST_LIFE):
             await asyncio.sleep(min(max(PAUSE_SHARE * (monotonic() - exchange.arrived), SHORTEST_PAUSE), LONGEST_PAUSE))

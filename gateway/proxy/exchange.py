@@ -24,6 +24,7 @@ from gateway.core.prefix import PrefixHasher
 from gateway.core.request import Request
 from gateway.fleet.fleet import Fleet
 from gateway.proxy import headers
+from gateway.proxy.helper import BodyHelper
 from gateway.proxy.limits import Limits
 from gateway.proxy.meter import Meter
 from gateway.proxy.reader import HttpRequest
@@ -36,6 +37,7 @@ from gateway.telemetry.recorder import Telemetry
 
 class Phase(StrEnum):
     RECEIVED = auto()
+    READING = auto()  # its body is heavy, and another process has it
     LOOKING_UP = auto()  # its model is unknown, and the replicas are being asked for theirs
     QUEUED = auto()
     HELD = auto()  # the response is held back, so that another replica could take over unseen
@@ -50,6 +52,7 @@ class Phase(StrEnum):
 
 
 class Trigger(StrEnum):
+    READ = auto()
     LOOK_UP = auto()
     ADMIT = auto()
     PLACE = auto()
@@ -63,7 +66,8 @@ class Trigger(StrEnum):
 
 P, T = Phase, Trigger
 TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
-    P.RECEIVED: {T.LOOK_UP: P.LOOKING_UP, T.ADMIT: P.QUEUED, T.END: P.ENDED},
+    P.RECEIVED: {T.READ: P.READING, T.LOOK_UP: P.LOOKING_UP, T.ADMIT: P.QUEUED, T.END: P.ENDED},
+    P.READING: {T.LOOK_UP: P.LOOKING_UP, T.ADMIT: P.QUEUED, T.END: P.ENDED},
     P.LOOKING_UP: {T.ADMIT: P.QUEUED, T.END: P.ENDED},
     P.QUEUED: {T.PLACE: P.HELD, T.END: P.ENDED},
     P.HELD: {T.SEND_HEAD: P.OPEN, T.SPILL: P.RELAYING, T.RETRY: P.QUEUED, T.FAIL: P.FAILING, T.END: P.ENDED},
@@ -112,6 +116,7 @@ class ProxyParts(ABC):
     hasher: PrefixHasher
     pool: ConnectionPool = field(default_factory=ConnectionPool)
     stored: StoredResponses = field(default_factory=StoredResponses)
+    helper: BodyHelper = field(default_factory=BodyHelper)
     exchanges: "dict[Request, Exchange]" = field(default_factory=dict)  # those that the dispatcher has
     following: "dict[Exchange, Task[None]]" = field(default_factory=dict)  # those that run in the background
 

@@ -9,6 +9,7 @@ from python_multipart import MultipartParser
 from python_multipart.multipart import parse_options_header
 
 from gateway.proxy.limits import Rejected
+from gateway.proxy.outline import LARGE, Outline, new_mark
 
 MOST_PARTS = 256
 LONGEST_FIELD = 1024
@@ -66,8 +67,33 @@ def rename_form(content_type: bytes, body: bytes, model: str, keep: Collection[s
     return delimiter.join([b"", *parts, b"--\r\n"])[2:]
 
 
+def outline_form(content_type: bytes, body: bytearray) -> Outline:
+    """What is left out holds no delimiter, no header and none of what `read_form` keeps."""
+    delimiter = b"\r\n--" + parse_options_header(content_type)[1].get(b"boundary", b"")
+    outline, view, kept, start = Outline(), memoryview(body), list[bytes | memoryview](), 0
+    for _ in range(MOST_PARTS + 2):
+        if (end := body.find(delimiter, start + 1)) < 0:
+            break
+        head = body.find(b"\r\n\r\n", start, min(end, start + LARGE))
+        if head >= 0 and end - head > LARGE:
+            cut, mark = head + 2 * LONGEST_FIELD, new_mark()
+            kept += view[start:cut], mark
+            outline.values[mark] = [view[cut:end]]
+        else:
+            kept.append(view[start:end])
+        start = end
+    if sum(map(len, kept)) + len(body) - start > 2 * MOST_PARTS * LARGE:
+        raise _malformed(f"most of it lies outside its first {MOST_PARTS} parts")
+    outline.text = b"".join([*kept, view[start:]])
+    return outline
+
+
 def _name(disposition: bytes) -> str:
     return parse_options_header(disposition)[1].get(b"name", b"").decode(errors="replace")
+
+
+def _malformed(cause: object) -> Rejected:
+    return Rejected(400, "bad_form", f"The request body is not valid multipart/form-data: {cause}.")
 
 
 def read_form(content_type: bytes, body: bytes) -> dict[str, str]:
@@ -82,5 +108,5 @@ def read_form(content_type: bytes, body: bytes) -> dict[str, str]:
         if not fields.complete:
             raise ValueError("it has no closing boundary")
     except ValueError as error:
-        raise Rejected(400, "bad_form", f"The request body is not valid multipart/form-data: {error}.") from None
+        raise _malformed(error) from None
     return {name: value.decode(errors="replace") for name, value in fields.found.items()}

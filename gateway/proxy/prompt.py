@@ -24,14 +24,15 @@ _NOT_PROMPT = frozenset(("role", "type", "id", "status", "cache_control", "annot
 _LINK = re.compile(rb'"(?:https?|file)://|"file_id"')
 BILLING_LINE = "x-anthropic-billing-header"
 LONGEST_LINK = 8192
+MOST_HASHED = 8 << 20  # bytes of a prompt; twice a million tokens
 
 
 class Prompt:
-    __slots__ = ("_digests", "_media", "_templated", "_text", "data", "parts", "sequences", "token_ids")
+    __slots__ = ("_digests", "_media", "_templated", "_text", "_token_ids", "data", "ids", "parts", "sequences", "size")
 
     def __init__(self, body: Body, fields: Iterable[str]) -> None:
         self.sequences = 1  # the engine takes each of a list of texts on its own
-        self.token_ids = array("I")
+        self._token_ids = array("I")
         self._text: list[str] = []
         self._media: dict[str, float] = {}  # guessed tokens, by kind
         self._digests: set[str] = set()  # they stand for media in the text
@@ -40,7 +41,8 @@ class Prompt:
             if name in body.fields:
                 self._add_field(name, body.get(name))
         text = words = "".join(self._text).encode()
-        self.data = text + self.token_ids.tobytes() if self.token_ids else text
+        data = text + self._token_ids.tobytes() if self._token_ids else text
+        self.data, self.size, self.ids = data[:MOST_HASHED], len(data), len(self._token_ids)
         if self._digests:
             words = "".join(filterfalse(self._digests.__contains__, self._text)).encode()
         self.parts: list[Part] = text_parts(words)
@@ -48,6 +50,10 @@ class Prompt:
             self.parts.insert(0, TEMPLATE)
         if self._media:
             self.parts[:0] = self._media.items()
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """Only what was found crosses from another process."""
+        return None, {name: getattr(self, name) for name in self.__slots__ if not name.startswith("_")}
 
     def _add_field(self, name: str, value: Any) -> None:
         if name == "tools" and value:  # a schema's keys are prompt text too
@@ -77,7 +83,7 @@ class Prompt:
             self._add_object(value)
         elif isinstance(value, list) and value and isinstance(value[0], int):
             with suppress(TypeError, OverflowError):  # the engine will refuse it
-                self.token_ids.fromlist(value)
+                self._token_ids.fromlist(value)
         elif isinstance(value, list):
             for item in value:
                 self._add(item)

@@ -10,7 +10,9 @@ from gateway.access.tenant import Tenant
 from gateway.core.request import Refusal
 from gateway.proxy.headers import Header, lines, retries
 from gateway.proxy.limits import Limits, Rejected
+from gateway.proxy.outline import Outline
 from gateway.proxy.routes import Route
+from gateway.proxy.vetting import Vetted
 
 MOST_PIPELINED = 128
 
@@ -42,10 +44,13 @@ class HttpRequest(Struct, eq=False):
     tenant: Tenant | None = None
     refusal: Refusal | None = None
     cors: bytes = b""  # header lines for its response
+    # Set once a heavy body has been read.
+    outline: Outline | None = None  # `body` is then its text
+    vetted: Vetted | None = None
 
     def release(self) -> None:
         self.gate.held_bytes -= self.size
-        self.size, self.body = 0, bytearray()
+        self.size, self.body, self.outline = 0, bytearray(), None
 
 
 class RequestReader:

@@ -95,6 +95,7 @@ class HttpServer(uvicorn.Server):
         for client in list(clients):
             client.transport.abort()
         self._sweeper.cancel()
+        await self._proxy.helper.close()
         self._proxy.pool.expire(float("inf"))
 
     def _sweep(self) -> None:

@@ -13,6 +13,7 @@ import httptools
 from gateway.fleet.backend import Backend
 from gateway.loop_clock import LoopClock
 from gateway.proxy.headers import Header, lines
+from gateway.proxy.outline import Buffer
 from gateway.proxy.splice import Splice
 
 IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5 s
@@ -44,7 +45,7 @@ class Upstream(asyncio.Protocol):
         self._status = 0  # of a head that the listener has yet to hear of
         self._answered = self._complete = self._reusable = self._ends_at_close = False
 
-    def send(self, listener: Listener, message: list[bytes | bytearray], connect_timeout: float) -> None:
+    def send(self, listener: Listener, message: list[Buffer], connect_timeout: float) -> None:
         self._listener, self._answered = listener, False
         if self.transport:
             self.transport.writelines(message)
@@ -63,7 +64,7 @@ class Upstream(asyncio.Protocol):
         if self.transport:
             self.transport.abort()
 
-    async def _connect(self, message: list[bytes | bytearray], timeout: float) -> None:
+    async def _connect(self, message: list[Buffer], timeout: float) -> None:
         backend, loop = self.backend, asyncio.get_running_loop()
         try:
             async with self._pool.clock.timeout(timeout):

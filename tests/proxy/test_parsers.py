@@ -3,7 +3,9 @@
 import json
 from contextlib import suppress
 from itertools import pairwise
+from math import inf
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -32,6 +34,7 @@ CHUNKED = b"POST /x HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n2;a=b\r\nab\r\
 FORM = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--\r\n'
 
 
+@patch.multiple("gateway.proxy.body", HEAVY_BYTES=inf, HEAVY_NODES=inf, HEAVY_VALUES=inf)  # there is no helper here
 def call_for(body, path=CHAT, dispatcher=None):
     proxy = SimpleNamespace(
         limits=Limits(resume_streams=True),

@@ -23,7 +23,7 @@ def test_every_phase_is_reached_and_can_end_and_no_head_is_taken_back():
 
 
 def test_cases_below_cover_every_phase():
-    apart = {Phase.RECEIVED, Phase.LOOKING_UP, Phase.QUEUED, Phase.REQUEUED, Phase.RESUMING, Phase.ENDED}
+    apart = {Phase.RECEIVED, Phase.READING, Phase.LOOKING_UP, Phase.QUEUED, Phase.REQUEUED, Phase.RESUMING, Phase.ENDED}
     assert {case[0] for case in AT_A_REPLICA} | apart == set(Phase)
 
 
