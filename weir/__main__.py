@@ -20,6 +20,7 @@ COMMANDS = {
     "compare": ("loadtest.commands.compare", "Run one workload under several policies or deployments."),
     "capacity": ("loadtest.commands.capacity", "Find the highest load that meets the SLO."),
     "autoscale": ("loadtest.commands.autoscale", "Calibrate an autoscaler's signal and threshold."),
+    "tune": ("loadtest.commands.tune", "Find the vLLM flags, fleet shape and policy that carry the most."),
     "size": ("loadtest.commands.size", "Work out what fits on a GPU before launching it."),
     "trace": ("loadtest.commands.trace", "Describe a trace file."),
     "report": ("loadtest.commands.report", "Show run folders, alone or side by side."),

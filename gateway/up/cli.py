@@ -2,9 +2,6 @@
 
 import asyncio
 import os
-import shutil
-import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -12,11 +9,10 @@ import uvloop
 
 from gateway.config.reader import ConfigSource
 from gateway.config.tls import server_context
-from gateway.core.errors import InputError
 from gateway.logs import start_logging
 from gateway.serve import config_source, serve_options
 from gateway.up.plan import HOST, deal_gpus, flag_value, gpus_per_replica, replica_ports
-from gateway.up.replica import VllmProcess
+from gateway.up.replica import VllmProcess, find_vllm, vllm_fleet
 
 
 @click.command()
@@ -61,35 +57,9 @@ def command(
     config = source.parse(source.read())
     server_context(config)  # a bad certificate is reported before any vLLM starts
 
-    # The gateway's probes would fill vLLM's access log.
-    start = [_find_vllm(vllm), "serve", model, "--tensor-parallel-size", str(tp), "--disable-uvicorn-access-log"]
-    fleet = [
-        VllmProcess(
-            name=f"replica {index} (GPU {device})",
-            url=url,
-            command=[*start, "--host", HOST, "--port", str(port), *vllm_flags],
-            environment=_environment(device, config.backend_api_key),
-        )
-        for index, (device, port, url) in enumerate(zip(devices, ports, urls, strict=True))
-    ]
+    fleet = vllm_fleet(find_vllm(vllm), model, tp, vllm_flags, devices, ports, config.backend_api_key)
     start_logging()
     uvloop.run(_run(fleet, source))
-
-
-def _find_vllm(given: str | None) -> str:
-    found = (
-        shutil.which(given) if given else shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
-    )
-    if found is None:
-        raise InputError(f"cannot find the command {given or 'vllm'}; install vLLM, or name its command with --vllm")
-    return found
-
-
-def _environment(devices: str, key: str | None) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("WEIR_")}
-    # By default CUDA numbers GPUs by speed, not as nvidia-smi does.
-    environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **inherited, "CUDA_VISIBLE_DEVICES": devices}
-    return environment | ({"VLLM_API_KEY": key} if key else {})
 
 
 async def _run(fleet: list[VllmProcess], source: ConfigSource) -> None:

@@ -4,16 +4,21 @@ import asyncio
 import ctypes
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from time import monotonic
+from typing import IO
 
+from gateway.core.errors import InputError
 from gateway.fleet.backend import parse_backend
 from gateway.fleet.probe import Prober
+from gateway.up.plan import HOST
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +51,20 @@ class VllmProcess:
             log.warning("%s exited with %d; restarting it in %g s", self.name, status, pause)
             await asyncio.sleep(pause)
 
-    async def _run_once(self) -> tuple[bool, int]:
+    def start(self, output: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
         # Its own session keeps Ctrl-C away from it while the gateway drains, and makes its workers one group.
-        process = subprocess.Popen(
+        return subprocess.Popen(
             self.command,
             env=self.environment,
             stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
             start_new_session=True,
             preexec_fn=_end_with_parent(),
         )
+
+    async def _run_once(self) -> tuple[bool, int]:
+        process = self.start()
         log.info("%s is starting at %s as process %d", self.name, self.url, process.pid)
         backend, prober, served = parse_backend(self.url), Prober(), False
         try:
@@ -65,10 +75,48 @@ class VllmProcess:
             return served, status
         finally:
             prober.hang_up()
-            await _stop(process)
+            await stop(process)
 
 
-async def _stop(process: subprocess.Popen[bytes]) -> None:
+def vllm_fleet(
+    program: str,
+    model: str,
+    tp: int,
+    flags: Sequence[str],
+    devices: Sequence[str],
+    ports: Sequence[int],
+    key: str | None,
+) -> list[VllmProcess]:
+    # The gateway's probes would fill vLLM's access log.
+    start = [program, "serve", model, "--tensor-parallel-size", str(tp), "--disable-uvicorn-access-log"]
+    return [
+        VllmProcess(
+            name=f"replica {index} (GPU {device})",
+            url=f"http://{HOST}:{port}",
+            command=[*start, "--host", HOST, "--port", str(port), *flags],
+            environment=_environment(device, key),
+        )
+        for index, (device, port) in enumerate(zip(devices, ports, strict=True))
+    ]
+
+
+def find_vllm(given: str | None) -> str:
+    found = (
+        shutil.which(given) if given else shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
+    )
+    if found is None:
+        raise InputError(f"cannot find the command {given or 'vllm'}; install vLLM, or name its command with --vllm")
+    return found
+
+
+def _environment(devices: str, key: str | None) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("WEIR_")}
+    # By default CUDA numbers GPUs by speed, not as nvidia-smi does.
+    environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **inherited, "CUDA_VISIBLE_DEVICES": devices}
+    return environment | ({"VLLM_API_KEY": key} if key else {})
+
+
+async def stop(process: subprocess.Popen[bytes]) -> None:
     deadline = monotonic() + STOP_TIMEOUT
     process.terminate()
     try:

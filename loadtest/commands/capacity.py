@@ -1,6 +1,5 @@
 """`weir capacity`: the highest load that meets the SLO, and what it costs."""
 
-from dataclasses import replace
 from math import inf
 
 import click
@@ -14,6 +13,7 @@ from loadtest.commands.workload_options import workloads_options
 from loadtest.report.folder import SWEEP
 from loadtest.studies.capacity import Needs, find_capacity
 from loadtest.studies.goal import Goal
+from loadtest.studies.measure import Subject
 from loadtest.studies.sweep import Method
 from loadtest.workload.spec import WorkloadSpec
 
@@ -75,7 +75,7 @@ def command(
     if api_price and not gpu_hour_price:
         raise InputError("--api-price is compared with your own cost; give --gpu-hour-price too")
     subject = setup.subject(gpus or setup.target.gpus)
-    goal = replace(_goal(setup, attainment, percentile), agents=bool(specs[0].agents or specs[0].only_for_agents))
+    goal = goal_of(setup, subject, specs[0], attainment, percentile)
     output = Output(setup, "capacity", rows=SWEEP)
     method = Method(goal, repeats, warmup_s, max_load or inf, setup.seed, setup.from_python, output.follow)
     specs = list({spec.label: spec for spec in specs}.values())
@@ -86,12 +86,14 @@ def command(
     return output.finish(findings, [subject], specs)
 
 
-def _goal(setup: Setup, attainment: float | None, percentile: float | None) -> Goal:
-    subject = setup.subject()
+def goal_of(
+    setup: Setup, subject: Subject, spec: WorkloadSpec, attainment: float | None, percentile: float | None
+) -> Goal:
+    agents = bool(spec.agents or spec.only_for_agents)
     if not subject.has_slo:
         raise InputError(f"capacity is the highest load within an SLO; {subject.slo_hint}")
     if attainment is None:
-        return Goal(setup.min_attainment or Goal.attainment, percentile, setup.min_token_attainment)
+        return Goal(setup.min_attainment or Goal.attainment, percentile, setup.min_token_attainment, agents)
     if percentile or not attainment:
         raise InputError("give either --percentile or an --attainment above zero")
-    return Goal(attainment, token_attainment=setup.min_token_attainment)
+    return Goal(attainment, token_attainment=setup.min_token_attainment, agents=agents)

@@ -111,6 +111,10 @@ class Setup:
     def settings(self) -> Settings:
         return replace(self._configured[0], **dict(self.flags))
 
+    @property
+    def tenant_classes(self) -> dict[str, str]:
+        return self._configured[1]
+
     @functools.cached_property
     def target(self) -> Target:
         """Only the kind that is used is imported: a load test must start within two seconds."""
@@ -135,7 +139,7 @@ class Setup:
         return LiveTarget(endpoint, routed=bool(self.backends), processes=self.processes, scrape=self.scrape)
 
     def subject(self, gpus: float | None = None) -> Subject:
-        target, classes = self.target, self._configured[1]
+        target, classes = self.target, self.tenant_classes
         return Subject(self.settings.policy if target.routed else "target", target, self.settings, gpus, classes)
 
     def _check_target(self) -> None:

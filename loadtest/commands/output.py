@@ -20,7 +20,7 @@ from loadtest.report.folder import DETAILS, MANIFEST, REPORT, REQUESTS, RESULTS,
 from loadtest.report.journal import Journal
 from loadtest.report.layout import study_page
 from loadtest.report.manifest import manifest
-from loadtest.report.page import render
+from loadtest.report.page import Page, render
 from loadtest.report.terminal import say, show
 from loadtest.report.units import number, percent
 from loadtest.studies.findings import Findings, fallback_notes
@@ -97,7 +97,8 @@ class Output:
         study.headline = headline(study)
         study.notes[:0] = fallback_notes(study)
         if self._writes:
-            self._write(StoredRun(study, findings.details, manifest(subjects, specs, self._setup.seed)))
+            stored = StoredRun(study, findings.details, manifest(subjects, specs, self._setup.seed))
+            self.write(stored, study_page(stored), quiet=self._setup.from_python)
         if findings.error:
             raise findings.error
         if study.interrupted:
@@ -107,9 +108,9 @@ class Output:
         summary = msgspec.json.decode(msgspec.json.encode(study))
         return StudyResult(self._records, summary, passed=not self._shortfalls(leader(study)))
 
-    def _write(self, run: StoredRun) -> None:
+    def write(self, run: StoredRun, page: Page, *, quiet: bool = False) -> None:
         """The summary follows all that it describes, so a folder that has one is whole."""
-        folder, page = self.folder, study_page(run)
+        folder = self.folder
         try:
             for journal in self._journals.values():
                 journal.close()
@@ -117,14 +118,14 @@ class Output:
             folder.write_json(MANIFEST, run.manifest)
             folder.write_json(DETAILS, run.details, indent=-1)
             folder.write_json(SUMMARY, run.study)
-            if self._setup.from_python:
+            if quiet:
                 folder.write(REPORT, render(page))
             else:
                 folder.publish(page)
         except BrokenPipeError:
             raise
         except OSError as error:
-            if not self._setup.from_python:
+            if not quiet:
                 show(page)
             kept = f"`weir report {folder.path}` opens what was written"
             raise OSError(error.errno, f"cannot write all of {folder.path} ({error.strerror}); {kept}") from None

@@ -88,6 +88,11 @@ class LoadSearch:
             points=points,
         )
 
+    def point(self, load: float) -> Point:
+        """For a caller that chooses the loads itself."""
+        self._margin(load)
+        return self._points[load]
+
     def _margin(self, load: float) -> float:
         if self._hopeless():
             raise OutOfRange

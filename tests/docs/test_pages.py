@@ -24,6 +24,7 @@ SHORTER = {
     "compare": "--duration 3s --repeats 2",
     "capacity": "--duration 2s --repeats 1 --max-load 4",
     "autoscale": "--confirm 0 --signal demand",
+    "tune": "--limit 40 --policy round-robin",
     "serve": "--port 0 --host 127.0.0.1",
     "sim": "--port 0",
 }
