@@ -1,4 +1,4 @@
-"""weir before real vLLM on one 80 GB GPU, in about 30 minutes: python -m benchmarks.gpu --traces DIR --out DIR
+"""weir before real vLLM on one 80 GB GPU, in about 40 minutes: python -m benchmarks.gpu --traces DIR --out DIR
 
 Run it where vLLM, weir, psutil and vllm-router are installed. Two rehearsals need no GPU: `--engine sim` uses
 `weir sim`, and `--engine timed` the vLLM of `make test-vllm`, with a worker that sleeps as long as the GPU would work.
@@ -15,9 +15,11 @@ from benchmarks.fronts import bench
 from benchmarks.gpu import admission, fleet, testers
 from benchmarks.gpu.agents import AgentStudy
 from benchmarks.gpu.chat import ChatStudy
-from benchmarks.gpu.engines import KINDS, EngineLauncher, GpuEngines, write_shape
+from benchmarks.gpu.engines import KINDS, EngineLauncher, GpuEngines
+from benchmarks.gpu.profiles import ProfileStudy
+from benchmarks.gpu.shapes import write_shape
 
-PARTS = ("testers", "mooncake-conv", "chat-defaults", "chat-tuned", "fleet", "agents")
+PARTS = ("testers", "mooncake-conv", "chat-defaults", "chat-tuned", "fleet", "agents", "profiles")
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
@@ -30,7 +32,7 @@ def warm_up(engines: list[EngineLauncher], out: Path) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--traces", type=FOLDER, required=True)
+@click.option("--traces", type=FOLDER, default="traces", show_default=True)
 @click.option("--sessions", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="For the agents' part.")
 @click.option("--agent-seconds", type=click.FloatRange(min=1), default=70, show_default=True, help="Of each run.")
 @click.option("--out", type=FOLDER, required=True)
@@ -40,7 +42,7 @@ def warm_up(engines: list[EngineLauncher], out: Path) -> None:
 @click.option("--engine", "kind", type=click.Choice(KINDS), default="gpu")
 @click.option("--rows", type=click.IntRange(min=2), default=500, show_default=True, help="In each chat run.")
 @click.option("--max-num-batched-tokens", "tuned", default=1536, show_default=True, help="Of the tuned engine.")
-@click.option("--seconds", type=float, default=inf, help="Begin no chat or agents' run that would end later than this.")
+@click.option("--seconds", type=float, default=inf, help="Begin no chat, agents' or profiles' run that ends later.")
 @click.option("--keep", is_flag=True, help="Leave the 8B engine running, for a later command with the same --out.")
 def main(
     traces: Path,
@@ -58,6 +60,8 @@ def main(
 ) -> None:
     if "agents" in parts and parts != PARTS and not sessions:
         raise click.UsageError("--part agents needs --sessions")
+    if not traces.is_dir() and {"mooncake-conv", "chat-defaults", "chat-tuned", "fleet"} & set(parts):
+        raise click.UsageError(f"--traces: {traces} is no folder")
     out.mkdir(parents=True, exist_ok=True)
     engines, chat = GpuEngines(kind, models, out), ChatStudy(traces, out, rows, time.monotonic() + seconds)
     if "testers" in parts or "mooncake-conv" in parts:
@@ -81,6 +85,9 @@ def main(
     if "agents" in parts and sessions:
         engines.clear()
         AgentStudy(sessions, peers, out, agent_seconds, chat.deadline).run(engines)
+    if "profiles" in parts:
+        engines.clear()
+        ProfileStudy(out, chat.deadline).run(engines)
 
 
 if __name__ == "__main__":

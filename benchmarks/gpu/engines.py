@@ -1,6 +1,5 @@
 """vLLM replicas with random weights on one GPU, or stand-ins for a rehearsal."""
 
-import json
 import os
 import signal
 import subprocess
@@ -8,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -17,6 +16,8 @@ import psutil
 
 from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import free_port
+from benchmarks.gpu.shapes import write_shape
+from gateway.fleet.offloading import GIB
 from loadtest.twin.profile import Profile
 
 KINDS = ("gpu", "timed", "sim")
@@ -33,10 +34,8 @@ ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
 }
-SHAPES = {"8b": (32, 4096, 14336), "1b": (16, 2048, 8192)}  # Llama 3's layers, hidden size and MLP size
-VOCABULARY = 128256
-TOKENIZER = "https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main"
 START_LIMIT_S = 420
+IMPORTED = b"Initializing a V1 LLM engine"  # logged before an engine takes any of the GPU's memory
 WHOLE_KV_GIB = 56
 KEPT = "engine.json"
 
@@ -58,6 +57,12 @@ class EngineLauncher:
             return abs(process.create_time() - self.born) < 2 and process.status() != psutil.STATUS_ZOMBIE
         return False
 
+    @property
+    def up(self) -> bool:
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/health", trust_env=False).is_success
+        return False
+
     def kill(self) -> None:
         """Waits for its workers too, which hold the GPU's memory."""
         with suppress(ProcessLookupError, psutil.NoSuchProcess):
@@ -69,12 +74,25 @@ class EngineLauncher:
             os.killpg(self.pid, signal.SIGKILL)
             psutil.wait_procs(family, timeout=5)
 
-    def wait_until_up(self) -> None:
+    def hold(self) -> None:
+        """Stops it once it has done its imports, until `wait_until_up`, so that another can have the GPU first."""
         deadline = time.monotonic() + START_LIMIT_S
         while self.running and time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                if httpx.get(f"{self.url}/health", trust_env=False).is_success:
-                    return
+            if IMPORTED in Path(self.log).read_bytes() or self.up:
+                break
+            time.sleep(0.1)
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number: int) -> None:
+        if self.running:
+            os.killpg(self.pid, number)
+
+    def wait_until_up(self) -> None:
+        self._signal(signal.SIGCONT)
+        deadline = time.monotonic() + START_LIMIT_S
+        while self.running and time.monotonic() < deadline:
+            if self.up:
+                return
             time.sleep(0.5)
         raise RuntimeError(f"a replica did not start:\n{Path(self.log).read_text()[-3000:]}")
 
@@ -97,6 +115,14 @@ class GpuEngines:
     def like(self, profiles: Sequence[Profile]) -> AbstractContextManager[list[EngineLauncher]]:
         """8B replicas with the caches and the context of these."""
         return _killed_after(self._launch_like(profile, index) for index, profile in enumerate(profiles))
+
+    def as_profiled(self, shape: str, profile: Profile, flags: Sequence[str]) -> EngineLauncher:
+        """With this profile's cache. The caller kills it."""
+        kv_gib = profile.kv_tokens * (profile.kv_bytes_per_token or 0) / GIB
+        if self.kind != "gpu":
+            (file := self.logs / f"{shape}.json").write_bytes(profile.to_json())
+            return replace(self, kind="sim")._launch(shape, 0, kv_gib, profile=str(file))
+        return self._launch(shape, 0, kv_gib, flags)
 
     @contextmanager
     def alone(self, flags: list[str], *, keep: bool) -> Iterator[EngineLauncher]:
@@ -131,14 +157,15 @@ class GpuEngines:
         return self._launch("8b", index, kv_gib, flags)
 
     def _launch(
-        self, shape: str, index: int, kv_gib: int, flags: Sequence[str] = (), profile: str = PROFILE
+        self, shape: str, index: int, kv_gib: float, flags: Sequence[str] = (), profile: str = PROFILE
     ) -> EngineLauncher:
         port = free_port()
         log = self.logs / f"{shape}-{index}-{port}.log"
         environment = os.environ | ENVIRONMENT | {"VLLM_CACHE_ROOT": str(self.logs / "cache" / f"{shape}-{index}")}
         if self.kind == "timed":
             environment |= {"CPUSHIM": "timed", "CPUSHIM_PROFILE": PROFILE, "CPUSHIM_SPEED": str(SPEEDS[shape])}
-            environment |= {"CPUSHIM_KV_TOKENS": str(kv_gib << 13), "PYTHONPATH": str(CHECKOUT), "OMP_NUM_THREADS": "1"}
+            environment |= {"CPUSHIM_KV_TOKENS": f"{kv_gib * 8192:.0f}", "PYTHONPATH": str(CHECKOUT)}
+            environment |= {"OMP_NUM_THREADS": "1"}
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [*self._command(shape, kv_gib, profile), *flags, "--host=127.0.0.1", f"--port={port}"],
@@ -151,14 +178,14 @@ class GpuEngines:
         born = psutil.Process(process.pid).create_time()
         return EngineLauncher(f"http://127.0.0.1:{port}", process.pid, born, str(log), list(flags))
 
-    def _command(self, shape: str, kv_gib: int, profile: str) -> list[str]:
+    def _command(self, shape: str, kv_gib: float, profile: str) -> list[str]:
         if self.kind == "sim":
-            return [sys.executable, "-m", "weir", "sim", f"{profile}@{SPEEDS[shape]}", "--model", MODEL]
+            return [sys.executable, "-m", "weir", "sim", f"{profile}@{SPEEDS.get(shape, 1)}", "--model", MODEL]
         command = [*self.vllm, "serve", str(write_shape(self.models, shape)), "--served-model-name", MODEL]
         command += ["--load-format=dummy", "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
         if self.kind == "timed":  # with the limits that vLLM picks on an H100
             return [*command, "--enforce-eager", "--max-num-seqs=1024", "--max-num-batched-tokens=8192"]
-        memory = ["--gpu-memory-utilization=0.1", f"--kv-cache-memory-bytes={kv_gib << 30}"]
+        memory = ["--gpu-memory-utilization=0.1", f"--kv-cache-memory-bytes={round(kv_gib * GIB)}"]
         return [*command, "--attention-backend=FLASH_ATTN", *memory]
 
 
@@ -171,37 +198,3 @@ def _killed_after(launches: Iterator[EngineLauncher]) -> Iterator[list[EngineLau
     finally:
         for engine in engines:
             engine.kill()
-
-
-def write_shape(models: Path, shape: str) -> Path:
-    """A model folder without weights, with SmolLM2's tokenizer padded to Llama's vocabulary. Kept if it is there."""
-    folder = models / shape
-    if folder.exists():
-        return folder
-    tokenizer, settings = (
-        httpx.get(f"{TOKENIZER}/{name}.json", follow_redirects=True).raise_for_status().json()
-        for name in ("tokenizer", "tokenizer_config")
-    )
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary |= {f"Ġw{number}": number for number in range(len(vocabulary), VOCABULARY)}
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": 131072, "vocab_size": VOCABULARY}
-    layers, hidden, mlp = SHAPES[shape]
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": VOCABULARY,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        "max_position_embeddings": 131072,
-        "rope_theta": 500000.0,
-        "torch_dtype": "bfloat16",
-    }
-    folder.mkdir(parents=True)
-    for name, data in (("config", config), ("tokenizer", tokenizer), ("tokenizer_config", settings)):
-        (folder / f"{name}.json").write_text(json.dumps(data))
-    return folder
