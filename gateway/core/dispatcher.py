@@ -35,6 +35,7 @@ PASS_REACH = 256  # pairs of held request and replica within a pass's reach, so 
 PASS_WORK = 64  # and those that it offers to the policy, which keeps a pass far shorter than the gap
 BACK_OFF = 0.03  # of its wait so far, for which a request behind the first is not looked at again
 LEAST_REACH = 8  # held requests that it reaches and offers in the largest pool, and late ones in any
+LEAST_DEPTH = 64  # timely ones that it reaches in any pool, since a burst at a large one is large too
 LOOK_AHEAD = 32  # requests at the head of the queue that an arrival may have to yield to
 
 NO_REPLICA = Refusal("no_replica", "No healthy replica serves this model.")
@@ -241,7 +242,7 @@ class Dispatcher:
         if self.waiting and not (pool.holding and now - pool.passed < PASS_GAP):
             pool.passed, pool.holding = now, False
             ahead: Ahead = {}
-            reach = _requests(PASS_REACH, pool)
+            reach = max(_requests(PASS_REACH, pool), LEAST_DEPTH)
             self._pass(pool, pool.queue, reach, ahead, decided, now)
             self._pass(pool, pool.late, LEAST_REACH, ahead, decided, now)
             self._pass(pool, pool.sessions, reach, {}, decided, now)
@@ -256,13 +257,16 @@ class Dispatcher:
                 reached = list(pool.head(queue, reach))
                 due = [request for request in reached if request is not first and _due(request, now)]
                 most = _requests(PASS_WORK, pool) if queue is pool.queue else reach
+                before = len(decided)
                 offered = set(nsmallest(most, due, key=_CONSIDERED))
                 for request in reached:
                     if request in offered and self._decide(pool, request, ahead, now):
                         decided.append(request)
                     elif request in queue:
                         _note(ahead, request)
-                return
+                if 2 * (len(decided) - before) < most:  # else there is room for more
+                    return
+                ahead.clear()
 
     def _decide(self, pool: Pool, request: Request, ahead: Ahead, now: float) -> bool:
         """Place or refuse it, unless it has to wait."""

@@ -102,6 +102,11 @@ class Replica:
         if self._promised.pop(request, None) is not None:
             self.pending -= request.placement.new_tokens
 
+    def still_pending(self, request: Request) -> None:
+        """It was taken for prefilled too soon."""
+        self._promised[request] = self.carried[request]
+        self.pending += request.placement.new_tokens
+
     def release(self, request: Request, *, whole: bool) -> None:
         if matched := self.carried.pop(request):
             edge = request.blocks[matched - 1]

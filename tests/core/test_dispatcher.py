@@ -165,11 +165,11 @@ def test_a_held_request_bars_a_lower_class_only_from_replicas_that_could_serve_i
         assert (arrive(dispatcher, tokens=1, model=model), ahead) == policy.asked[-1]
 
 
-@pytest.mark.parametrize(("replicas", "reach", "offers"), [(1, 256, 64), (16, 16, 8), (128, 8, 7)])
+@pytest.mark.parametrize(("replicas", "reach", "offers"), [(1, 256, 64), (16, 64, 8), (128, 64, 8)])
 def test_a_pass_offers_the_head_and_64_pairs_of_the_256_in_reach_in_turn(replicas, reach, offers):
     policy, seen = Scripted(replicas), set()
     held = [arrive(policy.dispatcher) for _ in range(300)]
-    for now in range(1, 6):
+    for now in range(1, 9):
         policy.tick(now)
         assert policy.asked[0] == (held[0], None) and len(policy.asked) == 1 + offers
         seen |= {request for request, _ in policy.asked}

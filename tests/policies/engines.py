@@ -26,7 +26,8 @@ def price(cost, step=0.01, context=0.0, decoded=0.0, token=1e-4, pairs=0.0, laun
 def priced(replicas=1, costs=None, **settings):
     dispatcher = fleet(replicas, **{"slo": CHAT, **settings})
     for name in dispatcher.replicas:
-        price(timeline_of(dispatcher, name).cost, **costs or {})
+        timeline = timeline_of(dispatcher, name)
+        timeline.cost = timeline.common = price(timeline.own, **costs or {})
     dispatcher.predictor._lengths["m"] = first_guess()
     return dispatcher
 

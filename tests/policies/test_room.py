@@ -71,12 +71,13 @@ def test_bypassing_requests_hold_the_kv_that_is_unaccounted_for():
 @pytest.mark.parametrize(
     ("unstarted", "loads", "limited"),
     [
-        (0, [(4, 1), (4, 1)], True),
-        (0, [(1, 1), (1, 1)], True),
+        (1, [(4, 1), (4, 1)], True),
+        (1, [(1, 1), (1, 1)], True),
+        (0, [(4, 1), (4, 1)], False),  # none of its own is seen to wait
         (2, [(4, 2), (4, 2)], True),
-        (0, [(4, 1)], False),
-        (0, [(4, 1), (4, 0), (4, 1)], False),
-        (0, [(0, 1), (0, 1)], False),
+        (1, [(4, 1)], False),
+        (1, [(4, 1), (4, 0), (4, 1)], False),
+        (1, [(0, 1), (0, 1)], False),
         (2, [(4, 1), (4, 1)], False),
     ],
 )
@@ -87,7 +88,7 @@ def test_an_engine_that_twice_leaves_every_new_request_waiting_is_full(unstarted
 
 
 def test_a_limit_on_sequences_is_doubted_with_time_and_raised_when_it_is_passed():
-    outlook, scrape = engine(2)
+    outlook, scrape = engine(1, unstarted=1)
 
     def free(now):
         return sum(outlook.room.has_slots(more, now) for more in range(1, 50))

@@ -137,9 +137,10 @@ def test_that_margin_gives_way_at_the_last_moment_unless_others_are_being_lost()
     assert (fate(request), request.placement.hold.late) == ("a", False)
 
 
-def test_a_request_goes_to_the_replica_with_kv_room_though_it_is_the_slower():
+def test_a_request_goes_to_the_replica_with_kv_room_though_it_is_the_busier():
     dispatcher = priced(2, kv_tokens=10_000)
-    price(timeline_of(dispatcher, "b").cost, step=0.03)
+    for _ in range(3):
+        decoding(dispatcher, "b", now=-1.0, max_tokens=1)
     decoding(dispatcher, "a", tokens=9000)
     assert [goes_to(dispatcher, tokens=tokens) for tokens in (600, 400)] == ["b", "a"]
 
@@ -163,7 +164,7 @@ def test_kv_holds_nothing_back_on_an_empty_replica_or_one_of_unknown_size():
 @pytest.mark.parametrize(("choices", "expected"), [(2, "a"), (3, "held")])
 def test_the_engine_must_have_a_slot_for_each_choice(choices, expected):
     dispatcher = priced()
-    streams = [decoding(dispatcher) for _ in range(5)]
+    streams = [*(decoding(dispatcher) for _ in range(4)), starting(dispatcher)]
     for _ in range(2):
         dispatcher.scraped(dispatcher.replicas["a"], Load(running=4, waiting=1), 0.0)
     for request in streams[2:]:
@@ -384,7 +385,7 @@ def test_nothing_waits_behind_a_late_request():
     assert (late.placement.replica, goes_to(dispatcher)) == (None, "a")
 
 
-@pytest.mark.parametrize(("arrivals", "expected"), [(0, "b"), (8, "a")])
+@pytest.mark.parametrize(("arrivals", "expected"), [(0, "b"), (8, "held")])
 def test_a_late_request_does_not_block_the_last_free_replica_against_arrivals(arrivals, expected):
     dispatcher = priced(2, slo=TTFT_ONLY)
     for number in range(arrivals):

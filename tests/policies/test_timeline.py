@@ -6,7 +6,7 @@ from pytest import approx
 
 from gateway.core.gauges import Load
 from gateway.core.request import Usage
-from gateway.policies.slack.cost import SETTLED
+from gateway.policies.slack.cost import PRIOR, SETTLED
 from tests.core.fleet import fleet, stream, timeline_of
 from tests.policies.engines import decoding, has_made, priced, starting
 
@@ -139,6 +139,7 @@ def test_a_lesson_reprices_the_prefills_under_way():
     timeline.cost.learn = lambda work, seconds: timeline.cost.weights.__setitem__(3, 2e-4)
     first, _ = starting(dispatcher, tokens=15_000), starting(dispatcher, tokens=1000)
     stream(dispatcher, first, 3.0)
+    timeline.advance(3.01)  # once any other first tokens of that step have come
     assert timeline.backlog(3.0) == approx(0.2)
 
 
@@ -153,6 +154,20 @@ def test_a_response_that_is_not_streamed_is_followed_by_the_cost_model():
     timeline.advance(0.61)  # 200 ms of it stalled
     assert made(dispatcher, whole) == approx(31)
     assert (dispatcher.replicas["a"].pending, whole.placement.predicted_ttft) == (1900, None)
+
+
+def test_whole_responses_that_the_engine_shows_waiting_are_not_yet_prefilled():
+    dispatcher, timeline = engine()
+    whole = [starting(dispatcher, tokens=1000, stream=False) for _ in range(3)]
+    dispatcher.scraped(dispatcher.replicas["a"], Load(running=1, waiting=2), 0.5)
+    assert [dispatcher.predictor.decoding(each) is None for each in whole] == [False, True, True]
+    assert (dispatcher.replicas["a"].pending, timeline.backlog(0.5)) == (2000, approx(0.2))
+
+
+def test_replicas_that_show_no_stream_learn_their_costs_together():
+    dispatcher = fleet(2, policy="round-robin")
+    dispatcher.end(starting(dispatcher, "a", stream=False), 1.0, Usage(100, 11))
+    assert timeline_of(dispatcher, "b").cost.weights == timeline_of(dispatcher, "a").own.weights != list(PRIOR)
 
 
 def test_a_first_token_shows_that_earlier_whole_responses_are_prefilled():

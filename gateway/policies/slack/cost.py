@@ -12,6 +12,7 @@ STEPS, CONTEXT, DECODED, PREFILLED, PAIRS, LAUNCHES = range(6)
 # The middle of the range from a 1B to a 70B model, in seconds. Only the proportions matter for long.
 PRIOR = (8e-3, 4e-8, 2e-5, 3e-5, 1e-9, 0.0)
 FLOOR = 0.01  # of its prior, below which no weight falls: no work is free
+ALIKE = 1.25  # replicas whose speeds differ by less are taken to be the same
 SETTLED = 8  # observations after which predictions are trusted
 NOISE_S, NOISE_SHARE = 0.01, 0.05  # a window's ends are known to about a step, and equal work varies by this share
 CLIP = 3.0  # deviations. One wild window, such as a cache miss, moves little; a run of them widens the doubt

@@ -5,6 +5,7 @@ from collections import defaultdict
 from gateway.core.replica import Replica
 from gateway.core.request import Request
 from gateway.core.settings import Settings
+from gateway.policies.slack.cost import Cost
 from gateway.policies.slack.demand import Demand
 from gateway.policies.slack.fit import KV_AIM, kv_fits
 from gateway.policies.slack.lengths import Lengths
@@ -24,11 +25,14 @@ class Engines:
         self.residents = Residents()
         self._demand: defaultdict[tuple[str, str], Demand] = defaultdict(Demand)  # by pool and model
         self._outlooks: dict[Replica, Outlook] = {}
+        self._common: defaultdict[tuple[str, str], Cost] = defaultdict(Cost)  # likewise
         self._tracks: dict[Request, Track] = {}
         self._sent_to: dict[Request, Outlook] = {}
 
     def outlook(self, replica: Replica) -> Outlook:
-        return self._outlooks.get(replica) or self._outlooks.setdefault(replica, Outlook(replica))
+        if replica not in self._outlooks:
+            self._outlooks[replica] = Outlook(replica, self._common[replica.pool, min(replica.models, default="")])
+        return self._outlooks[replica]
 
     def track(self, request: Request) -> Track:
         if request not in self._tracks:

@@ -13,6 +13,7 @@ from gateway.policies.slack.scoring import best, blocked, busy, score
 from gateway.policies.slack.timely import LEAST_DAMAGE, NO_SLACK
 from gateway.policies.slack.track import Track
 
+FED = 0.1  # of a TTFT limit. A replica with more prefill than that queued takes no late request yet
 UNSHED_WAIT = 300.0  # stands for the timeout of what would have been shed: half the true one, so that none starves
 FORCED_WORK = 1.0  # seconds of late prefill on a replica, past which it gets no more
 LATE_DAMAGE = 1.0  # what a late request settles for halfway to being forced
@@ -60,7 +61,9 @@ class Late:
             if allowed == inf:
                 if sum([other.prefill for other in outlook.timeline.starting if other.late]) > FORCED_WORK:
                     continue
-            elif not has_room(track, outlook, wait, step, self._context.settings, strict=True):
+            elif outlook.fed(FED * (track.request.slo.ttft or inf)) or not has_room(
+                track, outlook, wait, step, self._context.settings, strict=True
+            ):
                 continue
             victims = pressure.rate * blocked(track, outlook, outlooks, stall)
             rank = score(track, outlook, outlooks, self._context.random) + victims

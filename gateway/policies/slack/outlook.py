@@ -7,12 +7,13 @@ that has banked less than the stall falls into debt, and is bad if it ends befor
 from math import inf
 
 from gateway.core.replica import Replica
-from gateway.policies.slack.cost import CONTEXT, DECODED, PREFILLED
+from gateway.policies.slack.cost import CONTEXT, DECODED, PREFILLED, Cost
 from gateway.policies.slack.pressure import Pressure
 from gateway.policies.slack.room import Room
 from gateway.policies.slack.timeline import Timeline
 from gateway.policies.slack.track import TPOT_MARGIN, TTFT_MARGIN, Track
 
+FED_STEPS = 3.5  # full steps of prefill that keep an engine busy until more can reach it
 REPAY = 0.6  # of the time that a stream gains on its limit, the share that later prefills leave it
 CONTENDED_REPAY = 0.15  # and when others wait to take it
 E2E_PACE = 1.1  # likewise, how much longer than a bare step its remaining tokens take
@@ -30,8 +31,8 @@ MOST_DELAY = 0.5  # of a TTFT limit. Only requests that are sent show a delay to
 class Outlook:
     """One replica's predicted state, as of the last `look`."""
 
-    def __init__(self, replica: Replica) -> None:
-        self.replica, self.timeline = replica, Timeline(replica)
+    def __init__(self, replica: Replica, common: Cost | None = None) -> None:
+        self.replica, self.timeline = replica, Timeline(replica, common)
         self.room = Room(self.timeline)
         self.step = self.backlog = self.kv_used = self._delay = 0.0
         self.too_long: dict[int, tuple[float, float]] = {}  # by priority, a stall and its least damage; saves work
@@ -80,6 +81,12 @@ class Outlook:
             step += added * timeline.stretch * cost.sure_step
         return stall, wait, step
 
+    def fed(self, limit: float) -> bool:
+        """Whether it has so much prefill queued that more could wait outside it at no loss."""
+        cost = self.timeline.cost
+        full_step = cost.weights[PREFILLED] * self.timeline.budget.tokens + self.step + cost.launch
+        return self.backlog > max(FED_STEPS * full_step, limit)
+
     def judge(self, track: Track, tokens: float, now: float) -> None:
         """Its response has ended whole."""
         if not track.late:
@@ -101,13 +108,14 @@ class Outlook:
     def step_alone(self, track: Track) -> float:
         return self.timeline.cost.step(track.prompt_tokens, track.choices) * self.timeline.cost.sure_step
 
-    def work(self, track: Track, new: int) -> float:
-        """The replica's time that it would take from others, if its answer is of the mean length."""
+    def work(self, track: Track, new: int) -> tuple[float, float]:
+        """The replica's time that it would take from others, if its answer is of the mean length; and its prefill's."""
         cost, made = self.timeline.cost, min(track.lengths.mean, track.max_tokens or inf)
         each = cost.weights[DECODED] * track.choices + cost.weights[CONTEXT] * track.prompt_tokens
         prefill = cost.prefill(track.prompt_tokens, new)
         launch = min(cost.launch, prefill) * LAUNCH_SHARE
-        return (prefill + launch) * self.timeline.sure_prefill + track.generates * made * each * cost.sure_step
+        sure = self.timeline.sure_prefill
+        return (prefill + launch) * sure + track.generates * made * each * cost.sure_step, prefill * sure
 
     def end_risk(self, track: Track, first: float, step: float) -> float:
         """The chance that a request yet to be sent ends too late, for its E2E limit or as a whole response."""

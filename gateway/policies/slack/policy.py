@@ -56,15 +56,14 @@ class Slack:
         for outlook in outlooks:
             outlook.look(now)
         if not track.work:
-            track.work = min([outlook.work(track, track.uncached(outlook.replica)) for outlook in outlooks])
+            track.work, track.least_prefill = min(
+                [outlook.work(track, track.uncached(outlook.replica)) for outlook in outlooks]
+            )
             pressure.offered(0.0 if request.retries else track.work, track.slo.e2e or 0.0)
             if request.retries and track.slo and pressure.scarcity == 1:
                 track.late, track.hold = True, Hold(NO_SLACK, late=True)  # its caller has waited already
-        if not track.late:
-            if decision := self._timely.pick(track, outlooks, pressure, ahead, now):
-                return decision
-            track.late = True
-            track.wait_in(None)
+        if not track.late and (decision := self._timely.pick(track, outlooks, pressure, ahead, now)):
+            return decision
         return home or self._late.pick(track, outlooks, pressure, now)
 
     def _shortlist(self, track: Track, replicas: list[Replica]) -> list[Replica]:

@@ -10,6 +10,7 @@ LOAD_MEMORY, LOAD_SPAN = 10.0, 3  # seconds, and E2E limits, over the longer of 
 EASY, STRAINED = 0.8, 1.0  # offered loads between which the pool goes from catching up to falling behind
 FULL = 0.85  # the offered load that fills a replica, whose steps take the rest
 FLOOD = 4  # times as many requests as another tenant has waiting
+FLOW, EBB = 8.0, 1 / 3  # arrivals over which their pace is judged, and the share of the usual at which it has ebbed
 LEAST_SPARE = 0.01  # of the pool's time, so that late requests always probe for room
 GRACE = 4.0  # seconds of late work that each replica is trusted to clear while few are late, as after one burst
 MANY_LATE = 0.08  # the share at which that trust is gone
@@ -73,13 +74,15 @@ class Pressure:
         self._timely = self._served = 0.0  # shares of the pool's recent time
         # Losses come in runs, so they are followed closely. A few requests' worth of calm keeps one from counting much.
         self._lost, self._lateness = Proportion(10.0, 200, calm=10), Proportion(60.0, 600, calm=50)
+        self._arrivals = self._usual_rate = 0.0
+        self._flow = 1.0  # the pace of the last few arrivals, as a share of the usual
         self._offered = self._span = self._load = 0.0
         self._last_offered, self._memory = inf, LOAD_MEMORY
 
     @property
     def scarcity(self) -> float:
-        """From 0, when no request that could have been good is lost, to 1."""
-        return min(self._lost.value / HEAVY_LOSS, 1.0)
+        """From 0, when no request that could have been good is lost or arrivals have stopped, to 1."""
+        return min(self._lost.value / HEAVY_LOSS, 1.0) * min(self._flow / EBB, 1.0)
 
     def clears(self, seconds: float) -> float:
         """The late work that would be served within this time."""
@@ -103,6 +106,8 @@ class Pressure:
         self._timely, self._served, self.rate = self._timely * keep, self._served * keep, self.rate * keep
         self._lost.age(now - self._at)
         self._lateness.age(now - self._at)
+        if self._usual_rate:
+            self._flow *= exp((self._at - now) * self._usual_rate / FLOW)
         self._at, self.replicas = now, replicas
         if now - self._last_offered > MEMORY / LOAD_SPAN:
             self._weigh(0.0)
@@ -110,6 +115,9 @@ class Pressure:
     def offered(self, work: float, e2e: float) -> None:
         self._memory = max(LOAD_SPAN * e2e, LOAD_MEMORY)
         self._weigh(work)
+        self._arrivals += 1
+        self._usual_rate = self._arrivals / max(self._span, self._memory / 2)
+        self._flow = min(self._flow + 1 / FLOW, 1.0)
 
     def contend(self) -> None:
         if self._at > self._contended_until + MEMORY:
@@ -139,5 +147,6 @@ class Pressure:
     def _weigh(self, work: float) -> None:
         keep, self._last_offered = exp(min(self._last_offered - self._at, 0.0) / self._memory), self._at
         self._offered, self._span = self._offered * keep + work, self._span * keep + self._memory * (1 - keep)
+        self._arrivals *= keep
         self._load = self._offered / self.replicas / max(self._span, self._memory / 2)
         self.strain = min(max((self._load - EASY) / (STRAINED - EASY), 0.0), 1.0)

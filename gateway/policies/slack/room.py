@@ -40,9 +40,11 @@ class Room:
         self.bypass_waiting = min(max(load.waiting - len(timeline.starting), 0.0), gauges.bypassing)
         self.bypass_tokens = max(extra - self.state_tokens * timeline.sequences, 0.0)
         # An engine that leaves every new request waiting and prefills none, twice in a row, is full.
-        stuck = load.running > 0 and load.waiting >= max(len(timeline.starting), 1)
+        # Only a stream shows that it has not begun.
+        stuck = load.running > 0 and load.waiting >= len(timeline.starting) and any(t.stream for t in timeline.starting)
         if stuck and self._stuck:
             self._slots, self._slots_at = load.running, now
         elif load.running > self._slots:
             self._slots = load.running
         self._stuck = stuck
+        timeline.still_waiting(round(load.waiting) - gauges.surplus, now)

@@ -4,13 +4,12 @@ from math import inf
 from operator import itemgetter
 from random import Random
 
-from gateway.policies.slack.cost import SETTLED
+from gateway.policies.slack.cost import ALIKE, SETTLED
 from gateway.policies.slack.outlook import Outlook
 from gateway.policies.slack.pressure import Pressure
 from gateway.policies.slack.track import Track
 
 LOOSE_TTFT, LOOSE_TPOT = 10.0, 0.1  # seconds that scale a score where there is no tighter limit
-ALIKE = 1.25  # replicas whose speeds differ by less are taken to be the same
 CROWDING, FEW = 0.15, 16  # the weight of its share of requests, once they are more than a few: costs miss some effects
 TIE = 1e-6  # the most that chance adds to a score
 COMPARED = 3  # qualifying replicas whose damage is compared
@@ -23,18 +22,14 @@ _SCORE = itemgetter(0)
 def score(track: Track, outlook: Outlook, outlooks: list[Outlook], random: Random) -> float:
     """What sending it there takes from the replica.
 
-    All are priced by the costs of the best known, so that errors of learning unbalance nothing. One counts as
+    All are priced by the costs that the pool has in common, so that errors of learning unbalance nothing. One counts as
     slower or faster only if it plainly is, and never while it is idle, since only work shows whether it still is.
     """
-    timeline, own = outlook.timeline, outlook.timeline.cost
-    cost, inflight = outlooks[0].timeline.cost, 0
-    for each in outlooks:
-        inflight += each.replica.inflight
-        if each.timeline.cost.observations > cost.observations:
-            cost = each.timeline.cost
-    pace = own.pace_against(cost) if own.observations >= SETTLED and timeline.requests else 1.0
+    timeline, own, cost = outlook.timeline, outlook.timeline.own, outlooks[0].timeline.common
+    inflight = sum([each.replica.inflight for each in outlooks])
+    pace = own.pace_against(cost) if timeline.cost is own and own.observations >= SETTLED and timeline.requests else 1.0
     size = track.prompt_tokens
-    ahead = timeline.backlog(outlook.now) * cost.prefill(size, size) / own.prefill(size, size)
+    ahead = timeline.backlog_at(cost, outlook.now)
     prefill = cost.prefill(size, track.uncached(outlook.replica)) + ahead
     step = cost.step(timeline.context + size, timeline.sequences + track.choices)
     total = prefill / min(track.slo.ttft or track.first_limit, LOOSE_TTFT) + step / min(track.pace, LOOSE_TPOT)

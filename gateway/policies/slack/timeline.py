@@ -8,7 +8,7 @@ or another gateway's) be followed like the rest.
 
 from gateway.core.replica import Replica
 from gateway.policies.slack.budget import Budget
-from gateway.policies.slack.cost import CONTEXT, DECODED, LAUNCHES, PAIRS, PREFILLED, SETTLED, STEPS, Cost
+from gateway.policies.slack.cost import ALIKE, CONTEXT, DECODED, LAUNCHES, PAIRS, PREFILLED, SETTLED, STEPS, Cost
 from gateway.policies.slack.delays import Delays
 from gateway.policies.slack.track import Track
 
@@ -23,13 +23,16 @@ STRETCH_GAIN = 0.2  # likewise the slowing by bypassing requests, over five wind
 SILENCE, SILENT_CHUNKS = 0.25, 8  # seconds and chunks, past both of which a stream is being held back
 HIDDEN = 2.0  # times its prediction, after which a prefill that no gauge shows waiting has ended unseen
 TELLING, BORNE_GAIN = 0.1, 0.5  # a wait predicted to last this many seconds tests the costs; the last few count
+GUESSED, GUESS_GAIN = 0.3, 0.2  # with this share of its last five observations guessed, a replica goes by common costs
 LEAST_STRETCH, MOST_STRETCH = 0.1, 20.0  # below 1 only while the costs are a guess; beyond these it is a stall
 
 
 class Timeline:
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, common: Cost | None = None) -> None:
+        """`common` is what the pool's like replicas learn together. Whole responses teach each too little alone."""
         self.replica = replica
-        self.cost = Cost()
+        self.own = Cost()
+        self.common = self.cost = common or self.own  # `cost` is whichever of the two is trusted
         self.delays = Delays()
         self.budget = Budget()
         self.starting: dict[Track, None] = {}  # sent, without a first token; in the order sent
@@ -54,6 +57,9 @@ class Timeline:
         self._window_totals = self._totals.copy()
         self._window_busy = 0.0
         self._window_blind = False
+        self._closing = False  # the window waits for the other first tokens of the same step
+        self._guessed = 1.0
+        self._pairs = self._new = 0.0  # of the prefills to do
         self._first_chunk = 0.0  # the chunk clock at the last first token
 
     @property
@@ -88,6 +94,11 @@ class Timeline:
         left = self._prefill_work - (now - self._prefill_began)
         return max(left, LEAST_LEFT * self._prefill_work, -OVERDUE * left)
 
+    def backlog_at(self, cost: Cost, now: float) -> float:
+        """The same at other costs."""
+        work = cost.weights[PREFILLED] * self._new + cost.weights[PAIRS] * self._pairs
+        return work * self.backlog(now) / self._prefill_work if self.starting and self._prefill_work > 0 else 0.0
+
     def launches(self, now: float, step: float) -> bool:
         """Whether a prompt sent now needs a step of its own, rather than sharing the last one's."""
         return not self.starting or now - next(reversed(self.starting)).sent >= step / 2
@@ -113,18 +124,18 @@ class Timeline:
         if track not in self.starting:
             return
         if track.stream and not track.remote and self.timed(track, now):
-            if self._streams:
-                unread = self.delays.usual / (self.step * self.tokens_per_chunk)
-                begun = max(track.origin + PIPELINE + unread, self._first_chunk) - 0.5  # in the midst of a step
-                self.budget.observe(track.new_tokens, (self.chunks - begun) * self.tokens_per_chunk)
+            self._learn_budget(track)
             passed_over = max((self.chunks - track.origin - PIPELINE) * self.tokens_per_chunk - track.chunked, 0.0)
             self.delays.add_intake(passed_over * self.step, now)
             if (predicted := track.expected - track.sent) > TELLING:
                 self._borne_out += BORNE_GAIN * (min((now - track.sent) / predicted, 1.0) - self._borne_out)
-            if self.cost.observations >= SETTLED:
+            if self.cost.observations >= SETTLED and self._new_step(now):
                 self.delays.add_delay(now - track.expected)
         self._finish_prefill(track, now)
-        self._close_window(at_first=True)
+        if self.starting:
+            self._closing = True
+        else:
+            self._close_window(at_first=True)
 
     def end(self, track: Track, now: float, output_tokens: int | None) -> None:
         """`output_tokens` is None unless the response was whole."""
@@ -146,11 +157,31 @@ class Timeline:
             self.idle_since, self._origins, self._prefill_work = now, 0.0, 0.0
         self._close_window()
 
+    def still_waiting(self, requests: int, now: float) -> None:
+        """The engine shows that many in its queue, so the last prefills that were only assumed are still to come."""
+        back: list[Track] = []
+        for track in reversed(self.decoding):
+            if len(self.starting) + len(back) >= requests or track.stream:
+                break
+            back.append(track)
+        for track in back:
+            del self.decoding[track]
+            self._count_decoding(track, -1)
+            track.first, track.prefill = None, self._predict_prefill(track)
+            self._count_pending(track, 1)
+            self._count_prefilled(track, -1)
+            self.replica.still_pending(track.request)
+        if back:
+            self.starting, self._prefill_began = dict.fromkeys([*reversed(back), *self.starting]), now
+
     def advance(self, now: float, least: float = RESOLUTION) -> None:
         """Account for the time since the last call, unless that is too little to be worth the work."""
         elapsed = now - self._now
         if elapsed <= least:
             return
+        if self._closing and self._new_step(now):
+            self._closing = False
+            self._close_window(at_first=True)
         if self.stretch != 1 and not self.replica.gauges.bypassing:
             self.stretch, self.changes = 1.0, self.changes + 1
         if not self.requests:
@@ -175,6 +206,18 @@ class Timeline:
             self._assume_prefills(now)
         else:
             self._close_window()
+
+    def _new_step(self, now: float) -> bool:
+        """Whether the last first token came in an earlier step."""
+        return now - self._last_first > self.cost.weights[STEPS] / 2
+
+    def _learn_budget(self, track: Track) -> None:
+        if not self._streams:
+            self.budget.interrupt()
+            return
+        read = track.origin + PIPELINE + self.delays.usual / (self.step * self.tokens_per_chunk)
+        steps = max((self.chunks - max(read - 1, self._first_chunk)) * self.tokens_per_chunk, 1.0)
+        self.budget.observe(track.new_tokens, steps * (self.chunks > self._first_chunk), read + 1 <= self._first_chunk)
 
     def _predict_prefill(self, track: Track) -> float:
         return (
@@ -226,7 +269,7 @@ class Timeline:
         gauges = self.replica.gauges
         if self.cost.observations < SETTLED or gauges.surplus or (gauges.load and gauges.load.waiting):
             return False
-        return now - max(track.sent, self._last_first) > HIDDEN * (track.prefill + SILENCE + self.delays.intake)
+        return now - max(track.sent, self._last_first) > HIDDEN * (self._prefill_work + SILENCE + self.delays.intake)
 
     def _finish_prefill(self, track: Track, now: float) -> None:
         """The engine prefills in order, so unstreamed requests sent before this one are done too."""
@@ -238,11 +281,9 @@ class Timeline:
         del self.starting[track]
         self._count_pending(track, -1)
         self.replica.prefilled(track.request)
-        totals = self._totals
-        totals[PREFILLED] += track.new_tokens
-        totals[PAIRS] += track.new_tokens * (track.prompt_tokens - track.new_tokens / 2)
-        if now - self._last_first > self.cost.weights[STEPS] / 2:
-            totals[LAUNCHES] += 1
+        self._count_prefilled(track, 1)
+        if self._new_step(now):
+            self._totals[LAUNCHES] += 1
         self._last_first = self._prefill_began = track.first = now
         self._first_chunk = self.chunks
         if track.stream:
@@ -267,7 +308,7 @@ class Timeline:
             context = work[CONTEXT] / guessed if guessed else self.context
             sequences = work[DECODED] / guessed if guessed else self.sequences
             work[:PREFILLED] = steps, steps * context, steps * sequences
-            self._learn(work, now - track.sent)
+            self._learn(work, now - track.sent, 1.0)
 
     def _wants(self, seconds: float) -> bool:
         return seconds > WINDOW or self.cost.observations < SETTLED
@@ -283,15 +324,21 @@ class Timeline:
             return
         work = [total - before for total, before in zip(self._totals, self._window_totals, strict=True)]
         if any(work) and not self._window_blind:
-            self._learn(work, busy)
+            self._learn(work, busy, float(len(self._streams) < len(self.decoding)))
         if any(work) or self._window_blind:
             self._window_totals, self._window_busy, self._window_blind = self._totals.copy(), 0.0, False
 
-    def _learn(self, work: list[float], seconds: float) -> None:
+    def _learn(self, work: list[float], seconds: float, guessed: float) -> None:
         self.changes += 1
         if not self.replica.gauges.bypassing:
             self.stretch = 1.0
-            self.cost.learn(work, seconds)
+            own, common = self.own, self.common
+            own.learn(work, seconds)
+            self._guessed += GUESS_GAIN * (guessed - self._guessed)
+            alike = own.observations < 2 or 1 / ALIKE < own.pace_against(common) < ALIKE
+            if own is not common and (alike or common.observations < SETTLED):
+                common.learn(work, seconds)
+            self.cost = common if alike and self._guessed > GUESSED else own
         elif (expected := self.cost.predict(work)) > 0:
             # Their work is not ours to learn costs from; only how much it slows us.
             floor = 1.0 if self.cost.observations >= SETTLED else LEAST_STRETCH
@@ -310,6 +357,14 @@ class Timeline:
     def _count_pending(self, track: Track, sign: int) -> None:
         self._starting_prompts += sign * track.prompt_tokens
         self._prefill_work += sign * track.prefill
+        self._new += sign * track.new_tokens
+        self._pairs += sign * track.new_tokens * (track.prompt_tokens - track.new_tokens / 2)
+
+    def _count_prefilled(self, track: Track, sign: int) -> None:
+        self._totals[PREFILLED] += sign * track.new_tokens
+        self._totals[PAIRS] += sign * track.new_tokens * (track.prompt_tokens - track.new_tokens / 2)
+        if sign < 0:
+            self._totals[LAUNCHES] -= 1
 
     def _count_decoding(self, track: Track, sign: int) -> None:
         self._decoding_sequences += sign * track.choices

@@ -11,7 +11,9 @@ from gateway.policies.slack.outlook import Outlook
 from gateway.policies.slack.pressure import Pressure
 from gateway.policies.slack.scoring import Option, best, blocked, busy, score
 from gateway.policies.slack.track import Track
+from gateway.policies.slack.triage import Triage
 
+FED = 0.2  # of a TTFT limit. With more prefill than that on a replica, the rest waits here, where it can be reordered
 LEAST_DAMAGE = 0.03  # requests, which one with time to spare may cost
 PRESSED_DAMAGE = 0.1  # and one at its last moment, when others are being lost and misses would breed misses
 CALM_DAMAGE = 0.6  # and else: almost what its own loss would cost
@@ -35,6 +37,7 @@ _WAIT = Hold(NO_SLACK)
 class Timely:
     def __init__(self, context: Context, engines: Engines) -> None:
         self._context, self._engines, self._lmetric = context, engines, Lmetric(context)
+        self._triages: dict[Pressure, Triage] = {}
 
     def pick(
         self, track: Track, outlooks: list[Outlook], pressure: Pressure, ahead: Request | None, now: float
@@ -43,24 +46,35 @@ class Timely:
         why = BEHIND
         if ahead and self._context.settings.shedding == "size-blind":
             if self._keeps_place(track, ahead, now) and _has_time(track, outlooks, pressure, now):
-                return _hold(track, pressure)
+                return self._hold(track, outlooks, pressure)
         else:
             age = track.age(self._context.settings, now)
             options, hopeful = self._options(track, outlooks, pressure, age, now)
             if chosen := best(track, options, pressure):
+                if age < 1 and chosen.fed(FED * track.first_limit):
+                    return self._hold(track, outlooks, pressure)
                 pressure.sent(track.work)
                 return chosen.replica
             if age >= 1 and not track.slo:  # it is good whenever it is served
                 return self._lmetric.choose(track.request, [each.replica for each in outlooks])
             if hopeful and age < 1 and busy(outlooks) and _has_time(track, outlooks, pressure, now):
-                return _hold(track, pressure)
+                return self._hold(track, outlooks, pressure)
             if not _has_time(track, outlooks, pressure, track.arrived):
                 why = TOO_LONG
             else:
                 why = NO_SLACK if any(kv_fits(track, outlook, KV_AIM) for outlook in outlooks) else NO_KV
-        pressure.went_late(lost=why is not TOO_LONG)
-        track.hold = Hold(why, late=True)
+        _give_up(track, pressure, why)
         return None
+
+    def _hold(self, track: Track, outlooks: list[Outlook], pressure: Pressure) -> Hold | None:
+        pressure.contend()
+        if track.backlog is None and self._context.settings.shedding != "size-blind":
+            triage = self._triages.get(pressure) or self._triages.setdefault(pressure, Triage(pressure))
+            if largest := triage.join(track, sum([each.backlog for each in outlooks]) / len(outlooks)):
+                _give_up(largest, pressure, NO_SLACK)
+        else:
+            track.wait_in(pressure.held)
+        return None if track.late else _WAIT
 
     def _options(
         self, track: Track, outlooks: list[Outlook], pressure: Pressure, age: float, now: float
@@ -99,10 +113,10 @@ class Timely:
         return placement.entered < now or bool(placement.tried) or now - since <= patience
 
 
-def _hold(track: Track, pressure: Pressure) -> Hold:
-    track.wait_in(pressure.held)
-    pressure.contend()
-    return _WAIT
+def _give_up(track: Track, pressure: Pressure, why: Refusal) -> None:
+    pressure.went_late(lost=why is not TOO_LONG)
+    track.late, track.hold = True, Hold(why, late=True)
+    track.wait_in(None)
 
 
 def _unproven(track: Track, outlook: Outlook, pressure: Pressure, age: float) -> bool:

@@ -36,8 +36,8 @@ class Track:
 
         # While it waits.
         self.hold = Hold()
-        self.work = 0.0  # seconds of a replica's time
-        self._backlog: Backlog | None = None
+        self.work = self.least_prefill = 0.0  # seconds of a replica's time, and the part before its first token
+        self.backlog: Backlog | None = None
         self._uncached: dict[Replica, int] = {}
         self.matched = -inf  # when that was begun
 
@@ -67,12 +67,12 @@ class Track:
         return (now - self.request.placement.entered) / (FORCED * self.longest_wait(settings) or inf)
 
     def wait_in(self, backlog: Backlog | None) -> None:
-        if backlog is not self._backlog:
-            if self._backlog:
-                self._backlog.add(-1, self.work, self.request.tenant)
+        if backlog is not self.backlog:
+            if self.backlog:
+                self.backlog.add(-1, self.work, self.request.tenant)
             if backlog:
                 backlog.add(1, self.work, self.request.tenant)
-            self._backlog = backlog
+            self.backlog = backlog
 
 
 def _binding(request: Request) -> Slo:
