@@ -53,5 +53,5 @@ CASES = {
     "mooncake-conv": Case("Mooncake conv", "mooncake_conversation.jsonl.gz", _FOUR, _LONG, 1.0, True),
     "mooncake-synthetic": Case("Mooncake synthetic", "mooncake_synthetic.jsonl.gz", _FOUR, _LONG, 1.0, True),
     "mixed": Case("Mixed", "azure_2023_conv.csv", ("llama-8b-h100:2", "llama-8b-h100:2@1.7"), _CHAT, 14.0),
-    "poisson": Case("Poisson", None, ("qwen-27b-h100:2",), Slo(ttft=1.0, tpot=0.05, e2e=15.0), 6.0),
+    "poisson": Case("Poisson", None, ("qwen-27b-h100-slow-host:2",), Slo(ttft=1.0, tpot=0.05, e2e=15.0), 6.0),
 }

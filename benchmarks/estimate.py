@@ -61,7 +61,7 @@ class TimedModel:
 @click.command()
 @click.option("--timings", type=FOLDER, required=True, help="Has llama-8b.jsonl and qwen-27b.jsonl.")
 @click.option("--models", type=FOLDER, required=True, help="Has llama-3.1-8b.json and qwen3.5-27b.json.")
-@click.option("--recalibrate", is_flag=True, help="Also find the efficiencies from both models, as shipped.")
+@click.option("--recalibrate", is_flag=True, help="Also find the efficiencies from both models.")
 def main(timings: Path, models: Path, recalibrate: bool) -> None:
     timed = {
         name: TimedModel(

@@ -54,9 +54,9 @@ class SwitchbackTrial:
 
 # Short slices and bursty arrivals at capacity, so that one slice's backlog spills into the next.
 SAME = SwitchbackTrial(
-    "slack,slack", "qwen-27b-h100:1", WorkloadSpec(name="1024x64", rate=3.2, arrivals="gamma"), 10.0, 60
+    "slack,slack", "qwen-27b-h100-slow-host:1", WorkloadSpec(name="1024x64", rate=3.2, arrivals="gamma"), 10.0, 60
 )
-GAIN = SwitchbackTrial("round-robin,slack", "qwen-27b-h100:2", WorkloadSpec(name="1024x256"), 60.0, 20)
+GAIN = SwitchbackTrial("round-robin,slack", "qwen-27b-h100-slow-host:2", WorkloadSpec(name="1024x256"), 60.0, 20)
 
 
 def switchback(trial: SwitchbackTrial, seed: int) -> tuple[list[Contrast], Results]:
@@ -141,7 +141,7 @@ def cell(speed: float, seed: int) -> Cell:
         sessions.append([Arrival(0.0, size + 100 * n, 64, session=f"{seed}-{left}") for n in range(turns)])
         left -= turns
     workload = Workload(lay_out(sessions, sorted(rng.uniform(0, CELL_S) for _ in sessions), THINK_S), CELL_S)
-    fleet, settings = parse_fleet([f"qwen-27b-h100:2@{speed}"]), replace(SETTINGS, policy="least-inflight")
+    fleet, settings = parse_fleet([f"qwen-27b-h100-slow-host:2@{speed}"]), replace(SETTINGS, policy="least-inflight")
     return [(record, SETTINGS.slo.miss(record) is None) for record in simulate(workload, fleet, settings, seed)]
 
 

@@ -57,7 +57,7 @@ def scene(seed: int) -> Scene:
     limits, whole, warm = SUBSETS[seed % 7], (0.0, 1.0, 0.5)[seed // 3 % 3], seed % 2
     load = draw.uniform(1.0, 3.0) if seed % 3 == 0 else draw.uniform(0.1, 0.9)
     replicas, shape, traffic = draw.choice((1, 1, 2, 4, 8, 16)), draw.choice(SHAPES), draw.choice(TRAFFIC)
-    name, speed = draw.choice([("llama-8b-h100", speed) for speed in (0.3, 1, 1, 3)] + [("qwen-27b-h100", 1)])
+    name, speed = draw.choice([("llama-8b-h100", speed) for speed in (0.3, 1, 1, 3)] + [("qwen-27b-h100-slow-host", 1)])
     profile = replace(load_profile(name), max_num_batched_tokens=draw.choice((1024, 2048, 8192, 8192, 16384)))
     prompt, spread = round(10 ** draw.uniform(2, 5)), draw.choice((0.0, 0.5, 1.0))
     answer, variety = round(10 ** draw.uniform(1.2, 2.8)), draw.choice((0.0, 0.7))

@@ -20,7 +20,7 @@ from loadtest.twin.simulation import Simulation
 from loadtest.workload.model import Arrival, Workload
 
 POLICIES = ("slack", "round-robin", "slack", "least-inflight", "slack", "lmetric", "cache-aware", "queue-depth")
-SLOS = {"llama-8b-h100": Slo(1.0, 0.05), "qwen-27b-h100": Slo(4.0, 0.15)}
+SLOS = {"llama-8b-h100": Slo(1.0, 0.05), "qwen-27b-h100-slow-host": Slo(4.0, 0.15)}
 BLOCK = 512
 
 

@@ -123,7 +123,7 @@ def main() -> None:
 @click.option("--policy", type=POLICY, default="round-robin", show_default=True)
 @click.option("--comparisons", default=200, show_default=True)
 def winners(policy: str, comparisons: int) -> None:
-    case = StudyCase("qwen-27b-h100", WorkloadSpec(name="1024x64", duration_s=40), policy)
+    case = StudyCase("qwen-27b-h100-slow-host", WorkloadSpec(name="1024x64", duration_s=40), policy)
     case = case.at(case.capacity().capacity_load)
     click.echo(f"{case} at {case.spec.rate:g} requests/s, its capacity; {SPEED_NOISE:.0%} noise in speed")
     slower = {"itself": 1.0, "10% less goodput": speed_for_gain(case, 200)}
@@ -139,8 +139,8 @@ def winners(policy: str, comparisons: int) -> None:
 @traces_option
 def capacity(traces: Path | None) -> None:
     cases = [
-        StudyCase("qwen-27b-h100:2", WorkloadSpec(name="chat-1k"), "slack"),
-        StudyCase("qwen-27b-h100:2", WorkloadSpec(name="chat"), "least-inflight"),
+        StudyCase("qwen-27b-h100-slow-host:2", WorkloadSpec(name="chat-1k"), "slack"),
+        StudyCase("qwen-27b-h100-slow-host:2", WorkloadSpec(name="chat"), "least-inflight"),
         StudyCase("llama-8b-h100", WorkloadSpec(name="chat-1k"), "round-robin"),
         StudyCase("llama-8b-h100:2", WorkloadSpec(name="long"), "lmetric"),
         *_trace_cases(traces, "lmetric"),
@@ -164,7 +164,10 @@ def capacity(traces: Path | None) -> None:
 @traces_option
 @click.option("--policy", type=POLICY, default="slack", show_default=True)
 def overload(traces: Path | None, policy: str) -> None:
-    for case in [StudyCase("qwen-27b-h100:2", WorkloadSpec(name="chat-1k"), policy), *_trace_cases(traces, policy)]:
+    for case in [
+        StudyCase("qwen-27b-h100-slow-host:2", WorkloadSpec(name="chat-1k"), policy),
+        *_trace_cases(traces, policy),
+    ]:
         load = case.capacity().capacity_load
         results = [case.at(load * multiple).runs(1)[0] for multiple in OVERLOADS]
         goodputs = [result.goodput_rps for result in results]

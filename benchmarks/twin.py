@@ -16,6 +16,7 @@ from loadtest.workload.records import read_records
 from loadtest.workload.spec import WorkloadSpec
 
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+TIMED = {"llama-8b": "llama-8b-h100", "qwen-27b": "qwen-27b-h100-slow-host"}
 
 
 @click.command()
@@ -26,8 +27,8 @@ def main(timings: Path | None, traces: Path | None) -> None:
         raise click.UsageError("give --timings, --traces or both")
     if timings:
         click.echo("| Profile | Run | Requests | TTFT p50 | TTFT p95 | TPOT p50 | TPOT p95 |\n" + "|---" * 7 + "|")
-        for model in ("llama-8b", "qwen-27b"):
-            accuracy(timings / f"{model}.jsonl", f"{model}-h100")
+        for model, profile in TIMED.items():
+            accuracy(timings / f"{model}.jsonl", profile)
     if traces:
         speed(traces / "azure_2023_conv.csv")
 

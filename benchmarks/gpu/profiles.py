@@ -53,14 +53,14 @@ LONE = (closed("128x16", 1, 3), closed("1024x16", 1, 4), closed("4096x16", 1, 2)
 
 
 @dataclass(frozen=True)
-class Subject:
+class TimedShape:
     shape: str
     profile: Profile
     flags: tuple[str, ...]
     loads: dict[str, Workload]
 
 
-def subjects() -> list[Subject]:
+def subjects() -> list[TimedShape]:
     """The twin puts the 14B shape's capacity for 1024x256, at a TPOT of 50 ms, between 11 and 12 requests a second."""
     model, gpu = read_model(SHAPES["14b"], None), parse_gpu("h100")
     estimated = estimate_profile("14b-h100", model, gpu, estimate(model, gpu, Flags(CONTEXT)))
@@ -68,8 +68,8 @@ def subjects() -> list[Subject]:
     hybrid = [poisson("1024x256", rate, 24) for rate in (3, 2.5, 3.5)]
     text_only = ("--language-model-only", "--max-num-seqs=128", "--gdn-prefill-backend=triton")
     return [
-        Subject("14b", estimated, (), dict([*dense, poisson("4096x64", 2.5, 12), *LONE])),
-        Subject("27b", load_profile("qwen-27b-h100"), text_only, dict([*hybrid, *LONE, closed("1024x256", 32, 64)])),
+        TimedShape("14b", estimated, (), dict([*dense, poisson("4096x64", 2.5, 12), *LONE])),
+        TimedShape("27b", load_profile("qwen-27b-h100"), text_only, dict([*hybrid, *LONE, closed("1024x256", 32, 64)])),
     ]
 
 
@@ -79,7 +79,7 @@ def figures(records: list[Record]) -> dict[str, float]:
     return {name: value or 0.0 for name, value in zip(FIGURES, values, strict=True)} | {"seconds": seconds}
 
 
-def predict(subject: Subject) -> dict[str, dict[str, float]]:
+def predict(subject: TimedShape) -> dict[str, dict[str, float]]:
     fleet, direct = [ReplicaSpec(subject.profile)], Settings(policy="round-robin")
     return {name: figures(simulate(workload, fleet, direct)) for name, workload in subject.loads.items()}
 
@@ -109,7 +109,7 @@ class ProfileStudy:
                     click.echo(f"{each.shape} failed: {error}")
                 engine.kill()
 
-    def _measure(self, subject: Subject, engine: EngineLauncher, predicted: dict[str, dict[str, float]]) -> None:
+    def _measure(self, subject: TimedShape, engine: EngineLauncher, predicted: dict[str, dict[str, float]]) -> None:
         engine.wait_until_up()
         server, timings = probe(Endpoint((engine.url,), MODEL, api="completions")), self.out / f"{subject.shape}.jsonl"
         timings.write_bytes(b"")

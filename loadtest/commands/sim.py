@@ -40,7 +40,7 @@ def command(
 ) -> None:
     """Serve simulated vLLM replicas over HTTP, and print their URLs.
 
-    PROFILE is llama-8b-h100, qwen-27b-h100 or a file from `weir fit` or `weir size`. An ending such as
+    PROFILE is built in, such as llama-8b-h100, or a file from `weir fit` or `weir size`. An ending such as
     +128GiB turns on KV offloading, as vLLM's --kv-offloading-size does.
     """
     fleet = [spec.with_flags(**flags) for spec in parse_fleet(profiles)] * replicas

@@ -14,7 +14,7 @@ PROFILE_VERSION = 2
 MOST_WINDOW = 4096
 MOST_GPUS = 4096
 MOST_HOST_GIB = 65536
-BUILT_IN = ("llama-8b-h100", "qwen-27b-h100")
+BUILT_IN = ("llama-8b-h100", "qwen-27b-h100", "qwen-27b-h100-slow-host")
 
 Cost = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=10**12)]

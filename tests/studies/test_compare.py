@@ -8,7 +8,8 @@ from loadtest.studies.simulated import SimTarget
 from loadtest.workload.spec import WorkloadSpec
 
 SLO = "--slo ttft=1s,tpot=50ms"
-UNEVEN = f"compare --sim qwen-27b-h100 --sim qwen-27b-h100@2 --workload 1024x64 --duration 20 {SLO}"
+SLOW = "qwen-27b-h100-slow-host"
+UNEVEN = f"compare --sim {SLOW} --sim {SLOW}@2 --workload 1024x64 --duration 20 {SLO}"
 POLICIES = "--policy round-robin --policy least-inflight"
 
 
@@ -39,7 +40,7 @@ def test_a_policy_does_not_beat_itself(weir):
 
 
 def test_false_winners_are_rare_and_a_slower_fleet_is_found():
-    case = StudyCase("qwen-27b-h100", WorkloadSpec(name="1024x64", rate=2.5, duration_s=30), "round-robin")
+    case = StudyCase(SLOW, WorkloadSpec(name="1024x64", rate=2.5, duration_s=30), "round-robin")
     same, slower = tally_winners(case, 1.0, 3), tally_winners(case, 1 / 1.1, 3)
     assert same.first_won + same.second_won == 0
     assert slower.first_won == 3

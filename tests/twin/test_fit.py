@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import asdict, replace
 
+from benchmarks.twin import TIMED
 from gateway.core.errors import InputError
 from gateway.core.settings import Settings
 from loadtest.twin.fit.procedure import fit
@@ -99,9 +100,9 @@ def test_a_live_replica_is_calibrated(tmp_path):
 
 
 @pytest.mark.skipif(not H100.is_dir(), reason="needs the H100 timings")
-@pytest.mark.parametrize("model", ["llama-8b", "qwen-27b"])
-def test_the_built_in_profiles_predict_the_runs_left_out_of_their_fit(model):
+@pytest.mark.parametrize(("model", "profile"), TIMED.items())
+def test_the_built_in_profiles_predict_the_runs_left_out_of_their_fit(model, profile):
     _, held_out = split(cut(list(read_records(H100 / f"{model}.jsonl", Row))), ())
     for stretch in held_out:
-        for miss in misses(load_profile(f"{model}-h100"), [stretch]):
+        for miss in misses(load_profile(profile), [stretch]):
             assert abs(miss.error) < {"ttft": 0.2, "tpot": 0.1}[miss.metric], (stretch.name, miss)

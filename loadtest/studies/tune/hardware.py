@@ -20,10 +20,12 @@ TP_CHOICES = (1, 2, 4, 8)  # within one host
 ALLOWANCES = ("fp8-cache", "fp8-weights")
 DEFAULT_LIMITS = ((2048, 256), (8192, 1024), (16_384, 1024))  # tokens and sequences, by the GPU's size
 USUAL_CONTEXT = 131_072
+_QWEN = ("Qwen/Qwen3.5-27B", {"language_model_only": True, "enable_prefix_caching": True})
 # The model that each built-in profile was measured on, and the flags that no profile records.
 MEASURED_AS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama-8b-h100": ("meta-llama/Llama-3.1-8B-Instruct", {}),
-    "qwen-27b-h100": ("Qwen/Qwen3.5-27B", {"language_model_only": True, "enable_prefix_caching": True}),
+    "qwen-27b-h100": _QWEN,
+    "qwen-27b-h100-slow-host": _QWEN,
 }
 
 
