@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -55,6 +56,14 @@ FOR_LIVE_TARGETS = (
     *("urls", "backends", "api_key", "extra_body", "api", "timeout_s", "max_tokens", "end_token", "max_model_len"),
     *("scrape", "processes", "speed_noise"),
 )
+HELP = {  # of the shared options that mean something else here
+    "policy": "Fix the policy, for the baseline too.  [default: searched, from round-robin]",
+    "model": "The model's name for `vllm serve`.  [default: CONFIG's, or the profile's]",
+    "max_model_len": "Tokens, the same for every candidate.  [default: the model's limit]",
+    "config": "A gateway's configuration, for its SLOs, limits and classes.",
+    "min_attainment": "The same as --attainment.",
+    "min_token_attainment": "The share of tokens that must be good too.",
+}
 FOR_CONFIRM = ("confirm_s", "confirm_loads", "vllm")
 
 
@@ -85,7 +94,7 @@ def command(setup: Setup, spec: WorkloadSpec, words: tuple[str, ...], confirm: b
     """Search vLLM's flags, the fleet's shape and the policy for the most capacity, or the fewest GPUs, within the SLO.
 
     It searches in the twin on one half of the workload, and reports on the other. CONFIG is as for `weir size`.
-    --policy fixes the policy. VLLM_FLAGS go to the engines of --confirm.
+    VLLM_FLAGS go to the engines of --confirm.
 
     \b
     weir tune --sim llama-8b-h100:2 --trace requests.log --slo ttft=1s,tpot=50ms
@@ -133,7 +142,10 @@ def command(setup: Setup, spec: WorkloadSpec, words: tuple[str, ...], confirm: b
 
 command.params = [each for each in command.params if each.name not in FOR_LIVE_TARGETS]
 command.params += [each for each in capacity.command.params if each.name in FROM_CAPACITY]
-command.params += [each for each in size.command.params if each.name in FROM_SIZE]
+command.params += [copy(each) for each in size.command.params if each.name in FROM_SIZE]
+for _option in command.params:
+    if isinstance(_option, click.Option):
+        _option.help = HELP.get(_option.name or "", _option.help)
 
 
 def _refuse(names: Sequence[str], why: str) -> None:

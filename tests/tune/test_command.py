@@ -93,6 +93,13 @@ def test_a_config_is_sized_labelled_and_cut_down_to_its_demand(tune, model):
     assert found["best"]["capacity_rps"] >= 9
 
 
+def test_a_demand_is_met_on_a_heavier_unseen_half_too(tune):
+    rows = [f"{second},{prompt},2" for second, prompt in enumerate([200] * 20 + [4000] * 20)]
+    Path("t.csv").write_text("\n".join(["arrival_s,input_tokens,output_tokens", *rows]))
+    found = tune("--sim llama-8b-h100:4 --trace t.csv --slo ttft=300ms --demand 12 --policy round-robin").summary
+    assert (found["best"]["replicas"], found["best"]["capacity_rps"] >= 12) == (2, True)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("workload", "offloads"),

@@ -69,6 +69,8 @@ class Confirming:
         bracket = circuit.ladder.bracket({}, start, SPREAD)
         while (rung := bracket.wanted) is not None and len(heats) < self._loads:
             twin.run([(candidate, rung)])
+            if not twin.heats[candidate][rung].point:
+                break
             heats[rung] = Heat(search.point(circuit.ladder.load(rung)))
             bracket = circuit.ladder.bracket({rung: heat.passed for rung, heat in heats.items()}, start, SPREAD)
             beside = sweep_of(name, circuit, twin.method, bracket, twin.heats[candidate]).points

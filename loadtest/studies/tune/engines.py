@@ -58,9 +58,11 @@ class Machine:
                 running.callback(_stop, process)
                 started.append((replica, process, log))
             _wait_until_up(started)
-            yield Endpoint(urls=tuple(replica.url for replica in fleet), api_key=key)
-            for each in started:
-                _check_alive(*each, "died under load")
+            try:
+                yield Endpoint(urls=tuple(replica.url for replica in fleet), api_key=key)
+            finally:
+                for each in started:
+                    _check_alive(*each, "died under load")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -90,19 +90,30 @@ class TuningStudy:
         self.unseen = Race(self.circuit, brief.subject, second, brief.method, final=True)
         self._climb = Climb(self.searched, moves, brief.defaults, brief.needs.demand_rps)
         self._others: list[Candidate] = []
-        self._judged = False
+        self._judged: tuple[Candidate, Candidate] | None = None  # the winner and the baseline, on the unseen half
 
     def run(self) -> None:
-        climb, searched, unseen = self._climb, self.searched, self.unseen
+        climb = self._climb
         climb.run()
         self.circuit.countdown.note = "on the unseen half"
         lowest = self.circuit.ladder.lowest
-        unseen.find_capacities({each: searched.bracket(each).passed or lowest for each in self._pair}, WIDE)
-        self._judged = True
-        if (rung := unseen.bracket(climb.best).passed) is not None:
+        self.unseen.find_capacities({each: self.searched.bracket(each).passed or lowest for each in self._pair}, WIDE)
+        self._judged = self._pair
+        self._judged = self._grown(climb.best), self._grown(climb.baseline)
+        if (rung := self.unseen.bracket(climb.best).passed) is not None:
             self._others = climb.runners_up(RUNNERS_UP)
             self.circuit.ahead = 5 * len(self._others)
-            unseen.find_capacities(dict.fromkeys(self._others, rung), WIDE / 2)
+            self.unseen.find_capacities(dict.fromkeys(self._others, rung), WIDE / 2)
+
+    def _grown(self, candidate: Candidate) -> Candidate:
+        """The fewest GPUs for one half have no margin, so it gets the replicas that the other half needs too."""
+        demand, gpus = self.brief.needs.demand_rps or 0, self.brief.hardware.gpus
+        while 0 < (load := self.unseen.sweep(candidate, "").capacity_load) < demand:
+            if (larger := replace(candidate, replicas=candidate.replicas + 1)).gpus > gpus:
+                break
+            self.unseen.find_capacities({larger: self.circuit.ladder.rung(load * larger.gpus / candidate.gpus)}, WIDE)
+            candidate = larger
+        return candidate
 
     @property
     def has_result(self) -> bool:
@@ -110,7 +121,7 @@ class TuningStudy:
 
     @property
     def baseline(self) -> Candidate:
-        return self._climb.baseline
+        return self._pair[1]
 
     @property
     def best(self) -> Candidate:
@@ -130,7 +141,11 @@ class TuningStudy:
         for sweep, candidate in zip(sweeps, named.values(), strict=True):
             if point := sweep.at_capacity:
                 sweep.plan = plan(point, candidate.replicas, candidate.gpus, replace(brief.needs, demand_rps=None))
-        others = [each for each in (self._climb.best, *self._others) if each not in named.values()]
+        others = [
+            each
+            for each in dict.fromkeys((self._pair[0], self._climb.best, *self._others))
+            if each not in named.values()
+        ]
         shown = next(iter(runs.values()))
         verdict: Literal["tuned", "defaults", "none"] = "defaults" if best == self.baseline else "tuned"
         replica, failed = brief.hardware.replica(best), race.bracket(best).failed
@@ -163,7 +178,7 @@ class TuningStudy:
 
     @property
     def _pair(self) -> tuple[Candidate, Candidate]:
-        return self._climb.best, self._climb.baseline
+        return self._judged or (self._climb.best, self._climb.baseline)
 
     @property
     def _race(self) -> Race:
