@@ -127,7 +127,7 @@ def _confirmation(confirmation: Confirmation) -> list[Table]:
         for arm in arms
         for twin, real in zip(arm.beside, arm.measured.points, strict=True)
     ]
-    stretch = f"Capacity over {confirmation.duration_s:g} s"
+    stretch = f"Capacity over about {confirmation.duration_s:g} s"
     caption = "Over the opening of the unseen half, so it differs from the capacity over all of it."
     header = (f"Predicted / {measured.lower()}", "Attainment", "TTFT p50", "TTFT p95", "TPOT p50", "TPOT p95")
     return [

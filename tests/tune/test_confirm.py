@@ -3,11 +3,16 @@ import os
 import shlex
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
 
+from loadtest.live.endpoint import Endpoint
+from loadtest.studies.simulated import SimTarget
+from loadtest.studies.tune.engines import Machine
+from loadtest.twin.fleet import parse_fleet
 from tests.processes import WEIR, Process, free_port, gateway
 
 SEARCH = "--sim llama-8b-h100 --workload 6000x8 --limit 40 --slo ttft=2s,tpot=50ms"
@@ -52,6 +57,25 @@ def test_both_are_started_in_turn_measured_and_stopped(machine, tune):
         assert [point["load"] for point in arm["beside"]] == [point["load"] for point in measured]
         assert all(point["tester"] and point["served_share"] == 1 for point in measured)
     assert {row["arm"].partition(":")[0] for row in done.rows("sweep.jsonl")} == {"baseline", "best"}
+
+
+def test_every_load_of_a_trace_plays_the_same_requests(machine, tune, monkeypatch):
+    played = []
+
+    def run(_, workload, *more, real=SimTarget.run):
+        played.append((workload.rate, {row.input_tokens for row in workload.requests}))
+        return real(twin, workload, *more)
+
+    twin = SimTarget(parse_fleet(["llama-8b-h100"]))
+    live = type("Live", (SimTarget,), {"run": run})
+    monkeypatch.setattr("loadtest.studies.tune.confirm.LiveTarget", lambda *_, **__: live(twin.fleet))
+    monkeypatch.setattr(Machine, "serving", lambda *_: nullcontext(Endpoint(urls=())))
+    rows = [f"{index + 50 * (index // 30)},{6000 + index},8" for index in range(120)]
+    Path("t.csv").write_text("\n".join(["arrival_s,input_tokens,output_tokens", *rows]))
+    line = "--sim llama-8b-h100 --trace t.csv --slo ttft=2s,tpot=50ms --policy round-robin"
+    assert tune(f"{line} --confirm --confirm-duration 8s").summary["confirmation"]["best"]
+    assert len({rate for rate, _ in played}) > 4
+    assert all(prompts == played[0][1] and min(prompts) == 6060 for _, prompts in played)
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ from loadtest.live.endpoint import Endpoint
 from loadtest.parallel import cores
 from loadtest.studies.findings import Follow, Keep
 from loadtest.studies.live import LiveTarget
+from loadtest.studies.loads import FEWEST_REQUESTS
 from loadtest.studies.measure import notes_of
 from loadtest.studies.sweep import LoadSearch
 from loadtest.studies.tune.candidate import Candidate
@@ -21,7 +22,7 @@ from loadtest.studies.tune.heat import Heat
 from loadtest.studies.tune.race import Race, sweep_of
 from loadtest.studies.tune.search import WIDE
 from loadtest.studies.tune.study import TuningStudy
-from loadtest.workload.spec import AGENTS_DURATION_S, DEFAULT_DURATION_S
+from loadtest.workload.spec import AGENTS_DURATION_S, DEFAULT_DURATION_S, WorkloadSpec
 
 SPREAD = 0.08  # the second load's distance from the predicted capacity
 
@@ -32,16 +33,14 @@ class Confirming:
     def __init__(self, study: TuningStudy, duration_s: float | None, loads: int) -> None:
         self._study, self._loads = study, loads
         duration_s = duration_s or _usual_duration_s(study)
-        self._spec = replace(study.unseen.spec, duration_s=duration_s, limit=None)
-        self._twin = Race(study.circuit, study.brief.subject, self._spec, study.brief.method, final=False)
+        self._twin = self._race(replace(study.unseen.spec, duration_s=duration_s, limit=None))
         self.found = Confirmation(duration_s=duration_s)
         self.notes: list[str] = []
 
     def run(self, machine: Machine, folder: Path, say: Callable[[str], None], keep: Keep, follow: Follow) -> None:
         study, hardware = self._study, self._study.brief.hardware
         named = {study.best: "best"} | {study.baseline: "baseline"}
-        lowest = study.circuit.ladder.lowest
-        self._twin.find_capacities({each: study.unseen.bracket(each).passed or lowest for each in named}, WIDE)
+        self._predict(list(named))
         # Where only the policy differs, the engines are started once.
         for engines, sharers in groupby(reversed(named), key=lambda each: replace(each, policy="")):
             candidates = list(sharers)
@@ -53,6 +52,23 @@ class Confirming:
                     self._measure(named[candidate], candidate, endpoint, keep, follow)
         self._judge()
 
+    def _race(self, spec: WorkloadSpec) -> Race:
+        return Race(self._study.circuit, self._study.brief.subject, spec, self._study.brief.method, final=False)
+
+    def _predict(self, candidates: list[Candidate]) -> None:
+        """Every load plays the same rows of a trace: those that fill the time at the lower capacity.
+
+        If a higher load took more rows, the load at which a burst came in would be the capacity of every deployment.
+        """
+        spec, ladder = self._twin.spec, self._study.circuit.ladder
+        starts = {each: self._study.unseen.bracket(each).passed or ladder.lowest for each in candidates}
+        self._twin.find_capacities(starts, WIDE)
+        rungs = [rung for each in candidates if (rung := self._twin.bracket(each).passed) is not None]
+        if spec.trace and self._study.circuit.axis == "rate" and rungs:
+            rows = max(round(ladder.load(min(rungs)) * self.found.duration_s), FEWEST_REQUESTS)
+            self._twin = self._race(replace(spec, duration_s=None, limit=rows))
+            self._twin.find_capacities(dict.fromkeys(candidates, min(rungs)), WIDE)
+
     def _measure(self, name: str, candidate: Candidate, endpoint: Endpoint, keep: Keep, follow: Follow) -> None:
         """Each load is the one that tells most about its capacity, starting from the predicted one."""
         study, twin, circuit = self._study, self._twin, self._study.circuit
@@ -60,12 +76,12 @@ class Confirming:
         target = LiveTarget(endpoint, routed=True, processes=max(min(cores() // 4, candidate.replicas), 1))
         search = LoadSearch(
             replace(study.brief.subject(candidate), target=target),
-            self._spec,
+            twin.spec,
             replace(twin.method, quiet=False, follow=lambda label, repeat: follow(f"{name}: {label}", repeat)),
             lambda run, label, repeat: keep(run, f"{name}: {label}", repeat),
         )
         self.found.simulated |= target.simulated
-        start, heats = twin.bracket(candidate).passed or circuit.ladder.lowest, dict[int, Heat]()
+        start, heats = _start(twin, candidate), dict[int, Heat]()
         bracket = circuit.ladder.bracket({}, start, SPREAD)
         while (rung := bracket.wanted) is not None and len(heats) < self._loads:
             twin.run([(candidate, rung)])
@@ -92,6 +108,12 @@ class Confirming:
                 found.verdict = "confirmed"
             elif (best.failed_load or inf) * scale <= usual.capacity_load:
                 found.verdict = "refuted"
+
+
+def _start(twin: Race, candidate: Candidate) -> int:
+    """Its predicted capacity or, without one, the lowest that was predicted, as lighter loads would take hours."""
+    passed = {each: rung for each in twin.heats if (rung := twin.bracket(each).passed) is not None}
+    return passed.get(candidate, min(passed.values(), default=twin.circuit.ladder.rung(twin.circuit.ladder.guess)))
 
 
 def _usual_duration_s(study: TuningStudy) -> float:

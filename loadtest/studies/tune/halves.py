@@ -34,8 +34,8 @@ class HalfSpec(WorkloadSpec):
         if self.concurrency:
             return replace(half, concurrency=self.concurrency, duration_s=self.duration_s or inf)
         assert self.rate
-        if self.duration_s:
-            half = _rows(half, half.sessions(), round(self.rate * self.duration_s))
+        if self.limit or self.duration_s:
+            half = _rows(half, half.sessions(), self.limit or round(self.rate * (self.duration_s or 0.0)))
         return half.faster(self.rate / half.rate)
 
 
