@@ -9,7 +9,7 @@ MAX_DELAY = 18.0  # seconds of prefill
 
 
 class AffinityLoad(Published):
-    reads = ("gauges", "predictor")
+    reads = ("prompts", "gauges", "predictor")
 
     def choose(self, request: Request, replicas: list[Replica]) -> Replica:
         new = {replica: replica.uncached(request) for replica in replicas}

@@ -6,7 +6,7 @@ from gateway.policies.published import Published
 
 
 class KvCost(Published):
-    reads = ("gauges", "predictor")
+    reads = ("prompts", "gauges", "predictor")
 
     def choose(self, request: Request, replicas: list[Replica]) -> Replica:
         def cost(replica: Replica) -> float:

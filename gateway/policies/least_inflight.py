@@ -6,5 +6,7 @@ from gateway.policies.published import Published
 
 
 class LeastInflight(Published):
+    reads = ()
+
     def choose(self, request: Request, replicas: list[Replica]) -> Replica:
         return self.lowest(replicas, lambda replica: replica.inflight)

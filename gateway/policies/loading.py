@@ -50,8 +50,8 @@ def _find(name: str) -> Callable[[Context], Picker]:
 
 
 def read_by(name: str) -> tuple[str, ...]:
-    """What a policy reads beyond the dispatcher's own counts."""
-    return getattr(PUBLISHED.get(name), "reads", ("gauges", "predictor"))
+    """What a policy reads beyond the count of requests in flight."""
+    return getattr(PUBLISHED.get(name), "reads", ("prompts", "gauges", "predictor"))
 
 
 def load_policy(name: str) -> str:

@@ -9,7 +9,7 @@ from gateway.core.request import Hold, Request
 
 class Published(Policy):
     serves_late = False
-    reads: tuple[str, ...] = ()  # of "gauges" and "predictor"; the twin spares itself the rest
+    reads: tuple[str, ...] = ("prompts",)  # or "gauges" and "predictor" too; the twin spares itself the rest
 
     def __init__(self, context: Context) -> None:
         self.context = context

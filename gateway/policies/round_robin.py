@@ -9,6 +9,8 @@ from gateway.policies.published import Published
 
 
 class RoundRobin(Published):
+    reads = ()
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._turn = 0

@@ -5,10 +5,25 @@ from dataclasses import dataclass
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.record import Outcome, Record
 from gateway.core.request import Request
-from gateway.core.slo import recorded
+from gateway.core.slo import Slo, recorded
 from loadtest.twin.meter import Cell
 from loadtest.twin.sequence import Sequence
 from loadtest.workload.model import Arrival
+
+
+class SloText:
+    """Remembers the last by identity, since to hash one costs as much as the rest of a record."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Slo | None, str | None] = None, None
+
+    def of(self, slo: Slo) -> str | None:
+        if (last := self._last)[0] is not slo:
+            last = self._last = slo, recorded(slo)
+        return last[1]
+
+
+_SLO_TEXT = SloText()
 
 
 @dataclass(slots=True, eq=False)
@@ -51,7 +66,7 @@ class SimCall:
             tenant=arrival.tenant,
             service_class=arrival.service_class,
             simulated=True,
-            slo=recorded(placement.slo),
+            slo=_SLO_TEXT.of(placement.slo),
         )
         if outcome == "ok":
             record.cached_tokens, record.e2e_ms = self.sequence.cached, total_ms

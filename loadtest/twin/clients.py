@@ -20,6 +20,7 @@ class Clients:
         self._send = send
         self._openers = (index for index, request in enumerate(workload.requests) if request.follows is None)
         self._agenda = Agenda(workload)
+        self._answers_matter = workload.concurrency or any(request.follows is not None for request in workload.requests)
         self._sent = bytearray(len(workload.requests))
         self.due: dict[int, float] = {}  # requests that are scheduled and not yet sent
 
@@ -28,6 +29,8 @@ class Clients:
             self._open_session(0.0)
 
     def ended(self, index: int, now: float, *, served: bool = True) -> None:
+        if not self._answers_matter:
+            return
         turns, pause_s = self._agenda.ended(index, served=served)
         for turn in turns:
             self._schedule(turn, now + max(self._workload.requests[turn].think_s, ROUND_TRIP_S))

@@ -61,7 +61,7 @@ def needed(conditions: Conditions, settings: Settings) -> Conditions:
 class NoPredictor:
     """Hears of every event and keeps nothing. To ask it anything is an error."""
 
-    def _ignore(self, *event: object) -> float:
+    def _ignore(self, subject: object, first: object = None, second: object = None) -> float:
         return 0.0
 
     arrived = sent = first_token = ended = scraped = removed = _ignore
@@ -84,6 +84,7 @@ class Gateways:
         if not conditions.predicted:
             self.dispatchers[0].predictor = cast(Predictor, NoPredictor())
         self.replicas: dict[str, SimReplica] = {}
+        self._reads_prompts = conditions.predicted or "prompts" in read_by(settings.policy)
         self._model = model
         self._conditions = conditions
         self._clock = clock
@@ -118,8 +119,9 @@ class Gateways:
         blocks, rest = [], 0
         if arrival.hash_ids:
             sequence.blocks = chain_blocks(arrival.hash_ids, arrival.block_tokens, prompt)
-            blocks = [key for key, _ in sequence.blocks]
-            rest = ceil(prompt / arrival.block_tokens) - len(blocks)
+            if self._reads_prompts:
+                blocks = [key for key, _ in sequence.blocks]
+                rest = ceil(prompt / arrival.block_tokens) - len(blocks)
         if arrival.answer_ids:
             sequence.sequel = _with_answer(sequence.blocks, arrival)
         if conditions.predicted:
@@ -164,7 +166,7 @@ class Gateways:
             self._act(call.dispatcher, call.dispatcher.retry(call.request, now))
 
     def first_token(self, call: SimCall, now: float) -> None:
-        if call.dispatcher:
+        if call.dispatcher and (self._reads_prompts or call.dispatcher.waiting):
             self._act(call.dispatcher, call.dispatcher.first_token(call.request, now))
 
     def end(self, call: SimCall, now: float, *, whole: bool) -> None:

@@ -21,6 +21,7 @@ class SimReplica:
     def __init__(self, name: str, spec: ReplicaSpec, clock: Clock, report: Report, conditions: Conditions) -> None:
         self.name = name
         self.engine = Engine(spec.profile, spec.speed)
+        self.context_limit = spec.profile.context_limit
         self.inflight = 0
         self.joined = clock.now
         self.left: float | None = None  # when it had drained

@@ -279,4 +279,4 @@ class Simulation:
 
 
 def _fits(call: SimCall, replica: SimReplica) -> bool:
-    return call.sequence.prompt + call.sequence.output <= replica.engine.profile.context_limit
+    return call.sequence.prompt + call.sequence.output <= replica.context_limit
