@@ -1,13 +1,16 @@
 """`weir fit`: an engine profile from records, or from a calibration of a live replica."""
 
+import sys
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
+from time import monotonic
 
 import click
 
 from gateway.core.errors import InputError
 from loadtest.commands.options import api_key_option
+from loadtest.commands.output import INTERRUPTED, interrupt_on_signals
 from loadtest.commands.values import URL
 from loadtest.live.endpoint import Endpoint
 from loadtest.live.probe import probe
@@ -17,7 +20,7 @@ from loadtest.report.terminal import say, show
 from loadtest.report.units import count as counted
 from loadtest.twin.fit.calibration import Calibration
 from loadtest.twin.fit.procedure import Fit, fit, starting_from
-from loadtest.twin.fit.replay import Miss, misses
+from loadtest.twin.fit.replay import Miss, compared
 from loadtest.twin.fit.stretch import Row
 from loadtest.twin.profile import MOST_GPUS, load_profile
 from loadtest.workload.files import TornRows
@@ -67,6 +70,8 @@ def command(
         raise InputError("give either a file of records or --url")
     for path in filter(None, (out, save_records)):
         check_writable(path.parent)
+    interrupt_on_signals()
+    began = None if url else monotonic()
     known = starting_from(load_profile(start)) if start else {}
     if url:
         calibration = Calibration(probe(Endpoint((url,), model, api_key)))
@@ -76,11 +81,13 @@ def command(
     if save_records:
         write_records(cleared(save_records), rows)
     known |= {limit: value for limit, value in limits.items() if value}
-    say(f"Fitting {counted(len(rows), 'record')}; this can take a minute.", err=True)
+    say(f"Fitting {counted(len(rows), 'record')}; this takes a minute at most.", err=True)
     name = name or next((row.model for row in rows if row.model), (records or out).stem)
-    result = fit(name, rows, known, hold_out)
+    result = fit(name, rows, known, hold_out, began=began, label="Fitting")
     cleared(out).write_bytes(result.profile.to_json())
     show(_page(result, out, simulated=any(row.simulated for row in rows)))
+    if result.interrupted:
+        sys.exit(INTERRUPTED)
 
 
 def _read(path: Path, model: str | None, replica: str | None) -> list[Row]:
@@ -103,7 +110,8 @@ def _read(path: Path, model: str | None, replica: str | None) -> list[Row]:
 def _page(result: Fit, out: Path, *, simulated: bool) -> Page:
     profile, overall = result.profile, result.misses
     header = ["Held out", "Requests", *(miss.label for miss in overall)]
-    parts = [(stretch.name, stretch.scored, misses(profile, [stretch])) for stretch in result.held_out]
+    replayed = zip(result.held_out, result.timings, strict=True)
+    parts = [(stretch.name, stretch.scored, compared([stretch], [timings])) for stretch, timings in replayed]
     held = sum(scored for _, scored, _ in parts)
     rows = [[name, str(scored), *_cells(found, overall)] for name, scored, found in [*parts, ("all", held, overall)]]
     worst = max(overall, key=lambda miss: abs(miss.error))
@@ -111,6 +119,10 @@ def _page(result: Fit, out: Path, *, simulated: bool) -> Page:
     if result.assumed:
         values = ", ".join(f"--{limit.replace('_', '-')} {getattr(profile, limit)}" for limit in result.assumed)
         notes.append(f"The records do not show these limits, so they are assumed: {values}")
+    if result.interrupted:
+        notes.insert(0, "Stopped early: this is the best profile found by then.")
+    elif result.hurried:
+        notes.append("The search was cut short to end in time. An idle machine, or more cores, may find a better fit.")
     return Page(
         "Fit",
         f"Wrote {out}. Its largest error on {counted(held, 'held-out request')} is {worst.error:+.1%} ({worst.label}).",

@@ -59,10 +59,15 @@ class ApiServer:
             self.written, self._patience = at + seconds, STARVED * seconds
         self.outbox.append(batch)
 
-    def coasted(self, streams: int, last: float, before_last: float) -> None:
-        """It has kept up with a run of steps, whose last two ended at these times."""
-        if seconds := self.writing_s(streams):
-            self._caught_up, self.written, self._patience = before_last + seconds, last + seconds, STARVED * seconds
+    def coasted(self, streams: int, steps: int, first: float, before_last: float, last: float) -> None:
+        """As `publish` for each of a run of plain steps, three of whose ends are given."""
+        seconds, before = self.writing_s(streams), self.written
+        if seconds:
+            begun = max(before, self._output_free, first)
+            if steps > 1:  # steps only lengthen, so it has been behind either since the first or not before the last
+                before = max(begun + (steps - 1) * seconds, before_last + seconds)
+            self.written, self._patience = max(before, begun, last) + seconds, STARVED * seconds
+        self._caught_up = before if before <= last else inf
 
     def writing_s(self, streams: int) -> float:
         return streams * self._costs.output_us * 1e-6 / self.speed if streams > MERGING else 0.0

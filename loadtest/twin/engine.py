@@ -6,6 +6,7 @@ then waits for step n's tokens. So a new request misses the step already queued,
 Every study waits for a step's path, here and in the scheduler, so it compares where `min` and `max` would cost more.
 """
 
+from collections.abc import Iterator
 from math import inf, sqrt
 
 from loadtest.twin.api_server import ApiServer
@@ -85,6 +86,19 @@ class Engine:
                 self._unqueue(sequence)
         return batch
 
+    def run(self, until: float) -> Iterator[Batch]:
+        """Instead of `emit`, for a driver that wants only first and last tokens: it skips most plain steps.
+
+        A batch is given as soon as its time is known, which may be after `until`.
+        """
+        while self._turn <= until:
+            self._take_turn()
+            if self._outbox:
+                yield self._outbox.popleft()
+            batch = self._on_gpu
+            if batch and not (batch.prefill or batch.finished or batch.paused or self._api.requests):
+                self.coast(until)
+
     def quiet_until(self) -> float:
         """A time before which every step only decodes, unless a request comes or goes. `coast` may take those."""
         batch, api = self._on_gpu, self._api
@@ -112,7 +126,7 @@ class Engine:
         last_s = seconds + (more - 1) * growth if more else turn - self._turn
         self._turn, self._gpu_free = turn, turn + seconds + more * growth
         scheduler.decode(more + 1)
-        self._api.coasted(scheduler.streams, turn, turn - last_s)
+        self._api.coasted(scheduler.streams, more + 1, end, turn - last_s, turn)
         decodes = len(scheduler.decoding)
         return Batch(decodes, scheduler.context, scheduler.streams, 0, 0.0, [], [], [], more + 1, turn, last_s)
 

@@ -7,11 +7,13 @@ from msgspec.structs import asdict, replace
 from benchmarks.twin import TIMED
 from gateway.core.errors import InputError
 from gateway.core.settings import Settings
-from loadtest.twin.fit.procedure import fit
-from loadtest.twin.fit.replay import misses
-from loadtest.twin.fit.stretch import Row, cut, split
+from loadtest.twin.engine import Engine
+from loadtest.twin.fit import procedure, search
+from loadtest.twin.fit.procedure import fit, starting_from
+from loadtest.twin.fit.replay import Replay, misses
+from loadtest.twin.fit.stretch import Row, affordable, cut, joined, split
 from loadtest.twin.fleet import ReplicaSpec, parse_fleet
-from loadtest.twin.profile import load_profile
+from loadtest.twin.profile import KnownError, load_profile
 from loadtest.twin.simulation import simulate
 from loadtest.workload.model import Arrival, Workload
 from loadtest.workload.records import read_records, write_records
@@ -57,6 +59,53 @@ def test_the_cost_of_output_is_fitted_where_many_streams_show_it():
         records = simulate(workload, [ReplicaSpec(true)], Settings(policy="round-robin"))
         rows += [Row(**asdict(record), scenario=name) for record in records]
     assert fit("small", rows, {}).profile.costs.output_us == pytest.approx(300, rel=0.1)
+
+
+def overloaded(requests=300):
+    """Long answers, and more streams than the API server keeps up with."""
+    workload = Workload([Arrival(n / 100, 500 + n * 37 % 1500, 500 + n * 53 % 300) for n in range(requests)], 3.0)
+    records = simulate(workload, parse_fleet(["llama-8b-h100"]), Settings(policy="round-robin", max_inflight=5000))
+    return [Row(**asdict(record)) for record in records]
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_num_seqs": 40}, {"kv_tokens": 60_000}])
+def test_an_overloaded_log_is_replayed_once_in_few_steps_with_every_time_as_if_stepped(monkeypatch, limits):
+    stretches, profile = cut(overloaded()), replace(load_profile("llama-8b-h100"), **limits)
+    ((run, parts),) = joined(stretches)
+    assert (len(run.sent), [len(part) for part in parts]) == (300, [stretch.scored for stretch in stretches])
+    quick = Replay(profile, run)
+    monkeypatch.setattr(Engine, "coast", lambda self, now: None)
+    stepped = Replay(profile, run)
+    assert quick.work < stepped.work
+    assert quick.work < 10 * 300
+    assert [time for timing in quick.timings for time in timing[:2]] == pytest.approx(
+        [time for timing in stepped.timings for time in timing[:2]]
+    )
+
+
+def test_a_long_log_is_fitted_in_part_from_all_over():
+    rows = [Row(arrival_s=n, input_tokens=100, output_tokens=9, ttft_ms=20, e2e_ms=99) for n in range(20_000)]
+    taken = affordable(cut(rows), procedure.TRIAL_WORK)
+    assert 1000 < sum(len(stretch.sent) for stretch in taken) < 2000
+    assert {int(stretch.sent[0].at // 5000) for stretch in taken} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("cause", ["interrupted", "hurried"])
+def test_a_search_that_is_stopped_keeps_its_best_so_far_and_is_no_estimate(monkeypatch, cause):
+    trials, true = [], load_profile(SMALL)
+
+    def advance(self, work):
+        trials.append(work)
+        if len(trials) == 80 and cause == "interrupted":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(search.Countdown, "advance", advance)
+    monkeypatch.setattr(search, "monotonic", lambda: 1.0 if len(trials) < 80 else inf)
+    start = replace(true, gpus=4, estimated=KnownError(ttft=0.2, tpot=0.1), costs=replace(true.costs, weights_ms=20))
+    result = fit("small", rows_of(poisson()), starting_from(start))
+    assert (getattr(result, cause), len(trials)) == (True, 80)
+    assert (result.profile.gpus, result.profile.estimated) == (4, None)
+    assert all(abs(miss.error) < 0.1 for miss in result.misses)
 
 
 def test_no_request_is_both_fitted_and_checked():

@@ -1,4 +1,4 @@
-"""The costs under which the engine model reproduces the measured timings best."""
+"""A first guess at the costs, and how far any costs are from reproducing the measured timings."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,20 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
-from scipy.optimize import Bounds, differential_evolution, least_squares
 
 from loadtest.twin.api_server import MERGING
 from loadtest.twin.fit.limits import peaks
-from loadtest.twin.fit.replay import replay
-from loadtest.twin.fit.stretch import RequestTiming, Stretch
+from loadtest.twin.fit.replay import Replay
+from loadtest.twin.fit.stretch import RequestTiming, Stretch, joined
 from loadtest.twin.profile import SHAPE_COSTS, Costs, Profile
 
 Vector = NDArray[np.float64]
+Group = tuple[int, list[int]]  # a metric, and like requests that have it
 
 FLOORS = {"weights_ms": 0.001, "overlap": 1.0}
 CEILINGS = {"weights_ms": 1e6, "overlap": 8.0, "launch_share": 1.0}
-SPREADS = {"weights_ms": 0.03, "token_us": 0.08, "overlap": 0.3, "context_ns": 0.3}  # left in doubt by the descent
-EFFORT = 160_000  # requests replayed for each member of the population
 WEIGHTS = RequestTiming(ttft=1.0, tpot=2.0, e2e=2.0)
 BANDS = 6  # a group of like requests is compared at this many points of its distribution
 PULL = 0.01  # towards the first guess; it decides only what the records leave open
@@ -55,95 +53,56 @@ class Objective:
     """Compares distributions of like requests, not request with request: which step one lands in is chance."""
 
     def __init__(self, stretches: Sequence[Stretch], guess: Costs) -> None:
-        self._stretches = stretches
         crowded = any(peaks(stretch)[0] > MERGING for stretch in stretches)  # or nothing shows the cost of output
         held = SHAPE_COSTS if crowded else (*SHAPE_COSTS, "output_us")
-        self._names = [name for name in Costs.__struct_fields__ if name not in held]
-        self._guess = self._vector(guess)
-        self._groups = [_groups(stretch) for stretch in stretches]
-        self._measured = self._bands([[request.measured for request in stretch.sent] for stretch in stretches])
-
-    def loss(self, profile: Profile) -> float:
-        return float(np.sum(np.sqrt(1 + (self._residuals(profile) / NOISE) ** 2) - 1))
-
-    def descend(self, profile: Profile, step: float) -> Profile:
-        """Get near quickly, with slopes taken over `step` since the replay is rough at a finer scale."""
-
-        start = self._vector(profile.costs)
-
-        def residuals(shift: Vector) -> Vector:
-            return self._residuals(self._with_costs(profile, start + shift))
-
-        def slopes(shift: Vector) -> Vector:
-            nudges = step * np.eye(len(shift))
-            return np.column_stack([residuals(shift + by) - residuals(shift - by) for by in nudges]) / (2 * step)
-
-        found = least_squares(
-            residuals,
-            np.zeros_like(start),
-            jac=slopes,
-            loss="soft_l1",
-            f_scale=NOISE,
-            max_nfev=8,
-            ftol=1e-3,
+        self.names = [name for name in Costs.__struct_fields__ if name not in held]
+        self._guess = self.vector(guess)
+        self._runs = [
+            (run, [group for part in parts for group in _groups(run, part)]) for run, parts in joined(stretches)
+        ]
+        self._measured = np.concatenate(
+            [_bands([each.measured for each in run.sent], groups) for run, groups in self._runs]
         )
-        return self._with_costs(profile, start + found.x)
 
-    def evolve(self, profile: Profile) -> Profile:
-        """Finish without slopes: a small change can move a request to another step, so the loss has cliffs."""
+    def residuals(self, profile: Profile) -> tuple[Vector, int]:
+        """With the work that they took."""
+        replays = [(Replay(profile, run), groups) for run, groups in self._runs]
+        modelled = np.concatenate([_bands(replay.timings, groups) for replay, groups in replays])
+        pull = PULL * (self.vector(profile.costs) - self._guess)
+        work = sum(replay.work + 2 * len(groups) + 10 for replay, groups in replays)
+        return np.concatenate([modelled - self._measured, pull]), work
 
-        def loss(point: Vector) -> float:
-            return self.loss(self._with_costs(profile, point))
-
-        start = self._vector(profile.costs)
-        spread = np.array([SPREADS.get(name, 0.6) for name in self._names])
-        population = start + spread * np.random.default_rng(0).standard_normal((2 * len(start), len(start)))
-        population[0] = start
-        rows = sum(len(stretch.sent) for stretch in self._stretches)
-        found = differential_evolution(
-            loss,
-            Bounds(start - 5, start + 5),
-            strategy="currenttobest1bin",
-            init=population,
-            maxiter=min(max(EFFORT // rows, 20), 150),
-            mutation=(0.4, 0.9),
-            recombination=0.9,
-            tol=0.003,
-            polish=False,
-            seed=0,
-        )
-        return self._with_costs(profile, found.x)
-
-    def _residuals(self, profile: Profile) -> Vector:
-        modelled = self._bands([replay(profile, stretch) for stretch in self._stretches])
-        return np.concatenate([modelled - self._measured, PULL * (self._vector(profile.costs) - self._guess)])
-
-    def _bands(self, timings: list[list[RequestTiming]]) -> Vector:
-        bands = []
-        for groups, stretch in zip(self._groups, timings, strict=True):
-            for (metric, _), members in groups.items():
-                logs = np.log(sorted(max(stretch[index][metric] or 0.0, 1e-6) for index in members))
-                bands.append(WEIGHTS[metric] * logs.repeat(BANDS).reshape(BANDS, -1).mean(axis=1))
-        return np.concatenate(bands)
-
-    def _vector(self, costs: Costs) -> Vector:
+    def vector(self, costs: Costs) -> Vector:
         """Logarithms, so that every cost stays positive and a step means the same for each."""
-        logs: Vector = np.log([max(getattr(costs, name), 1e-6) for name in self._names])
+        logs: Vector = np.log([max(getattr(costs, name), 1e-6) for name in self.names])
         return logs
 
-    def _with_costs(self, profile: Profile, point: Vector) -> Profile:
+    def with_costs(self, profile: Profile, point: Vector) -> Profile:
         values = {
-            name: float(f"{np.clip(value, FLOORS.get(name, 0.0), CEILINGS.get(name, 1e9)):.4g}")
-            for name, value in zip(self._names, np.exp(point), strict=True)
+            name: float(f"{min(max(value, FLOORS.get(name, 0.0)), CEILINGS.get(name, 1e9)):.4g}")
+            for name, value in zip(self.names, np.exp(point).tolist(), strict=True)
         }
         return replace(profile, costs=replace(profile.costs, **values))
 
 
-def _groups(stretch: Stretch) -> dict[tuple[int, int], list[int]]:
+def loss_of(residuals: Vector) -> float:
+    return float(np.sum(np.sqrt(1 + (residuals / NOISE) ** 2) - 1))
+
+
+def _groups(stretch: Stretch, scored: list[int]) -> list[Group]:
     """The requests that have each metric, by the size of their prompt."""
     groups = defaultdict(list)
-    for index, request in enumerate(stretch.sent):
+    for index in scored:
+        request = stretch.sent[index]
         for metric, value in enumerate(request.measured):
             if value:
                 groups[metric, (request.prompt - request.cached).bit_length()].append(index)
-    return groups
+    return [(metric, members) for (metric, _), members in groups.items()]
+
+
+def _bands(timings: list[RequestTiming], groups: list[Group]) -> Vector:
+    values = [value for metric, members in groups for value in sorted([timings[at][metric] or 0.0 for at in members])]
+    sizes = np.repeat([len(members) for _, members in groups], BANDS)
+    sums = np.add.reduceat(np.log(np.maximum(values, 1e-6)).repeat(BANDS), np.cumsum(sizes) - sizes)
+    bands: Vector = np.repeat([WEIGHTS[metric] for metric, _ in groups], BANDS) * sums / sizes
+    return bands

@@ -23,14 +23,16 @@ def candidates(stretches: Sequence[Stretch], longest: int) -> dict[str, list[int
 
 def peaks(stretch: Stretch) -> tuple[int, float]:
     """The most sequences seen decoding at once, and the most tokens that they held."""
+    origin = stretch.sent[0].at
     spans = sorted((r.first, r.until, r.prompt, r.output) for r in stretch.sent if r.first and r.first < r.until)
-    running: list[tuple[float, float, int, int]] = []
-    sequences, tokens = 1, 0.0
+    running: list[tuple[float, float, float]] = []  # until when each holds so many tokens, and so many more a second
+    sequences, tokens, level, slope = 1, 0.0, 0.0, 0.0
     for first, until, prompt, output in spans:
         while running and running[0][0] <= first:
-            heappop(running)
-        heappush(running, (until, first, prompt, output))
-        sequences = max(sequences, len(running))
-        held = (size + length * (first - start) / (end - start) for end, start, size, length in running)
-        tokens = max(tokens, sum(held))
+            _, its_level, its_slope = heappop(running)
+            level, slope = level - its_level, slope - its_slope
+        its_slope = output / (until - first)
+        heappush(running, (until, its_level := prompt - its_slope * (first - origin), its_slope))
+        level, slope = level + its_level, slope + its_slope
+        sequences, tokens = max(sequences, len(running)), max(tokens, level + slope * (first - origin))
     return sequences, tokens
