@@ -6,6 +6,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from importlib import import_module
 from itertools import count, islice
 from math import ceil
 from multiprocessing.connection import Connection, Pipe, wait
@@ -15,6 +17,8 @@ from typing import Any, Self, TypeVar
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
+_listener: ContextVar[Callable[[float], object] | None] = ContextVar("listener", default=None)
+
 
 def cores() -> int:
     """Those that this process may use, within its container's quota."""
@@ -23,6 +27,12 @@ def cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return min(allowed, ceil(quota / period))
     return allowed
+
+
+def worked(amount: float) -> None:
+    """From within a long item: tell the `on_work` of the workers that run it, if any do."""
+    if listener := _listener.get():
+        listener(amount)
 
 
 def start_worker(module: str, stack: ExitStack) -> Connection:
@@ -45,7 +55,8 @@ def start_worker(module: str, stack: ExitStack) -> Connection:
 class Workers:
     """A context of processes, one for each core, started as they are needed. With a `size` of 1 there is none."""
 
-    def __init__(self, size: int | None = None) -> None:
+    def __init__(self, size: int | None = None, on_work: Callable[[float], object] | None = None) -> None:
+        self._on_work = on_work
         self.size = size or cores()
         self._stack = ExitStack()
         self._idle: list[Connection] = []
@@ -66,7 +77,7 @@ class Workers:
         `__main__`. A worker is sent the same function object only once, so bind large arguments to that.
         """
         if self.size == 1:
-            yield from map(function, items)
+            yield from (self._here(function, item) for item in items)
             return
         if self._busy:
             self.__exit__()
@@ -83,6 +94,13 @@ class Workers:
                 raise error
             yield value
 
+    def _here(self, function: Callable[[Item], Value], item: Item) -> Value:
+        token = _listener.set(self._on_work)
+        try:
+            return function(item)
+        finally:
+            _listener.reset(token)
+
     def _send(self, function: object, index: int, item: object) -> None:
         if not self._idle:
             self._idle.append(start_worker(__name__, self._stack))
@@ -95,17 +113,21 @@ class Workers:
         answers = {}
         for pipe in list(filter(wait(list(self._busy)).__contains__, self._busy)):
             try:
-                answers[self._busy[pipe]] = pipe.recv()
+                message = pipe.recv()
             except (EOFError, ConnectionError):
                 raise OSError("a worker process ended unexpectedly") from None
-            del self._busy[pipe]
-            self._idle.append(pipe)
+            if isinstance(message, tuple):
+                answers[self._busy.pop(pipe)] = message
+                self._idle.append(pipe)
+            elif self._on_work:
+                self._on_work(message)
         return answers
 
 
 def _work(pipe: Connection) -> None:
     with suppress(EOFError, ConnectionError):  # the parent is gone
         sys.path[:] = pipe.recv()
+        _listener.set(pipe.send)
         function: Any = None
         while True:
             new, item = pipe.recv()
@@ -120,4 +142,4 @@ def _work(pipe: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _work(Connection(int(sys.argv[1])))
+    import_module("loadtest.parallel")._work(Connection(int(sys.argv[1])))  # the copy whose `worked` its work calls

@@ -1,6 +1,7 @@
 """`weir autoscale`: the signal, threshold, minimum and scale-down window that hold the SLO on the fewest GPU-hours."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ import click
 from gateway.core.errors import InputError
 from gateway.options import DURATION, Parsed, policy_option
 from loadtest.commands.options import Setup, study_options
-from loadtest.commands.output import Output
+from loadtest.commands.output import INTERRUPTED, Output
 from loadtest.commands.values import SHARE, URL, number
 from loadtest.commands.workload_options import workload_options
 from loadtest.report import autoscale as report
@@ -21,7 +22,7 @@ from loadtest.studies.autoscale.days import Days
 from loadtest.studies.autoscale.hpa import Cluster
 from loadtest.studies.autoscale.manifests import FILES, ScaleTarget, manifests
 from loadtest.studies.autoscale.signals import SIGNALS
-from loadtest.studies.autoscale.study import MOST_REPLICAS, AutoscaleStudy, Brief
+from loadtest.studies.autoscale.study import MOST_REPLICAS, Brief, recommend
 from loadtest.studies.autoscale.traffic import open_loop, recorded
 from loadtest.studies.autoscale.trials import Twin
 from loadtest.studies.findings import fallback_notes
@@ -115,11 +116,13 @@ def command(
         traffic, described = recorded(workload, replica), spec.description
     twin, searched = Twin(replica, settings, setup.seed, spec.retries), tuple(dict.fromkeys(signals or SIGNALS))
     brief = Brief(traffic, twin, cluster, target, searched, min_replicas, max_replicas, confirm)
-    answer = AutoscaleStudy(brief, partial(say, err=True)).answer()
+    answer = recommend(brief, "Autoscaling")
     context = {"target": SimTarget([replica]).label.removeprefix("1 x "), "workload": described}
     counts = {"dropped": workload.dropped, "drawn": workload.drawn}
     found = report.summary(brief, answer, gpus_per_replica, notes=[*notes, *workload.notes], **context, **counts)
-    found.policy_errors = twin.policy_errors
+    found.policy_errors, found.interrupted = answer.policy_errors, answer.interrupted
+    if answer.interrupted:
+        found.notes.insert(0, "Stopped early: this is the best found by then, and the full twin has not confirmed it.")
     found.notes[:0] = fallback_notes(found)
     if estimated := setup.target.estimated:
         found.estimated = estimated
@@ -133,6 +136,8 @@ def command(
         folder.write(name, text)
     folder.publish(report.page(found, answer, gpus_per_replica))
     say(f"Manifests: {', '.join(FILES)} in {folder.path}")
+    if answer.interrupted:
+        sys.exit(INTERRUPTED)
     output.exit_if_below_minimum(found)
 
 
@@ -159,9 +164,10 @@ def _replica(setup: Setup, output: Output) -> tuple[ReplicaSpec, list[str]]:
     server = target.server
     calibration = Calibration(replace(server, endpoint=replace(server.endpoint, urls=server.endpoint.urls[:1])))
     rows = calibration.run()
-    say("Fitting a profile", err=True)
-    result = fit(server.model, rows, calibration.limits())
+    result = fit(server.model, rows, calibration.limits(), label="Fitting")
     output.folder.write(PROFILE, result.profile.to_json().decode())
+    if result.interrupted:
+        sys.exit(INTERRUPTED)
     worst = max(result.misses, key=lambda miss: abs(miss.error))
     note = (
         f"{calibration.server.endpoint.urls[0]} was measured as one replica and fitted ({PROFILE}); "

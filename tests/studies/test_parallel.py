@@ -6,12 +6,14 @@ from operator import call
 import pytest
 
 from loadtest.live import progress
-from loadtest.parallel import Workers
+from loadtest.parallel import Workers, worked
 
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_results_come_in_order_and_errors_are_raised(size):
-    with Workers(size) as workers:
+    told = []
+    with Workers(size, told.append) as workers:
+        assert (list(workers.map(worked, [2, 3])), sorted(told)) == ([None, None], [2, 3])
         assert list(workers.map(call, [partial(time.sleep, 0.05), int, str])) == [None, 0, ""]
         with pytest.raises(ValueError, match="invalid literal"):
             list(workers.map(int, ["1", "x"]))

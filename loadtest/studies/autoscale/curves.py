@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
 from gateway.core.errors import InputError
+from loadtest.live.progress import Countdown
 from loadtest.studies.autoscale.hpa import SYNC_S, Counts, Floats
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic
-from loadtest.studies.autoscale.trials import SteadyRun, Trials, Twin
+from loadtest.studies.autoscale.trials import LEAST_REQUESTS, SteadyRun, Trials
 from loadtest.studies.search import find_limit
 
 LEVELS = (0.35, 0.65, 0.85, 1.0, 1.15, 1.45)  # of the load at which one replica just meets the target
@@ -21,6 +22,8 @@ MOST_REPLICAS, MOST_RPS = 8, 80
 # How far attainment goes by the number of requests rather than by their work: a long prompt is shed as one miss.
 EVENNESSES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 GROUPS = 14
+FIRST_TRIALS = 6
+USUAL_REQUESTS = (FIRST_TRIALS + 2 * len(LEVELS) + 1) * LEAST_REQUESTS
 STEP = 0.01
 LOADS = np.exp(np.arange(-9, 6, STEP))  # where the tables have entries
 
@@ -34,8 +37,9 @@ class Curves:
     signals: Floats
     spreads: Floats  # of the sum over the fleet, divided by the root of its size
     knee: float  # the load at which the largest fleet tried just meets the target
-    throughput: float | None  # the load beyond which a backlog grows; None if the gateway refuses the excess
+    throughput: float | None  # the load beyond which a backlog grows; None if the gateway sheds the excess
     drain_s: float
+    policy_errors: int  # in the trials
 
     def cell(self, replicas: Counts, load: Floats) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         column = np.log(np.clip(load, LOADS[0], LOADS[-1]) / LOADS[0]) / STEP
@@ -45,23 +49,29 @@ class Curves:
         return float(np.interp(load, LOADS, self.signals[list(SIGNALS).index(name), -1]))
 
 
-def calibrate(traffic: Traffic, twin: Twin, target: float) -> Curves:
-    trials, alone = Trials(traffic, twin), list[SteadyRun]()
+def calibrate(traffic: Traffic, trials: Trials, target: float, countdown: Countdown) -> Curves:
+    """The countdown's total allows for USUAL_REQUESTS, and is put right once the trials are known."""
+    alone: list[SteadyRun] = []
 
     def margin(load: float) -> float:
-        alone.append(trials.run(1, load))
+        alone.extend(trials.run([(1, load)]))
         return alone[-1].attainment - target
 
-    knee = find_limit(margin, 0.5, max_points=6, tolerance=0.25).load
+    knee = find_limit(margin, 0.5, max_points=FIRST_TRIALS, tolerance=0.25).load
     if not knee:
         raise InputError(
             f"no number of replicas reaches {target:.0%} attainment: one that is nearly idle reaches "
             f"{max(trial.attainment for trial in alone):.1%}. Loosen --slo or lower --attainment"
         )
-    alone += [trials.run(1, knee * level) for level in (*LEVELS, 2.5)]
     affordable = max(ceil(MOST_RPS * trials.mean_work / knee), 2)
     size = min(ceil(traffic.work[: traffic.tuning.stop].max() / knee), affordable, MOST_REPLICAS)
-    pooled = [trials.run(size, 1.1 * knee * level) for level in LEVELS] if size > 1 else alone
+    together = [(size, 1.1 * knee * level) for level in LEVELS if size > 1]
+    planned = together + [(1, knee * level) for level in (*LEVELS, 2.5)]
+    countdown.total += countdown.done + sum(trials.requests(*each) for each in planned) - USUAL_REQUESTS
+    runs = trials.run(planned)
+    errors = sum(run.policy_errors for run in alone + runs)
+    alone += runs[len(together) :]
+    pooled = runs[: len(together)] or alone
     # Pooling smooths load as the root of the fleet's size.
     shares = (1 - np.arange(1, size + 1) ** -0.5) / (1 - size**-0.5 or 1)
     evenness = min(EVENNESSES, key=lambda each: _attainment(alone, each)[1] + _attainment(pooled, each)[1])
@@ -72,10 +82,10 @@ def calibrate(traffic: Traffic, twin: Twin, target: float) -> Curves:
         for one, many in zip(small, large, strict=True)
     )
     knee = float(LOADS[attainment[-1] >= target].max(initial=knee))
-    sheds = alone[-1].refused_share > 0.1
+    sheds = alone[-1].shed_share > 0.1
     throughput = None if sheds else max(knee, *(trial.throughput for trial in pooled))
     strain = (1 - evenness) * traffic.work + evenness * traffic.requests * trials.mean_work / SYNC_S
-    return Curves(strain, attainment, signals, spreads, knee, throughput, pooled[-3].drain_s)
+    return Curves(strain, attainment, signals, spreads, knee, throughput, pooled[-3].drain_s, errors)
 
 
 def _attainment(trials: Sequence[SteadyRun], evenness: float) -> tuple[Floats, float]:

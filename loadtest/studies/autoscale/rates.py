@@ -7,11 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loadtest.parallel import worked
 from loadtest.studies.autoscale.curves import Curves
 from loadtest.studies.autoscale.hpa import SYNC_S, Cluster, Counts, Floats, Hpa, Scaler
 from loadtest.studies.autoscale.signals import SIGNALS
-from loadtest.studies.autoscale.traffic import Traffic
+from loadtest.studies.autoscale.traffic import Totals
 from loadtest.studies.autoscale.trials import SIGNAL_MEMORY_S
+
+PERIOD_WORK = 1 / 8000  # to score one scaler for one period, as a share of a request in the twin
+TOLD_PERIODS = 100
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Period(NamedTuple):
 
 @dataclass(frozen=True)
 class RateModel:
-    traffic: Traffic
+    traffic: Totals
     curves: Curves
     cluster: Cluster
     seed: int
@@ -55,9 +59,11 @@ class RateModel:
     def score(self, scalers: Sequence[Scaler], part: range) -> tuple[Floats, Floats]:
         """The attainment and the replica-hours of each scaler."""
         good, paid = np.zeros(len(scalers)), np.zeros(len(scalers))
-        for period in self._periods(scalers, part, self.needed(part.start)):
+        for number, period in enumerate(self._periods(scalers, part, self.needed(part.start)), 1):
             good += period.good
             paid += period.paid
+            if not number % TOLD_PERIODS:
+                worked(TOLD_PERIODS * len(scalers) * PERIOD_WORK)
         return good / self.traffic.count(part), paid * SYNC_S / 3600
 
     def courses(self, scalers: Sequence[Scaler], part: range, replicas: int | None = None) -> list[Course]:

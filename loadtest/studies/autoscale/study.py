@@ -1,6 +1,6 @@
 """Tune a scaler on one part of a workload, judge it on the other, and decide whether to scale at all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import ceil
@@ -8,21 +8,27 @@ from math import ceil
 from msgspec.structs import replace
 from scipy.ndimage import uniform_filter1d
 
-from loadtest.studies.autoscale.confirm import Confirmed, confirm
-from loadtest.studies.autoscale.curves import calibrate
+from loadtest.live.progress import Countdown
+from loadtest.parallel import Workers
+from loadtest.studies.autoscale.confirm import Confirmed, ScalerTrial
+from loadtest.studies.autoscale.curves import USUAL_REQUESTS, calibrate
 from loadtest.studies.autoscale.findings import Verdict
 from loadtest.studies.autoscale.hpa import Cluster, Floats, Scaler, fixed, syncs
-from loadtest.studies.autoscale.rates import Course, RateModel
+from loadtest.studies.autoscale.rates import PERIOD_WORK, Course, RateModel
+from loadtest.studies.autoscale.runs import Courses
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic
-from loadtest.studies.autoscale.trials import Twin
-from loadtest.studies.autoscale.tuning import ScalerSearch, smallest_fixed
+from loadtest.studies.autoscale.trials import Trials, Twin
+from loadtest.studies.autoscale.tuning import GRID, ScalerSearch, smallest_fixed
 
 MOST_REPLICAS = 1000
 SMALL_PART = 25_000  # requests; a part with no more is run whole in the twin
 SPENT = 0.8  # of the allowed misses, in tuning; the rest is for a day that differs
 WORTHWHILE = 0.95  # a scaler must cost less than this share of the fixed fleet
 FAR_OFF = 1.5  # times the allowed misses
+CORRECTIONS = 4
+USUAL_RUNS = 3  # of a small part, in the twin
+FRONTIER = (0.7, 0.8, 0.85, 0.9, 0.93, 0.96, 0.98, 0.999)
 UNEVEN = 0.45  # the load's coefficient of variation
 
 
@@ -52,24 +58,52 @@ class Recommendation:
     frontier: list[Course]
     confirmed: Confirmed | None
     predicted: Course | None  # for the same stretch as `confirmed`
+    policy_errors: int
+    interrupted: bool
+
+
+def recommend(brief: Brief, label: str | None = None) -> Recommendation:
+    with Countdown(label) as countdown, Workers(on_work=countdown.advance) as workers:
+        return AutoscaleStudy(brief, workers, countdown).run()
 
 
 class AutoscaleStudy:
-    def __init__(self, brief: Brief, progress: Callable[[str], None] = lambda _: None) -> None:
-        self._brief = brief
-        self._progress = progress
-        self._tuning, self._held_out = brief.traffic.tuning, brief.traffic.held_out
-        progress("Calibrating the rate-level model in the twin")
-        curves = calibrate(brief.traffic, brief.twin, brief.target)
-        self._model = RateModel(brief.traffic, curves, brief.cluster, brief.twin.seed)
+    def __init__(self, brief: Brief, workers: Workers, countdown: Countdown) -> None:
+        self._brief, self._workers, self._countdown = brief, workers, countdown
+        traffic, self._confirm_s, self._interrupted = brief.traffic, brief.confirm_s, False
+        self._tuning, self._held_out = traffic.tuning, traffic.held_out
+        self._tuned: Scaler | None = None
+        countdown.total, countdown.note = self._expected_work(), "calibrating in the twin"
+        curves = calibrate(traffic, Trials(traffic, brief.twin, workers), brief.target, countdown)
+        self._model = RateModel(traffic.totals, curves, brief.cluster, brief.twin.seed)
         roomy = min(ceil(1.5 * curves.strain.max() / curves.knee) + 1, MOST_REPLICAS)
         self._sizes = brief.min_replicas, brief.max_replicas or max(roomy, brief.min_replicas)
-        progress("Searching")
-        self._search = ScalerSearch(self._model, brief.signals, *self._sizes)
-        self._run_twin = cache(self._run_twin_anew)
+        self._search = ScalerSearch(self._model, *self._sizes)
+        self._courses = Courses(traffic, brief.twin, self._model, workers, countdown)
+        self._modelled_size = cache(self._smallest_in_model)
 
-    def answer(self) -> Recommendation:
-        scaler = self._tune()
+    def run(self) -> Recommendation:
+        """After Ctrl-C, once any scaler has been scored, the rate-level model alone judges the best so far."""
+        try:
+            self._countdown.note = "searching"
+            self._search.run(self._brief.signals, self._workers)
+            return self._answer()
+        except KeyboardInterrupt:
+            if not self._search.scalers:
+                raise
+            self._confirm_s, self._interrupted = 0.0, True
+            return self._answer()
+
+    def _expected_work(self) -> float:
+        """In requests of the twin."""
+        count = self._brief.traffic.count
+        runs = sum(USUAL_RUNS * count(part) for part in (self._tuning, self._held_out) if self._is_small(part))
+        check = count(self._steepest()) if self._confirm_s and not self._is_small(self._held_out) else 0
+        return USUAL_REQUESTS + len(self._brief.signals) * GRID * len(self._tuning) * PERIOD_WORK + runs + check
+
+    def _answer(self) -> Recommendation:
+        scaler = self._tuned or self._tune()
+        self._expect(scaler)
         size = self._smallest_fixed(self._held_out)
         verdict = self._verdict(scaler, size)
         alternatives = self._alternatives(scaler, size)
@@ -85,9 +119,11 @@ class AutoscaleStudy:
             fixed_course=self._course(fixed(size), self._held_out),
             in_twin=self._is_small(self._held_out),
             alternatives=alternatives,
-            frontier=self._predict([self._search.best(aim) for aim in (0.7, 0.8, 0.85, 0.9, 0.93, 0.96, 0.98, 0.999)]),
+            frontier=self._courses.predict([self._search.best(aim) for aim in FRONTIER], self._held_out),
             confirmed=confirmed,
             predicted=predicted,
+            policy_errors=self._model.curves.policy_errors + self._courses.policy_errors,
+            interrupted=self._interrupted,
         )
 
     @property
@@ -95,15 +131,33 @@ class AutoscaleStudy:
         return 1 - SPENT * (1 - self._brief.target)
 
     def _tune(self) -> Scaler:
-        """Where the twin can run the tuning part and finds more misses than predicted, aim that much higher."""
-        scaler = self._search.best(self._aim)
-        for _ in range(3):
-            reached = self._course(scaler, self._tuning).attainment
-            if reached >= (self._aim + self._brief.target) / 2:
+        """Where the twin can run the tuning part and finds more misses than predicted, or far fewer, aim again."""
+        aim, holding = self._aim, dict[Scaler, float]()  # to its replica-hours
+        too_low, enough = 0.0, 0.0  # predictions that the twin has shown to be so
+        self._tuned = scaler = self._search.best(aim)
+        for _ in range(CORRECTIONS if self._is_small(self._tuning) else 0):
+            self._expect(scaler)
+            course, predicted = self._course(scaler, self._tuning), self._search.scored(scaler)[0]
+            missed = (1 - course.attainment) / (1 - aim)
+            if course.attainment >= (aim if holding else (aim + self._brief.target) / 2):
+                holding[scaler], enough = course.replica_hours, predicted
+            else:
+                too_low = predicted
+            ask = (too_low + enough) / 2 if too_low and enough else 1 - (1 - predicted) / max(missed, 0.5)
+            settled, scaler = scaler in holding and missed * FAR_OFF >= 1, self._search.best(ask)
+            self._tuned = min(holding, key=holding.__getitem__, default=scaler)
+            if settled:
                 break
-            predicted, _ = self._search.scored(scaler)
-            scaler = self._search.best(1 - (1 - predicted) * (1 - self._aim) / (1 - reached))
-        return scaler
+        return self._tuned
+
+    def _expect(self, scaler: Scaler) -> None:
+        target, size = self._brief.target, self._modelled_size(self._held_out)
+        self._countdown.note = f"checking {SIGNALS[scaler.signal].label} at {scaler.threshold:g}"
+        sizes = [
+            ScalerTrial(fixed(each), self._held_out, target) for each in (size, size - 1) if each >= self._sizes[0]
+        ]
+        likely = [ScalerTrial(_plain(scaler), self._tuning), *sizes, ScalerTrial(_plain(scaler), self._held_out)]
+        self._courses.expect([attempt for attempt in likely if self._is_small(attempt.part)])
 
     def _verdict(self, scaler: Scaler, size: int) -> Verdict:
         tuned, tried = self._course(scaler, self._tuning), self._course(scaler, self._held_out)
@@ -121,34 +175,41 @@ class AutoscaleStudy:
 
     def _smallest_fixed(self, part: range) -> int:
         """From the rate-level model's answer, in steps of about a tenth until the twin agrees, where it can run."""
-        least, most = self._sizes
+        (least, most), target = self._sizes, self._brief.target
 
         def holds(size: int) -> bool:
-            return self._course(fixed(size), part).attainment >= self._brief.target
+            if not self._is_small(part):
+                return self._course(fixed(size), part).attainment >= target
+            run = self._courses.confirm(ScalerTrial(fixed(size), part, target))
+            return run is not None and run.course.attainment >= target
 
-        size = smallest_fixed(self._model, part, self._brief.target, least, most)
+        size = self._modelled_size(part)
         while size < most and not holds(size):
             size = min(size + ceil(size / 10), most)
         while size > least and holds(size - 1):
             size -= 1
         return size
 
+    def _smallest_in_model(self, part: range) -> int:
+        return smallest_fixed(self._model, part, self._brief.target, *self._sizes)
+
     def _alternatives(self, chosen: Scaler, size: int) -> dict[str, tuple[Scaler | None, Course]]:
         scalers = {
-            f"Tuned on {SIGNALS[name].label}": self._search.best(self._aim, name) for name in self._brief.signals
+            f"Tuned on {SIGNALS[name].label}": self._search.best(self._aim, name) for name in self._search.signals
         }
         scalers[f"Tuned on {SIGNALS[chosen.signal].label}"] = chosen
         scalers["Common default: 5 waiting"] = Scaler("waiting", 5.0, *self._sizes)
         scalers["Smallest fixed fleet"] = fixed(size)
-        courses = zip(scalers.values(), self._predict(list(scalers.values())), strict=True)
+        courses = zip(scalers.values(), self._courses.predict(list(scalers.values()), self._held_out), strict=True)
         floor = self._model.foresight(self._held_out, self._brief.target, self._sizes[1])
         return {**dict(zip(scalers, courses, strict=True)), "Perfect foresight": (None, floor)}
 
     def _check(self, scaler: Scaler) -> tuple[Confirmed | None, Course | None]:
-        if not self._brief.confirm_s:
+        if not self._confirm_s:
             return None, None
         part = self._held_out if self._is_small(self._held_out) else self._steepest()
-        return self._run_twin(scaler, part), self._model.courses([scaler], part, self._replicas_at(scaler, part))[0]
+        (predicted,) = self._model.courses([scaler], part, self._courses.replicas_at(scaler, part))
+        return self._courses.confirm(ScalerTrial(_plain(scaler), part)), predicted
 
     def _steepest(self) -> range:
         """The stretch of the held-out part over which load rises the most, with quicker changes averaged out."""
@@ -158,25 +219,16 @@ class AutoscaleStudy:
         return range(start, start + length)
 
     def _is_small(self, part: range) -> bool:
-        return bool(self._brief.confirm_s) and self._brief.traffic.count(part) <= SMALL_PART
+        return bool(self._confirm_s) and self._brief.traffic.count(part) <= SMALL_PART
 
     def _course(self, scaler: Scaler, part: range) -> Course:
-        if scaler.min_replicas == scaler.max_replicas:
-            scaler = fixed(scaler.min_replicas)
-        return self._run_twin(scaler, part).course if self._is_small(part) else self._predict([scaler], part)[0]
+        run = self._courses.confirm(ScalerTrial(_plain(scaler), part)) if self._is_small(part) else None
+        return run.course if run else self._courses.predict([_plain(scaler)], part)[0]
 
-    def _predict(self, scalers: Sequence[Scaler], part: range | None = None) -> list[Course]:
-        """From the very start, so that a part begins with the fleet that the scaler left."""
-        part = part or self._held_out
-        return [course.over(part) for course in self._model.courses(scalers, range(part.stop))]
 
-    def _replicas_at(self, scaler: Scaler, part: range) -> int:
-        return int(self._predict([scaler], range(part.start, part.start + 1))[0].ready[0])
-
-    def _run_twin_anew(self, scaler: Scaler, part: range) -> Confirmed:
-        brief = self._brief
-        self._progress(f"Running {brief.traffic.count(part):,} requests in the full twin")
-        return confirm(brief.traffic, brief.twin, brief.cluster, scaler, part, self._replicas_at(scaler, part))
+def _plain(scaler: Scaler) -> Scaler:
+    """All that cannot scale are alike."""
+    return fixed(scaler.min_replicas) if scaler.min_replicas == scaler.max_replicas else scaler
 
 
 def _unevenness(load: Floats) -> float:

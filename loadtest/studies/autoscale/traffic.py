@@ -17,10 +17,9 @@ LONGEST_S = 62 * DAY_S
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Totals:
     requests: Floats  # in each sync period
     work: Floats  # replica-seconds offered a second, in each sync period
-    between: Callable[[float, float], list[Arrival]]
 
     @property
     def tuning(self) -> range:
@@ -34,6 +33,16 @@ class Traffic:
 
     def count(self, part: range) -> int:
         return int(self.requests[part.start : part.stop].sum())
+
+
+@dataclass(frozen=True)
+class Traffic(Totals):
+    between: Callable[[float, float], list[Arrival]]
+
+    @property
+    def totals(self) -> Totals:
+        """Light enough to send to a worker."""
+        return Totals(self.requests, self.work)
 
 
 def work_of(requests: Sequence[Arrival], replica: ReplicaSpec) -> Floats:

@@ -1,34 +1,44 @@
 """The search: every scaler on a grid, scored together on the part of the workload that is for tuning."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from math import ceil, log
 
 import numpy as np
 
+from loadtest.parallel import Workers
 from loadtest.studies.autoscale.hpa import Scaler, fixed
 from loadtest.studies.autoscale.rates import RateModel
 
 THRESHOLDS = 112
 WINDOWS_S = (60, 180, 300, 600, 1800)
 MINIMUMS = 4
+GRID = THRESHOLDS * len(WINDOWS_S) * MINIMUMS  # for each signal, at most
 TIE = 0.01  # of GPU-hours
 # The other signals level off once the gateway sheds load, so they cannot say how far short a fleet is.
 DEMAND_PREFERENCE = 0.04
 
 
 class ScalerSearch:
-    def __init__(self, model: RateModel, signals: Sequence[str], least: int, most: int) -> None:
-        self._model = model
-        tuning = model.traffic.tuning
-        peak = ceil(model.curves.strain[: tuning.stop].max() / model.curves.knee)
-        minimums = sorted({round(size) for size in np.geomspace(least, min(max(peak, least), most), MINIMUMS)})
-        self.scalers = [
-            Scaler(signal, threshold, minimum, most, window)
-            for signal in signals
-            for threshold, minimum, window in product(self._thresholds(signal), minimums, WINDOWS_S)
-        ]
-        self.attainment, self.hours = model.score(self.scalers, tuning)
+    def __init__(self, model: RateModel, least: int, most: int) -> None:
+        self._model, self._most = model, most
+        peak = ceil(model.curves.strain[: model.traffic.tuning.stop].max() / model.curves.knee)
+        self._minimums = sorted({round(size) for size in np.geomspace(least, min(max(peak, least), most), MINIMUMS)})
+        self.scalers: list[Scaler] = []
+        self.attainment, self.hours = np.zeros(0), np.zeros(0)
+
+    @property
+    def signals(self) -> list[str]:
+        """Those scored so far."""
+        return list(dict.fromkeys(scaler.signal for scaler in self.scalers))
+
+    def run(self, signals: Sequence[str], workers: Workers) -> None:
+        grids = [self._grid(signal) for signal in signals]
+        scores = workers.map(partial(self._model.score, part=self._model.traffic.tuning), grids)
+        for scalers, (attainment, hours) in zip(grids, scores, strict=True):
+            found = self.scalers + scalers, np.append(self.attainment, attainment), np.append(self.hours, hours)
+            self.scalers, self.attainment, self.hours = found
 
     def best(self, aim: float, signal: str | None = None) -> Scaler:
         """The cheapest that reaches `aim`, else the one that comes closest."""
@@ -44,6 +54,10 @@ class ScalerSearch:
     def scored(self, scaler: Scaler) -> tuple[float, float]:
         index = self.scalers.index(scaler)
         return float(self.attainment[index]), float(self.hours[index])
+
+    def _grid(self, signal: str) -> list[Scaler]:
+        grid = product(self._thresholds(signal), self._minimums, WINDOWS_S)
+        return [Scaler(signal, threshold, minimum, self._most, window) for threshold, minimum, window in grid]
 
     def _thresholds(self, signal: str) -> list[float]:
         """From the signal at a fifth of a replica's capacity to the signal well past it, in Kubernetes' thousandths."""
