@@ -21,7 +21,7 @@ class Efficiency:
     kernel_us: float = 4.06  # on the GPU, to start and drain one
     launch_us: float = 81.4  # on the host, to launch one kernel from compiled code
     python_launch_us: float = 204.0  # to launch one from Python, or a graph
-    hybrid_launch: float = 0.7  # times both, with linear attention; 1.11 on the host of qwen-27b-h100-slow-host
+    hybrid_launch: float = 0.88  # times both, with linear attention: between two hosts' 0.7 and 1.11
     launch_share: float = 0.47
     latency_ms: float = 2.11
     prompt_us: float = 1.05  # in the API server, for each prompt token
