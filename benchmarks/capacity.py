@@ -64,7 +64,7 @@ ROWS = {  # slack's search, and the rivals' searches of which the best counts, s
 
 class Found(NamedTuple):
     setup: TuningCase
-    tuned: float  # its capacity on the first half
+    tuned: float  # its capacity on the first half, if that was searched
     reported: list[float]  # on the second, for each seed
 
 
@@ -81,10 +81,12 @@ def knobs(key: str, search: Search) -> list[Knob]:
     return turns
 
 
-def find(traces: Path, kept: Kept, key: str, side: str, name: str, seeds: int) -> Found:
+def find(traces: Path, kept: Kept, key: str, side: str, name: str, seeds: int, budget: int | None = None) -> Found:
     search, start = SEARCHES[side][name], CASES[key].start
     trial = Trial(key, traces, kept, search.aim)
-    if side == "slack":
+    if side == "slack" and budget:
+        setup, rung = TuningCase("slack", budget), rung_of(2 * start)
+    elif side == "slack":
         setup, rung = trial.best(TuningCase("slack", OWN_BUDGETS[1]), rung_of(2 * start), [knob("budget", OWN_BUDGETS)])
     else:
         first = (
@@ -94,7 +96,7 @@ def find(traces: Path, kept: Kept, key: str, side: str, name: str, seeds: int) -
     reports = (replace(trial, half="report", seed=seed + 1) for seed in range(seeds))
     found = Found(
         setup,
-        trial.load(rung),
+        0.0 if side == "slack" and budget else trial.load(rung),
         [trial.load(report.highest(setup, rung, 4)) for report in reports],
     )
     kept.put(f"{side}|{key}|{name}", found)
@@ -166,8 +168,16 @@ NAMES = list({**SEARCHES["rivals"], **SEARCHES["slack"], "overload": None})
 @click.option("--keep", type=click.Path(dir_okay=False, path_type=Path), help="A JSON file of runs, not to repeat.")
 @click.option("--afresh", is_flag=True, help="First forget this side's runs of these cases, as after a change of code.")
 @click.option("--seeds", type=click.IntRange(min=1), default=1)
+@click.option("--budget", type=click.IntRange(min=1), help="slack's token budget, in place of a search for it.")
 def main(
-    traces: Path, keys: tuple[str, ...], names: tuple[str, ...], side: str, keep: Path | None, afresh: bool, seeds: int
+    traces: Path,
+    keys: tuple[str, ...],
+    names: tuple[str, ...],
+    side: str,
+    keep: Path | None,
+    afresh: bool,
+    seeds: int,
+    budget: int | None,
 ) -> None:
     gc.set_threshold(100_000)
     kept, sides = Kept(keep), [each for each in SEARCHES if side in (each, "both")]
@@ -175,10 +185,10 @@ def main(
         kept.forget(lambda name: name.startswith(tuple(f"{each}|{key}|" for each in sides for key in keys)))
     for name, each, key in ((name, each, key) for name in names for each in sides for key in keys):
         if name in SEARCHES[each]:
-            found = find(traces, kept, key, each, name, seeds)
+            found = find(traces, kept, key, each, name, seeds, budget)
             click.echo(f"{name}, {key}: {found.setup}: {found.tuned:.3g}, then {_capacity(found):.3g}", err=True)
         elif (each, name) == ("slack", "overload"):
-            overload(traces, kept, key, find(traces, kept, key, each, "retries", seeds))
+            overload(traces, kept, key, find(traces, kept, key, each, "retries", seeds, budget))
     click.echo("\n".join(table(kept, keys)))
 
 
