@@ -35,8 +35,8 @@ from loadtest.workload.spec import WorkloadSpec
 PROFILE, POLICY, SLO = "llama-8b-h100", "round-robin", "ttft=1s,tpot=50ms"
 CASES = {"azure_2023_code.csv": (0.9, 1.4), "azure_2023_conv.csv": (0.99, 1.1)}  # attainment, and the least gain
 WITHIN, LIMIT_S = 0.03, 300
-BUDGETS = (*range(256, 2048, 128), *range(2048, 4096, 256), 4096, 6144, 8192, 16_384)
-THRESHOLDS, SEQS = (None, 256, 512, 1024, 2048), (None, 16, 32, 64, 128)
+BUDGETS = (512, 768, *range(1024, 2048, 128), 2048, 2560, 3072, 4096, 8192)
+THRESHOLDS, SEQS = (None, 512, 1024), (None, 32, 128)
 TRACES = click.Path(exists=True, path_type=Path)
 
 
@@ -89,6 +89,7 @@ def _grid_best(trace: Path, attainment: float, bar_rps: float) -> tuple[int, Can
         spec=WorkloadSpec(trace=trace),
         settings=Settings(policy=POLICY, slo=Slo.parse(SLO)),
         method=Method(Goal(attainment), repeats=1, quiet=True),
+        fixed_policy=True,
     )
     points = [
         replace(brief.defaults, max_num_batched_tokens=budget, long_prefill_token_threshold=most, max_num_seqs=seqs)

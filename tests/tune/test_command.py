@@ -100,6 +100,17 @@ def test_a_demand_is_met_on_a_heavier_unseen_half_too(tune):
     assert (found["best"]["replicas"], found["best"]["capacity_rps"] >= 12) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("policy", "most"), [("--policy round-robin", 12), ("--policy slack", 6), ("", 6)], ids=["quick", "slack", "any"]
+)
+def test_a_long_trace_is_cut_shorter_where_slack_may_run_and_says_so(tune, monkeypatch, policy, most):
+    monkeypatch.setattr("loadtest.studies.tune.study.MOST_IN_HALF", 12)
+    monkeypatch.setattr("loadtest.studies.tune.study.MOST_UNDER_SLACK", 6)
+    Path("t.csv").write_text("\n".join(["arrival_s,input_tokens,output_tokens", *(f"{at},4000,2" for at in range(40))]))
+    done = tune(f"--sim llama-8b-h100 --trace t.csv --slo ttft=200ms {policy}")
+    assert f"cut to its first {most} requests" in done.stdout
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("workload", "offloads"),

@@ -13,6 +13,7 @@ from loadtest.workload.model import Workload, subset
 from loadtest.workload.spec import WorkloadSpec
 
 MOST_IN_HALF = 10_000  # requests of a trace; every candidate plays them
+MOST_UNDER_SLACK = 3_000  # near capacity it takes ten times as long to simulate as another policy
 AGENTS_S = 1200.0  # about two sessions each
 OTHER_SEED = 1_000_000_007
 
@@ -23,11 +24,12 @@ class HalfSpec(WorkloadSpec):
 
     source: WorkloadSpec  # all of it, at any load
     second: bool
+    most: int  # requests of a trace
 
     def build(self, seed: int = 0) -> Workload:
         if not (self.trace or self.agents):
             return super().build(seed + self.second * OTHER_SEED)
-        half = _half(self.source, self.second, 0 if self.agents or self.source.timed else seed)
+        half = _half(self.source, self.second, self.most, 0 if self.agents or self.source.timed else seed)
         if isinstance(half, AgentWorkload):
             scripts = Random(seed).sample(half.scripts, len(half.scripts))
             return replace(half, scripts=scripts, concurrency=self.agents, duration_s=self.duration_s or inf)
@@ -39,7 +41,7 @@ class HalfSpec(WorkloadSpec):
         return half.faster(self.rate / half.rate)
 
 
-def halves(spec: WorkloadSpec) -> tuple[HalfSpec, HalfSpec]:
+def halves(spec: WorkloadSpec, most: int = MOST_IN_HALF) -> tuple[HalfSpec, HalfSpec]:
     """The load of an open loop becomes a rate, since one speed would be two loads."""
     own = {field.name: getattr(spec, field.name) for field in fields(spec)}
     if spec.agents or spec.only_for_agents:
@@ -52,11 +54,12 @@ def halves(spec: WorkloadSpec) -> tuple[HalfSpec, HalfSpec]:
         source = spec
     else:
         own["limit"], source = None, replace(spec, duration_s=None, rate=None if spec.concurrency else spec.rate or 1.0)
-    return HalfSpec(**own, source=source, second=False), HalfSpec(**own, source=source, second=True)
+    first = HalfSpec(**own, source=source, second=False, most=most)
+    return first, replace(first, second=True)
 
 
 @lru_cache(maxsize=2)
-def _half(source: WorkloadSpec, second: bool, seed: int) -> Workload:
+def _half(source: WorkloadSpec, second: bool, most: int, seed: int) -> Workload:
     whole = source.build(seed)
     count = len(whole.scripts) if isinstance(whole, AgentWorkload) else len(whole.sessions())
     if count < 2:
@@ -65,9 +68,9 @@ def _half(source: WorkloadSpec, second: bool, seed: int) -> Workload:
     if isinstance(whole, AgentWorkload):
         return replace(whole, scripts=whole.scripts[part], requests=[])
     sessions = whole.sessions()[part]
-    half = _rows(whole, sessions, MOST_IN_HALF)
+    half = _rows(whole, sessions, most)
     if len(half.requests) < sum(map(len, sessions)):
-        note = f"Each half was cut to its first {MOST_IN_HALF:,} requests; --start and --limit choose other ones."
+        note = f"Each half was cut to its first {most:,} requests; --start and --limit choose other ones."
         return replace(half, notes=(*half.notes, note))
     return half
 

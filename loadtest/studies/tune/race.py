@@ -28,7 +28,7 @@ class Circuit:
     countdown: Countdown
     ahead: float = 0.0
     runs: int = 0
-    _latest_s: deque[float] = field(default_factory=lambda: deque(maxlen=12))
+    _latest_s: deque[float] = field(default_factory=lambda: deque(maxlen=6))
 
     def count(self, heat: Heat) -> None:
         self.runs, self.ahead = self.runs + 1, max(self.ahead - 1, FEWEST_AHEAD)

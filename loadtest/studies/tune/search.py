@@ -17,7 +17,8 @@ LUCK = 0.95  # a rung that is a larger step than this is not one that luck gains
 UNKNOWN, WIDE, CLOSE = 0.4, 0.06, 0.01  # how far from its start a capacity may be expected
 # For the time left: runs that a knob takes at first and later, those after the search, and what a run costs under the
 # policy that usually wins, in runs under the first.
-WIDE_RUNS, NEAR_RUNS, FINAL_RUNS, POLICY_COST = 10, 6, 40, 3
+WIDE_RUNS, NEAR_RUNS, FINAL_RUNS, POLICY_COST = 10, 6, 25, 10
+SLOW_POLICY = "slack"
 
 
 class Climb:
@@ -75,6 +76,8 @@ class Climb:
         return self._leader != before
 
     def _lead(self, candidate: Candidate, start: int, spread: float) -> None:
+        if candidate.policy == SLOW_POLICY != self._leader.policy:
+            self._expect(len(self._moves.knobs) * NEAR_RUNS, wide=False)
         self._leader = candidate
         try:
             self._race.find_capacities({candidate: start}, spread)

@@ -21,12 +21,12 @@ from loadtest.studies.sweep import Method
 from loadtest.studies.tune.bottleneck import bottleneck
 from loadtest.studies.tune.candidate import Candidate
 from loadtest.studies.tune.findings import Tuned, Tuning
-from loadtest.studies.tune.halves import MOST_IN_HALF, halves
+from loadtest.studies.tune.halves import MOST_IN_HALF, MOST_UNDER_SLACK, halves
 from loadtest.studies.tune.hardware import Hardware
 from loadtest.studies.tune.ladder import Ladder
 from loadtest.studies.tune.moves import Moves
 from loadtest.studies.tune.race import Circuit, Race
-from loadtest.studies.tune.search import WIDE, Climb
+from loadtest.studies.tune.search import SLOW_POLICY, WIDE, Climb
 from loadtest.twin.conditions import Conditions
 from loadtest.workload.spec import DEFAULT_DURATION_S, WorkloadSpec
 
@@ -70,12 +70,13 @@ class TuningBrief:
 class TuningStudy:
     def __init__(self, brief: TuningBrief, workers: Workers, countdown: Countdown) -> None:
         self.brief, hardware = brief, brief.hardware
-        first, second = halves(brief.spec)
+        most = MOST_IN_HALF if brief.fixed_policy and brief.settings.policy != SLOW_POLICY else MOST_UNDER_SLACK
+        first, second = halves(brief.spec, most)
         target = brief.subject(brief.defaults).target
         loads = Loads(first, target, by_concurrency=False)
         guess = brief.spec.agents or (AGENTS_A_GPU * hardware.gpus if first.agents else loads.first_loads()[1])
-        if loads.axis == "rate" and not (first.trace or first.duration_s) and guess * DEFAULT_DURATION_S > MOST_IN_HALF:
-            first = replace(first, duration_s=max(MOST_IN_HALF / guess, SHORTEST_S))
+        if loads.axis == "rate" and not (first.trace or first.duration_s) and guess * DEFAULT_DURATION_S > most:
+            first = replace(first, duration_s=max(most / guess, SHORTEST_S))
         self.circuit = Circuit(loads.axis, Ladder(loads.axis in COUNTED, guess), workers, countdown)
         rows = loads.build(1 if loads.axis in COUNTED else guess, brief.method.seed, 0.0).within(target.context_limit)
         moves = Moves(
