@@ -33,7 +33,7 @@ def headline(found: Tuning) -> str:
         verb = "is enough" if best.gpus == 1 else "are enough"
         enough = verb if best.capacity_load >= found.demand else verb.replace(" ", " not ")
         answer = f"{count(best.gpus, 'GPU')} {enough} for {load_words(sweep, found.demand)}. {answer}"
-    return answer + _confirmed_words(found)
+    return _confirmed_words(found) + answer  # the label of a simulation follows the twin's sentence
 
 
 def cautions(found: Tuning) -> list[str]:
@@ -109,9 +109,9 @@ def _confirmed_words(found: Tuning) -> str:
         return ""
     engines = "Simulated stand-ins for vLLM" if confirmation.simulated else "This machine's GPUs"
     return {
-        "confirmed": f" {engines} confirm a gain.",
-        "refuted": f" But {engines[0].lower()}{engines[1:]} show a loss: keep the baseline.",
-        "unclear": f" {engines} could not tell the two apart.",
+        "confirmed": f"{engines} confirm a gain. ",
+        "refuted": f"{engines} show a loss: keep the baseline. In the twin, ",
+        "unclear": f"{engines} could not tell the winner from the baseline. In the twin, ",
     }[confirmation.verdict]
 
 

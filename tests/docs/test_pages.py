@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu.shapes import SHAPES
 from tests.processes import WEIR, Process, gateway, run_weir, sim
 
 ROOT = Path(__file__).parents[2]
@@ -108,9 +109,9 @@ def folder(tmp_path_factory, servers):
     for name in ("conversation", "synthetic"):
         (folder / f"mooncake_{name}.jsonl.gz").write_bytes(gzip.compress(mooncake.encode()))
     (folder / "weir.yaml").write_text(json.dumps({"backends": servers[0]}))
-    model = folder / "meta-llama" / "Llama-3.1-70B"
-    model.mkdir(parents=True)
-    (model / "config.json").write_text(json.dumps(LLAMA_70B))
+    for name, config in (("meta-llama/Llama-3.1-70B", LLAMA_70B), ("Qwen/Qwen3.5-27B", SHAPES["27b"])):
+        (folder / name).mkdir(parents=True)
+        (folder / name / "config.json").write_text(json.dumps(config))
     load = ["--sim", "llama-8b-h100", "--trace", "azure_2023_conv.csv", "--speed", 20, "--limit", 200]
     assert run_weir("bench", *load, "--out", "earlier", cwd=folder).returncode == 0
     (folder / "earlier" / "requests.jsonl").rename(folder / "requests.log")

@@ -62,6 +62,13 @@ def test_it_says_so_when_the_defaults_are_as_good(tune):
     assert done.stdout.startswith("vLLM's defaults are as good")
 
 
+def test_a_host_that_is_slower_than_its_gpu_is_named_as_the_limit(tune):
+    done = tune(
+        "--sim qwen-27b-h100-slow-host --workload 300x16 --limit 40 --slo ttft=1s,tpot=90ms --policy round-robin"
+    )
+    assert done.summary["limited_by"].startswith("The host's CPU")
+
+
 def test_an_slo_that_nothing_meets_gets_no_files_and_status_1(tune):
     done = tune("--sim llama-8b-h100 --workload 32x2 --limit 10 --slo ttft=1ms", status=1)
     assert (done.summary["verdict"], done.summary["best"]["capacity_rps"]) == ("none", 0)

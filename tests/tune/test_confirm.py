@@ -11,6 +11,7 @@ import pytest
 
 from loadtest.live.endpoint import Endpoint
 from loadtest.studies.simulated import SimTarget
+from loadtest.studies.tune.candidate import BATCHING
 from loadtest.studies.tune.engines import Machine
 from loadtest.twin.fleet import parse_fleet
 from tests.processes import WEIR, Process, free_port, gateway
@@ -59,21 +60,29 @@ def test_both_are_started_in_turn_measured_and_stopped(machine, tune):
     assert {row["arm"].partition(":")[0] for row in done.rows("sweep.jsonl")} == {"baseline", "best"}
 
 
-def test_every_load_of_a_trace_plays_the_same_requests(machine, tune, monkeypatch):
-    played = []
+@pytest.mark.parametrize(
+    ("speed", "status", "words"), [(1, 0, "confirm a gain"), (0.2, 1, "show a loss: keep the baseline")]
+)
+def test_the_verdict_is_of_the_same_requests_at_every_load(machine, tune, monkeypatch, speed, status, words):
+    played, engines = [], []
 
-    def run(_, workload, *more, real=SimTarget.run):
-        played.append((workload.rate, {row.input_tokens for row in workload.requests}))
-        return real(twin, workload, *more)
+    def serving(_, model, candidate, *__):
+        [spec] = parse_fleet([f"llama-8b-h100@{speed if engines else 1}"])
+        engines.append(spec.with_flags(**candidate.flags(BATCHING)))
+        return nullcontext(Endpoint(urls=()))
 
-    twin = SimTarget(parse_fleet(["llama-8b-h100"]))
-    live = type("Live", (SimTarget,), {"run": run})
-    monkeypatch.setattr("loadtest.studies.tune.confirm.LiveTarget", lambda *_, **__: live(twin.fleet))
-    monkeypatch.setattr(Machine, "serving", lambda *_: nullcontext(Endpoint(urls=())))
+    class Engines(SimTarget):
+        def run(self, workload, *more):
+            played.append((workload.rate, {row.input_tokens for row in workload.requests}))
+            return super().run(workload, *more)
+
+    monkeypatch.setattr(Machine, "serving", serving)
+    monkeypatch.setattr("loadtest.studies.tune.confirm.LiveTarget", lambda *_, **__: Engines(engines[-1:]))
     rows = [f"{index + 50 * (index // 30)},{6000 + index},8" for index in range(120)]
     Path("t.csv").write_text("\n".join(["arrival_s,input_tokens,output_tokens", *rows]))
     line = "--sim llama-8b-h100 --trace t.csv --slo ttft=2s,tpot=50ms --policy round-robin"
-    assert tune(f"{line} --confirm --confirm-duration 8s").summary["confirmation"]["best"]
+    done = tune(f"{line} --confirm --confirm-duration 8s --confirm-loads 6", status=status)
+    assert done.stdout.startswith(f"Simulated stand-ins for vLLM {words}.")
     assert len({rate for rate, _ in played}) > 4
     assert all(prompts == played[0][1] and min(prompts) == 6060 for _, prompts in played)
 

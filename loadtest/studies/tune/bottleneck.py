@@ -27,6 +27,8 @@ def bottleneck(above: Heat, replica: ReplicaSpec, replicas: int) -> str:
         cause = f"--max-num-seqs {profile.max_num_seqs}"
     elif _lost_hits(above):
         cause = f"The KV cache ({profile.kv_tokens:,} tokens a replica), which loses prefixes before their next turn"
+    elif _mostly_launching(above, replica, replicas):
+        cause = "The host's CPU, which takes longer to launch a prompt's step than the GPU takes to run it"
     else:
         cause = f"The GPU's time, which goes mostly to {'prefill' if _mostly_prefill(above, replica) else 'decoding'}"
     return f"{cause}. Just above capacity, {symptom}."
@@ -35,6 +37,17 @@ def bottleneck(above: Heat, replica: ReplicaSpec, replicas: int) -> str:
 def _lost_hits(above: Heat) -> bool:
     tally, point = above.run and above.run.tally, above.point
     return bool(tally and point and tally.reusable - (point.cache_hit_rate or 0.0) > LOST_HITS)
+
+
+def _mostly_launching(above: Heat, replica: ReplicaSpec, replicas: int) -> bool:
+    point, profile, costs = above.point, replica.profile, replica.profile.costs
+    assert point
+    uncached = (point.engine.prompt_tokens_per_s or 0.0) * (1 - (point.cache_hit_rate or 0.0))
+    tokens = round(uncached / (point.offered_rps or 1.0))
+    launch_s = (
+        (costs.graph_launch_ms if tokens <= profile.graph_tokens else costs.launch_ms) + costs.mixed_launch_ms
+    ) / 1000
+    return launch_s > costs.step_s(tokens, 0, 0, 0) and launch_s * point.offered_rps / replicas > replica.speed / 2
 
 
 def _mostly_prefill(above: Heat, replica: ReplicaSpec) -> bool:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import median
 
 from loadtest.live.progress import Countdown
 from loadtest.parallel import Workers
@@ -33,7 +33,7 @@ class Circuit:
     def count(self, heat: Heat) -> None:
         self.runs, self.ahead = self.runs + 1, max(self.ahead - 1, FEWEST_AHEAD)
         self._latest_s.append(heat.cpu_s)
-        self.countdown.total = self.countdown.done + heat.cpu_s + self.ahead * fmean(self._latest_s)
+        self.countdown.total = self.countdown.done + heat.cpu_s + self.ahead * median(self._latest_s)
         self.countdown.advance(heat.cpu_s)
 
 

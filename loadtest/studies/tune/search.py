@@ -79,12 +79,12 @@ class Climb:
         if candidate.policy == SLOW_POLICY != self._leader.policy:
             self._expect(len(self._moves.knobs) * NEAR_RUNS, wide=False)
         self._leader = candidate
+        self._race.circuit.countdown.note = f"{candidate} leads"
         try:
             self._race.find_capacities({candidate: start}, spread)
         finally:
             if self._race.bracket(candidate).tried and (self._carries(candidate) or not self._carries(self.best)):
                 self.best = candidate
-        self._race.circuit.countdown.note = f"{self.best} leads"
 
     def _shrink(self) -> bool:
         """Go to the fewest GPUs on which the winner's flags carry the demand, or else to one size less, and tune."""
