@@ -8,10 +8,12 @@ import click
 from gateway.core.errors import InputError
 from gateway.core.slo import Slo
 from gateway.options import slo_option
-from loadtest.report.folder import REPORT, RESULTS, SUMMARY, RunFolder, finished, read_run
+from loadtest.report import tune
+from loadtest.report.folder import REPORT, RESULTS, SUMMARY, RunFolder, StoredRun, finished, read_run
 from loadtest.report.layout import side_by_side, study_page
 from loadtest.report.page import Page
 from loadtest.report.terminal import say, show
+from loadtest.studies.tune.findings import Tuning
 
 
 @click.command()
@@ -30,7 +32,7 @@ def command(paths: Sequence[Path], slo: Slo | None, out: Path | None) -> None:
     """
     paths = list(dict.fromkeys(map(_whole_run, paths)))
     stored = {name: read_run(path, slo) for name, path in zip(_names(paths), paths, strict=True)}
-    page = side_by_side(stored) if len(stored) > 1 else study_page(*stored.values())
+    page = side_by_side(stored) if len(stored) > 1 else _page(*stored.values())
     if out is None and len(paths) == 1 and paths[0].is_dir() and slo is None:
         _publish_in(paths[0], page)
     elif out and out.suffix.lower() in (".html", ".htm"):
@@ -43,6 +45,10 @@ def command(paths: Sequence[Path], slo: Slo | None, out: Path | None) -> None:
         if summed_up:
             folder.write_json(SUMMARY, study)
         folder.publish(page)
+
+
+def _page(stored: StoredRun) -> Page:
+    return tune.page(stored.study, stored) if isinstance(stored.study, Tuning) else study_page(stored)
 
 
 def _whole_run(path: Path) -> Path:

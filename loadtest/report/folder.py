@@ -21,6 +21,7 @@ from loadtest.report.units import count as counted
 from loadtest.studies.detail import Detail
 from loadtest.studies.recorded import recorded_findings
 from loadtest.studies.results import FORMAT_VERSION, Study
+from loadtest.studies.tune.findings import Tuning
 from loadtest.workload.files import RECORDS_FILE, SWEEP_FILE
 
 SUMMARY, REQUESTS, REPORT = "summary.json", RECORDS_FILE, "report.html"
@@ -148,8 +149,9 @@ def read_folder(folder: Path) -> StoredRun:
     version = _read(folder / SUMMARY, _FolderVersion).format_version
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version} and this weir reads {FORMAT_VERSION}; upgrade weir")
+    study = _read(folder / SUMMARY, Study)
     return StoredRun(
-        _read(folder / SUMMARY, Study),
+        _read(folder / SUMMARY, Tuning) if study.kind == "tune" else study,
         _read(folder / DETAILS, dict[str, Detail]) if (folder / DETAILS).is_file() else {},
         _read(folder / MANIFEST, dict[str, Any]) if (folder / MANIFEST).is_file() else {},
     )

@@ -45,7 +45,8 @@ def test_it_finds_a_gain_that_weir_capacity_sees_too(tune, weir):
     assert shlex.split(found["command"])[3:] == best["vllm_args"]
     assert all(found["command"] in text and "Runner-up" in text for text in (done.stdout, done.page))
     assert len(done.rows()) == found["requests"]
-    assert found["headline"] in weir("report out", out=None).stdout
+    shown_again = weir("report out", out=None).stdout
+    assert all(text in shown_again for text in (found["headline"], found["command"], "Runner-up"))
 
     config = read_config(done.folder / "weir.yaml").settings()
     assert (config.policy, str(config.slo)) == ("round-robin", "ttft=2s,tpot=50ms")
