@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu.shapes import SHAPES
 from tests.processes import WEIR, Process, gateway, run_weir, sim
+from tests.sizing.configs import HYBRID
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -109,7 +109,7 @@ def folder(tmp_path_factory, servers):
     for name in ("conversation", "synthetic"):
         (folder / f"mooncake_{name}.jsonl.gz").write_bytes(gzip.compress(mooncake.encode()))
     (folder / "weir.yaml").write_text(json.dumps({"backends": servers[0]}))
-    for name, config in (("meta-llama/Llama-3.1-70B", LLAMA_70B), ("Qwen/Qwen3.5-27B", SHAPES["27b"])):
+    for name, config in (("meta-llama/Llama-3.1-70B", LLAMA_70B), ("Qwen/Qwen3.5-27B", HYBRID)):
         (folder / name).mkdir(parents=True)
         (folder / name / "config.json").write_text(json.dumps(config))
     load = ["--sim", "llama-8b-h100", "--trace", "azure_2023_conv.csv", "--speed", 20, "--limit", 200]
