@@ -134,15 +134,20 @@ class Outlook:
         total = self._damage_to_starting(track, stall, slower, filled, spread, repay)
         chunks, per_chunk = timeline.chunks - 1, timeline.tokens_per_chunk
         stride = 1 + len(timeline.decoding) // E2E_SAMPLE
+        step, pace = self.step, None
+        unstalled = self.now + step + self.backlog
         for place, other in enumerate(reversed(timeline.decoding)):  # the newest have banked least
+            if other.pace != pace:  # nearly all share one
+                pace = other.pace
+                gain = min(max(pace - step, 0.0), 1e3)
+                next_token = self.now + step + max(self.backlog - queued * gain, 0.0)  # in effect
+                stalled = max(unstalled + stall - filled * gain, next_token)
             made = 1 + (chunks - other.origin) * per_chunk
-            due, gain = other.paced_from + other.pace * made, min(max(other.pace - self.step, 0.0), 1e3)
-            before = self.now + self.step + max(self.backlog - queued * gain, 0.0)  # its next token, in effect
-            after = max(self.now + self.step + self.backlog + stall - filled * gain, before)
-            if other.slo.e2e and due >= after:
-                before, after = self.now + self.step + self.backlog, self.now + self.step + self.backlog + stall
-                due = inf
-            if due >= after and (not other.slo.e2e or place % stride or not spread):
+            if (due := other.paced_from + pace * made) < stalled:
+                before, after = next_token, stalled
+            elif other.slo.e2e and spread and not place % stride:
+                due, before, after = inf, unstalled, unstalled + stall
+            else:
                 continue
             if total > enough:
                 break
@@ -150,7 +155,7 @@ class Outlook:
                 rise = self._risk(other, made, due, after, slower, repay)
                 if due < before or other.slo.e2e:
                     # Against the best case, or a stream that only restraint can save would count as lost already.
-                    rise -= self._risk(other, made, due, before, self.step, 1.0)
+                    rise -= self._risk(other, made, due, before, step, 1.0)
                 total += rise if due < after else spread * stride * rise
         return total
 
