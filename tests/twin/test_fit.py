@@ -83,6 +83,17 @@ def test_an_overloaded_log_is_replayed_once_in_few_steps_with_every_time_as_if_s
     )
 
 
+def test_a_lasting_backlog_is_replayed_from_where_it_began_or_not_at_all():
+    profile = replace(load_profile(SMALL), max_num_seqs=2)
+    workload = Workload([Arrival(n / 20, 200, 20) for n in range(4000)], 200.0)
+    records = simulate(workload, [ReplicaSpec(profile)], Settings(policy="round-robin", max_inflight=5000))
+    assert records[-1].ttft_ms > 60_000
+    stretches = cut([Row(**asdict(record)) for record in records])
+    assert 8 <= len(stretches) < 20
+    for stretch in (stretches[5], stretches[-1]):
+        assert all(abs(miss.error) < 0.01 for miss in misses(profile, [stretch]))
+
+
 def test_a_long_log_is_fitted_in_part_from_all_over():
     rows = [Row(arrival_s=n, input_tokens=100, output_tokens=9, ttft_ms=20, e2e_ms=99) for n in range(20_000)]
     taken = affordable(cut(rows), procedure.TRIAL_WORK)

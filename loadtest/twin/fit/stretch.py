@@ -17,6 +17,8 @@ MOST_ROWS = 6000  # scored, over all stretches; more would slow the fit without 
 MOST_STRETCHES = 100
 MOST_SEQUENCES = 400_000  # a request has one for each choice
 LEAD_IN_ROWS = 2000
+QUEUED_S = 5.0  # a request with a later first token is taken to have met a backlog
+BACKLOG_ROWS = 1500  # further into one, the lead-in would not reach its beginning
 MOST_TOKENS = 1 << 24
 PARTS = 4  # one stretch in this many is held out
 REQUEST_WORK = 6  # in a replay, where a step of the engine is 1
@@ -53,6 +55,11 @@ class Sent(NamedTuple):
     whole: bool  # else it was aborted at `until`
     first: float | None
     measured: RequestTiming  # empty if it only adds load
+
+    @property
+    def waited(self) -> float:
+        """For its first token, where that was seen."""
+        return 0.0 if self.first is None else self.first - self.at
 
     @property
     def work(self) -> int:
@@ -164,9 +171,12 @@ def split(stretches: list[Stretch], hold_out: Sequence[str]) -> tuple[list[Stret
 
 def _windows(name: str, run: int, sent: list[Sent], size: int | None) -> Iterator[BareStretch]:
     size = size or min(STRETCH_ROWS, max(2, ceil(len(sent) / (2 * PARTS))))
+    clear = -1  # the last place before `start` that had no backlog
     for start in range(0, len(sent), size):
         own = range(start, min(start + size, len(sent)))
-        if scored := sum(any(sent[place].measured) for place in own):
+        reachable = start - max(clear, 0) <= BACKLOG_ROWS
+        clear = next((place for place in reversed(own) if sent[place].waited <= QUEUED_S), clear)
+        if reachable and (scored := sum(any(sent[place].measured) for place in own)):
             label = name if len(own) == len(sent) else f"{name} from {sent[start].at - sent[0].at:.0f} s".strip()
             yield BareStretch(label, run, sent, own, scored)
 
@@ -178,7 +188,11 @@ def _surrounded(window: BareStretch) -> Stretch:
     after = range(own.stop, min(own.stop + LEAD_IN_ROWS, len(sent)))
     began, closed = sent[own.start].at, max(sent[place].until for place in own)
     opened = min((sent[place].at for place in before if sent[place].until > began), default=began)
-    places = [*(at for at in before if sent[at].until > opened), *own, *(at for at in after if sent[at].at < closed)]
+    lead_in = [at for at in before if sent[at].until > opened]
+    if lead_in and sent[lead_in[0]].waited > QUEUED_S:  # a backlog lasts, so it is replayed from where it began
+        clearest = min(range(lead_in[0], before.start - 1, -1), key=lambda at: sent[at].waited)
+        lead_in = list(range(clearest, own.start))
+    places = [*lead_in, *own, *(at for at in after if sent[at].at < closed)]
     requests = [sent[at] if at in own else sent[at]._replace(measured=RequestTiming()) for at in places]
     return Stretch(window.name, requests, window.run, places)
 
