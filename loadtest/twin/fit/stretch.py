@@ -189,7 +189,7 @@ def _surrounded(window: BareStretch) -> Stretch:
     began, closed = sent[own.start].at, max(sent[place].until for place in own)
     opened = min((sent[place].at for place in before if sent[place].until > began), default=began)
     lead_in = [at for at in before if sent[at].until > opened]
-    if lead_in and sent[lead_in[0]].waited > QUEUED_S:  # a backlog lasts, so it is replayed from where it began
+    if lead_in and max(sent[lead_in[0]].waited, sent[own.start].waited) > QUEUED_S:  # from where the backlog began
         clearest = min(range(lead_in[0], before.start - 1, -1), key=lambda at: sent[at].waited)
         lead_in = list(range(clearest, own.start))
     places = [*lead_in, *own, *(at for at in after if sent[at].at < closed)]
