@@ -23,6 +23,7 @@ MOST_REPLICAS, MOST_RPS = 8, 80
 EVENNESSES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 GROUPS = 14
 FIRST_TRIALS = 6
+FURTHER, FURTHER_TRIALS = 1.25, 6  # a pool that has not failed yet is given this many times the load, so many times
 USUAL_REQUESTS = (FIRST_TRIALS + 2 * len(LEVELS) + 1) * LEAST_REQUESTS
 STEP = 0.01
 LOADS = np.exp(np.arange(-9, 6, STEP))  # where the tables have entries
@@ -69,9 +70,17 @@ def calibrate(traffic: Traffic, trials: Trials, target: float, countdown: Countd
     planned = together + [(1, knee * level) for level in (*LEVELS, 2.5)]
     countdown.total += countdown.done + sum(trials.requests(*each) for each in planned) - USUAL_REQUESTS
     runs = trials.run(planned)
-    errors = sum(run.policy_errors for run in alone + runs)
     alone += runs[len(together) :]
     pooled = runs[: len(together)] or alone
+    drain_s = pooled[-3].drain_s
+    # Where prompts are long beside the TTFT limit, a pool bears far more for each replica than one does alone.
+    for step in range(1, FURTHER_TRIALS + 1):
+        if not together or pooled[-1].attainment < target:
+            break
+        further = size, together[-1][1] * FURTHER**step
+        countdown.total += trials.requests(*further)
+        pooled += trials.run([further])
+    errors = sum(run.policy_errors for run in (alone + pooled if together else alone))
     # Pooling smooths load as the root of the fleet's size.
     shares = (1 - np.arange(1, size + 1) ** -0.5) / (1 - size**-0.5 or 1)
     evenness = min(EVENNESSES, key=lambda each: _attainment(alone, each)[1] + _attainment(pooled, each)[1])
@@ -85,7 +94,7 @@ def calibrate(traffic: Traffic, trials: Trials, target: float, countdown: Countd
     sheds = alone[-1].shed_share > 0.1
     throughput = None if sheds else max(knee, *(trial.throughput for trial in pooled))
     strain = (1 - evenness) * traffic.work + evenness * traffic.requests * trials.mean_work / SYNC_S
-    return Curves(strain, attainment, signals, spreads, knee, throughput, pooled[-3].drain_s, errors)
+    return Curves(strain, attainment, signals, spreads, knee, throughput, drain_s, errors)
 
 
 def _attainment(trials: Sequence[SteadyRun], evenness: float) -> tuple[Floats, float]:

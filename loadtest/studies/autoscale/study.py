@@ -26,7 +26,7 @@ SMALL_PART = 25_000  # requests; a part with no more is run whole in the twin
 SPENT = 0.8  # of the allowed misses, in tuning; the rest is for a day that differs
 WORTHWHILE = 0.95  # a scaler must cost less than this share of the fixed fleet
 FAR_OFF = 1.5  # times the allowed misses
-CORRECTIONS = 4
+CORRECTIONS = 3
 USUAL_RUNS = 3  # of a small part, in the twin
 FRONTIER = (0.7, 0.8, 0.85, 0.9, 0.93, 0.96, 0.98, 0.999)
 UNEVEN = 0.45  # the load's coefficient of variation
@@ -131,24 +131,16 @@ class AutoscaleStudy:
         return 1 - SPENT * (1 - self._brief.target)
 
     def _tune(self) -> Scaler:
-        """Where the twin can run the tuning part and finds more misses than predicted, or far fewer, aim again."""
-        aim, holding = self._aim, dict[Scaler, float]()  # to its replica-hours
-        too_low, enough = 0.0, 0.0  # predictions that the twin has shown to be so
-        self._tuned = scaler = self._search.best(aim)
+        """Where the twin can run the tuning part and finds more misses than predicted, aim that much higher."""
+        self._tuned = scaler = self._search.best(self._aim)
         for _ in range(CORRECTIONS if self._is_small(self._tuning) else 0):
             self._expect(scaler)
-            course, predicted = self._course(scaler, self._tuning), self._search.scored(scaler)[0]
-            missed = (1 - course.attainment) / (1 - aim)
-            if course.attainment >= (aim if holding else (aim + self._brief.target) / 2):
-                holding[scaler], enough = course.replica_hours, predicted
-            else:
-                too_low = predicted
-            ask = (too_low + enough) / 2 if too_low and enough else 1 - (1 - predicted) / max(missed, 0.5)
-            settled, scaler = scaler in holding and missed * FAR_OFF >= 1, self._search.best(ask)
-            self._tuned = min(holding, key=holding.__getitem__, default=scaler)
-            if settled:
+            reached = self._course(scaler, self._tuning).attainment
+            if reached >= (self._aim + self._brief.target) / 2:
                 break
-        return self._tuned
+            predicted, _ = self._search.scored(scaler)
+            self._tuned = scaler = self._search.best(1 - (1 - predicted) * (1 - self._aim) / (1 - reached))
+        return scaler
 
     def _expect(self, scaler: Scaler) -> None:
         target, size = self._brief.target, self._modelled_size(self._held_out)
