@@ -16,5 +16,5 @@ from importlib.metadata import requires
 gpu = re.compile(r"torch|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming")
 print("\n".join(r for r in requires("vllm") if "extra ==" not in r and not gpu.match(r)))
 PYTHON
-"$venv/bin/uv" pip install -q --native-tls -p "$venv/bin/python" torch==2.13.0 -r "$venv/requirements.txt" -e "$here/cpushim"
+"$venv/bin/uv" pip install -q --system-certs -p "$venv/bin/python" torch==2.13.0 -r "$venv/requirements.txt" -e "$here/cpushim"
 "$venv/bin/uv" pip uninstall -q -p "$venv/bin/python" triton  # 1 GB, unused
