@@ -24,8 +24,15 @@ def study(folder, rate_at, seconds, *flags):
     return json.loads((folder / "summary.json").read_text()), result.stdout
 
 
-def test_a_slow_swing_is_followed_on_fewer_gpu_hours(tmp_path):
-    summary, said = study(tmp_path, lambda t: 1.6 - 1.4 * math.cos(t * math.tau / 1800), 3600, "--cold-start", "30s")
+NARROW = pytest.mark.xfail(strict=True, reason="under slack no scaler meets the target in so small a swing")
+
+
+@pytest.mark.parametrize("mean", [1.6, pytest.param(0.9, marks=NARROW)])
+def test_a_slow_swing_is_followed_on_fewer_gpu_hours(tmp_path, mean):
+    def rate(t):
+        return mean - (mean - 0.2) * math.cos(t * math.tau / 1800)
+
+    summary, said = study(tmp_path, rate, 3600, "--cold-start", "30s")
     assert (summary["verdict"], summary["basis"], summary["held_out_start_s"]) == ("scale", "twin", 1800)
     assert summary["attainment"] > 0.93
     assert summary["gpu_hours"] < 0.95 * summary["fixed_gpu_hours"]
