@@ -8,7 +8,7 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.harm import measure
+from benchmarks.harm import measure, outcome, scene
 from gateway.core.dispatcher import Dispatcher
 from gateway.core.slo import Slo
 from loadtest.twin import replica
@@ -99,6 +99,11 @@ def test_an_engines_token_budget_is_learned(budget):
     twin = simulation(together(streams, long), fleet, slo=Slo(ttft=10.0, tpot=1.0))
     twin.run()
     assert timeline_of(twin.dispatchers[0], "sim-0").budget.tokens == pytest.approx(budget, rel=0.25)
+
+
+@pytest.mark.parametrize("seed", [20069, 20125, 20162])
+def test_a_burst_at_a_fleet_far_under_its_capacity_is_all_served(seed):
+    assert outcome(scene(seed), "slack")[1] == 0
 
 
 @pytest.mark.parametrize("seed", [2, 28, 47, 52, 116, 122, 126, 136, 144, 175, 190, 202])

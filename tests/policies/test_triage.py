@@ -22,6 +22,12 @@ def test_a_replica_with_enough_prefill_queued_gets_no_more_yet():
     assert (request.placement.replica, late(dispatcher, [request])) == (None, [False])
 
 
+def test_a_whole_response_does_not_overtake_those_that_wait_for_that():
+    dispatcher = fed()
+    first, _, second = (arrive(dispatcher, tokens=500, stream=stream) for stream in (False, True, False))
+    assert (first.placement.replica, second.placement.replica) == ("a", None)
+
+
 def test_the_largest_gives_way_when_not_all_can_start_in_time():
     dispatcher = fed()
     requests = [arrive(dispatcher, tokens=tokens) for tokens in (1000, 4000, 1000)]

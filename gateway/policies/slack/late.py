@@ -15,7 +15,7 @@ from gateway.policies.slack.track import Track
 
 FED = 0.1  # of a TTFT limit. A replica with more prefill than that queued takes no late request yet
 UNSHED_WAIT = 300.0  # stands for the timeout of what would have been shed: half the true one, so that none starves
-FORCED_WORK = 1.0  # seconds of late prefill on a replica, past which it gets no more
+FORCED_WORK = 1.0  # seconds of late prefill on a replica, past which it gets no more, unless the pool is roomy
 LATE_DAMAGE = 1.0  # what a late request settles for halfway to being forced
 DOOMED = 2.0  # times the backlog that can clear, at which those that wait are refused too
 HARMLESS_AGE = 0.5  # a late request served before this found time that was truly spare
@@ -59,7 +59,8 @@ class Late:
                 continue
             stall, wait, step = outlook.forecast(track, track.uncached(outlook.replica), 0)
             if allowed == inf:
-                if sum([other.prefill for other in outlook.timeline.starting if other.late]) > FORCED_WORK:
+                forced = sum([other.prefill for other in outlook.timeline.starting if other.late])
+                if forced > FORCED_WORK and not pressure.roomy:
                     continue
             elif outlook.fed(FED * (track.request.slo.ttft or inf)) or not has_room(
                 track, outlook, wait, step, self._context.settings, strict=True

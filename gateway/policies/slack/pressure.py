@@ -7,6 +7,7 @@ MOMENT = 0.1  # seconds for which a held request marks the pool as contended
 HEAVY_LOSS = 0.05  # the share lost at which any more work is taken to crowd out others
 PRICE = 4.0  # requests crowded out by a request's worth of work then, since they leave misses behind them too
 LOAD_MEMORY, LOAD_SPAN = 10.0, 3  # seconds, and E2E limits, over the longer of which the offered load is averaged
+LASTING = 12  # times as long, over which a burst is told from an overload
 EASY, STRAINED = 0.8, 1.0  # offered loads between which the pool goes from catching up to falling behind
 FULL = 0.85  # the offered load that fills a replica, whose steps take the rest
 FLOOD = 4  # times as many requests as another tenant has waiting
@@ -60,6 +61,21 @@ class Proportion:
         self.value = self._part / (self._whole + self._calm)
 
 
+class Offered:
+    """Seconds of work that arrive in a second, averaged over a given memory."""
+
+    def __init__(self) -> None:
+        self.load = self.rate = 0.0
+        self._work = self._requests = self._span = 0.0
+
+    def add(self, work: float, requests: int, elapsed: float, memory: float, least_span: float) -> None:
+        keep = exp(-elapsed / memory)
+        self._work, self._requests = self._work * keep + work, self._requests * keep + requests
+        self._span = self._span * keep + memory * (1 - keep)
+        span = max(self._span, least_span)
+        self.load, self.rate = self._work / span, self._requests / span
+
+
 class Pressure:
     """One priority's. Work is in seconds of one replica's time."""
 
@@ -74,9 +90,8 @@ class Pressure:
         self._timely = self._served = 0.0  # shares of the pool's recent time
         # Losses come in runs, so they are followed closely. A few requests' worth of calm keeps one from counting much.
         self._lost, self._lateness = Proportion(10.0, 200, calm=10), Proportion(60.0, 600, calm=50)
-        self._arrivals = self._usual_rate = 0.0
         self._flow = 1.0  # the pace of the last few arrivals, as a share of the usual
-        self._offered = self._span = self._load = 0.0
+        self._recent, self._lasting = Offered(), Offered()
         self._last_offered, self._memory = inf, LOAD_MEMORY
 
     @property
@@ -84,10 +99,16 @@ class Pressure:
         """From 0, when no request that could have been good is lost or arrivals have stopped, to 1."""
         return min(self._lost.value / HEAVY_LOSS, 1.0) * min(self._flow / EBB, 1.0)
 
+    @property
+    def roomy(self) -> bool:
+        """Whether the pool is well under its capacity, but for bursts."""
+        return self._lasting.load < self.replicas * FULL * EASY
+
     def clears(self, seconds: float) -> float:
         """The late work that would be served within this time."""
         free = (1 - self.contended) * max(1 - self._timely, 0.0) + self._served
-        unused = FULL - self._load if self._at - self._cramped > LOAD_MEMORY else 0.0
+        load = min(self._recent.load, self._lasting.load) / self.replicas
+        unused = FULL - load if self._at - self._cramped > LOAD_MEMORY else 0.0
         grace = min(GRACE, seconds) * (1 - self._lateness.value / MANY_LATE)
         return self.replicas * max(seconds * min(max(free, unused, LEAST_SPARE), 1.0), grace)
 
@@ -106,17 +127,15 @@ class Pressure:
         self._timely, self._served, self.rate = self._timely * keep, self._served * keep, self.rate * keep
         self._lost.age(now - self._at)
         self._lateness.age(now - self._at)
-        if self._usual_rate:
-            self._flow *= exp((self._at - now) * self._usual_rate / FLOW)
+        if self._recent.rate:
+            self._flow *= exp((self._at - now) * self._recent.rate / FLOW)
         self._at, self.replicas = now, replicas
         if now - self._last_offered > MEMORY / LOAD_SPAN:
-            self._weigh(0.0)
+            self._weigh(0.0, 0)
 
     def offered(self, work: float, e2e: float) -> None:
         self._memory = max(LOAD_SPAN * e2e, LOAD_MEMORY)
-        self._weigh(work)
-        self._arrivals += 1
-        self._usual_rate = self._arrivals / max(self._span, self._memory / 2)
+        self._weigh(work, 1)
         self._flow = min(self._flow + 1 / FLOW, 1.0)
 
     def contend(self) -> None:
@@ -144,9 +163,8 @@ class Pressure:
     def served_late(self, work: float) -> None:
         self._served += work / self.replicas / MEMORY
 
-    def _weigh(self, work: float) -> None:
-        keep, self._last_offered = exp(min(self._last_offered - self._at, 0.0) / self._memory), self._at
-        self._offered, self._span = self._offered * keep + work, self._span * keep + self._memory * (1 - keep)
-        self._arrivals *= keep
-        self._load = self._offered / self.replicas / max(self._span, self._memory / 2)
-        self.strain = min(max((self._load - EASY) / (STRAINED - EASY), 0.0), 1.0)
+    def _weigh(self, work: float, requests: int) -> None:
+        elapsed, self._last_offered = max(self._at - self._last_offered, 0.0), self._at
+        self._recent.add(work, requests, elapsed, self._memory, self._memory / 2)
+        self._lasting.add(work, requests, elapsed, LASTING * LOAD_MEMORY, self._memory / 2)
+        self.strain = min(max((self._recent.load / self.replicas - EASY) / (STRAINED - EASY), 0.0), 1.0)

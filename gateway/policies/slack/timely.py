@@ -51,7 +51,9 @@ class Timely:
             age = track.age(self._context.settings, now)
             options, hopeful = self._options(track, outlooks, pressure, age, now)
             if chosen := best(track, options, pressure):
-                if age < 1 and chosen.fed(FED * track.first_limit):
+                # One whose first token is not seen is held only so as not to overtake those that are.
+                limit = min(track.first_limit, (track.request.slo.ttft if ahead else None) or inf)
+                if age < 1 and chosen.fed(FED * limit):
                     return self._hold(track, outlooks, pressure)
                 pressure.sent(track.work)
                 return chosen.replica
