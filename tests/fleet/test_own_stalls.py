@@ -1,19 +1,21 @@
 """A gateway that was itself held up blames nobody for it."""
 
+import re
 import signal
 import threading
 import time
 from contextlib import contextmanager
 from functools import partial
+from random import Random
 
 import pytest
 
 from gateway.fleet import server
-from tests.fleet.traffic import answer_after, chat, is_whole, load_page, status
+from tests.fleet.traffic import Traffic, answer_after, chat, is_whole, load_page, status
 from tests.processes import gateway, redis_server, wait_for
 from tests.proxy.conftest import start as start
 from tests.proxy.rig import CHAT, HELLO, STREAM, raw, read_response, read_until
-from tests.scripted import DONE, FINISH, ROLE, ScriptedReplica, answer, close, stream, token
+from tests.scripted import DONE, FINISH, ROLE, ScriptedReplica, answer, close, end, stream, token
 
 
 @contextmanager
@@ -124,6 +126,53 @@ def test_process_stopped_for_12_s_with_a_probe_in_flight(a, background):
         assert chat(weir).status_code == 200 and is_whole(streamed.result())
         assert f"{a.url} is down" not in weir.output() and f"{a.url} is silent" not in weir.output()
         assert 11.9 < status(weir)["loop_lag_s"] <= weir.metric("weir_loop_lag_seconds")
+
+
+@pytest.mark.long
+def test_process_stopped_for_twice_the_stall_timeout_at_any_moment(a, b, background):
+    """At each step of one response, then at random, among streams that are fed for longer than a stop."""
+    fed = [step for _ in range(30) for step in (partial(time.sleep, 0.1), token("."))]
+    flood = token("x" * 4000) * 4000  # more than the sockets hold, so the replica has to wait for the gateway
+    pieces = [ROLE, token("one"), flood, token(" two")[:20], token(" two")[20:], FINISH, DONE]
+    stopped, random = threading.Event(), Random(1)
+
+    def stop():
+        weir.signal(signal.SIGSTOP)
+        stopped.set()
+
+    def resume():
+        assert stopped.wait(60)
+        stopped.clear()
+        time.sleep(2)
+        weir.signal(signal.SIGCONT)
+
+    def script(turn):
+        if (moment := turn.request_seen.json.get("seed")) is None:
+            stream(ROLE, *fed, token(" two"), FINISH, DONE)(turn)
+            return
+        steps = [turn.begin, *(partial(turn.send, piece) for piece in pieces), partial(end, turn)]
+        steps.insert(moment, stop)
+        for step in steps:
+            step()
+            time.sleep(0.02)
+
+    for replica in a, b:
+        replica.default = script
+        replica.pages["/metrics"] = (200, load_page(running=0))  # so only the streams speak for it
+    with gateway("--stall-timeout", "1s", backends=[a.url, b.url]) as weir:
+        with Traffic(weir) as traffic:
+            for moment in range(len(pieces) + 3):
+                streamed = background(chat, weir, stream=True, seed=moment)
+                resume()
+                assert is_whole(streamed.result()) and flood in streamed.result().content
+            for _ in range(10):
+                time.sleep(random.uniform(0, 1))
+                stop()
+                resume()
+            assert traffic.go_on(16) == {a.url, b.url}
+        assert len(a.received) + len(b.received) == traffic.served.total() + len(pieces) + 3  # none was tried again
+        assert weir.metric("weir_replica_up") == 2 and weir.metric("weir_failures_total") == 0
+        assert not re.search("is (down|silent|failing|frozen)", weir.output())
 
 
 @pytest.mark.services
