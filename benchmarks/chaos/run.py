@@ -21,7 +21,7 @@ from gateway.fleet.backend import parse_backend
 from gateway.proxy.upstream import ConnectionPool
 
 REPLICAS = 4
-FULL_RUN = 100_000  # by its middle a gateway's tables of sessions and prefixes are full
+FULL_RUN = 100_000
 FLAT_MB, FILLING_MB = 2.0, 10.0  # the most that a gateway may grow in the second half of one, and of a shorter run
 GAUGES = ("weir_inflight_requests", "weir_queued_requests", "weir_waiting_sessions")
 # What the gateway's log may say of a request that the client saw end so. One that was cancelled may never have arrived.
