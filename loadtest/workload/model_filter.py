@@ -15,6 +15,7 @@ class ModelFilter:
         self._rows: Counter[str] = Counter()
 
     def keeps(self, model: object) -> bool:
+        model = model.strip() if isinstance(model, str) else model
         if isinstance(model, str) and model and (len(self._rows) < MOST_MODELS or model in self._rows):
             self._rows[model] += 1
         return self.wanted in (None, model)

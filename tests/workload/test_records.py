@@ -90,6 +90,11 @@ def test_a_log_of_two_models_gives_a_warning_and_a_choice(load, rows, save):
     assert [turn.input_tokens for script in read_logged(save(log), "qwen")[0] for turn in script.turns] == [11, 13]
 
 
+def test_spaces_around_a_models_name_lose_no_row(rows):
+    log = [row(at, 10 + at, model=model) for at, model in enumerate(["qwen", " qwen ", "llama"])]
+    assert rows(log, {"trace_model": "qwen"}) == [(0, 10, 10), (1, 11, 10)]
+
+
 def test_rows_of_routes_that_only_prefill_replay_one_token(rows):
     routes = ["/classify", "/v2/embed", "/v1/embeddings", "/v1/chat/completions/batch"]
     assert [output for *_, output in rows([row(0, route=route) for route in routes])] == [1, 1, 1, 10]
