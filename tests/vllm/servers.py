@@ -13,6 +13,8 @@ from tests.processes import Process, free_port, listening
 HERE = Path(__file__).parent
 VENV = Path(os.environ.get("WEIR_VLLM_VENV", HERE.parents[1] / ".venv-vllm")).absolute()
 VLLM = VENV / "bin" / "vllm"
+_INSTALLED = [found.name.removeprefix("vllm-") for found in VENV.glob("lib/*/site-packages/vllm-*.dist-info")]
+RELEASE = tuple(int(number) for name in _INSTALLED for number in name.split(".")[:2])
 WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = "smol"
 CONTEXT = 4096

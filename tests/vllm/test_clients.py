@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.processes import gateway
-from tests.vllm.servers import CONTEXT, KEY, MODEL, REAL_VLLM
+from tests.vllm.servers import CONTEXT, KEY, MODEL, REAL_VLLM, RELEASE
 
 pytestmark = REAL_VLLM
 
@@ -128,10 +128,16 @@ def test_errors_become_the_clients_own_exceptions(gpt, claude, weir):
     too_long = [{"role": "user", "content": "word " * CONTEXT}]
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         gpt.chat.completions.create(model=MODEL, messages=too_long, stream=True)
-    with pytest.raises(anthropic.BadRequestError, match="maximum context length"):
-        claude.messages.create(model=MODEL, max_tokens=8, messages=too_long)
+    assert weir.metric("weir_retries_total") == 0
+    as_500 = RELEASE < (0, 28)
+    expected = anthropic.InternalServerError if as_500 else anthropic.BadRequestError
+    for _ in range(3):
+        with pytest.raises(expected, match="maximum context length") as raised:
+            claude.messages.create(model=MODEL, max_tokens=8, messages=too_long)
+    assert not as_500 or raised.value.response.headers["x-should-retry"] == "false"
+    assert weir.metric("weir_replica_up") == 2
     with pytest.raises(openai.NotFoundError):
         gpt.chat.completions.create(model="absent", messages=HELLO)
     with pytest.raises(anthropic.AuthenticationError):
         claude.with_options(api_key=KEY).messages.create(model=MODEL, max_tokens=8, messages=HELLO)
-    assert weir.metric("weir_retries_total") == 0
+    assert as_500 or weir.metric("weir_retries_total") == 0

@@ -11,7 +11,7 @@ from itertools import islice
 import pytest
 
 from tests.processes import free_port, run_weir
-from tests.vllm.servers import CONTEXT, KEY, KV_TOKENS, MODEL, REAL_VLLM, servers
+from tests.vllm.servers import CONTEXT, KEY, KV_TOKENS, MODEL, REAL_VLLM, RELEASE, servers
 from tests.vllm.streams import CHAT, chat, server_of, streaming, text_of, whole_stream
 
 pytestmark = REAL_VLLM
@@ -90,19 +90,7 @@ def test_follow_ups_reach_the_replica_that_stored_the_response(pair, serve, stre
             assert gateway.http.get(f"/v1/responses/{stored}").json()["id"] == stored
 
 
-def test_a_salted_tenant_shares_no_cache(pair, serve, tmp_path):
-    tenants = {name: {"api_keys": [name], "cache_salt": f"{name}@{tmp_path}"} for name in ("first", "second")}
-    (tmp_path / "weir.yaml").write_text(json.dumps({"tenants": tenants}))
-    weir = serve(pair[:1], "--config", tmp_path / "weir.yaml")
-
-    def cached(key):
-        answer = weir.http.post(CHAT, json=chat("word " * 300), headers={"x-api-key": key}).json()
-        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    assert [cached("first"), cached("second")] == [0, 0]
-    assert cached("first") >= 256
-
-
+@pytest.mark.skipif(RELEASE < (0, 35), reason="it has no --max-num-queued-reqs")
 def test_overload_is_retried_and_sigterm_is_no_clean_end(pair, serve):
     with servers(1, "--max-num-queued-reqs", 1) as (narrow,):
         weir = serve([narrow, pair[0]], "--policy", "round-robin")

@@ -6,8 +6,8 @@ import time
 
 import torch
 import torch.nn.functional as F
+from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, ManagerConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
@@ -34,9 +34,15 @@ class _Worker(WorkerBase):
         return ["LBNHC"]
 
     def get_kv_cache_layer_configs(self):
-        spec = AttentionSpec(block_size=self.cache_config.block_size, num_kv_heads=1, head_size=1, dtype=torch.float32)
-        manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
-        return {"layers.0": KVCacheLayerConfig(manager, spec)}
+        spec = kv.AttentionSpec(
+            block_size=self.cache_config.block_size, num_kv_heads=1, head_size=1, dtype=torch.float32
+        )
+        manager = kv.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
+        return {"layers.0": kv.KVCacheLayerConfig(manager, spec)}
+
+    def get_kv_cache_spec(self):  # what 0.26 asks instead
+        size = self.cache_config.block_size
+        return {"layers.0": kv.FullAttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float32)}
 
     def determine_available_memory(self):
         return 8 * int(os.environ.get("CPUSHIM_KV_TOKENS", "16384"))  # 8 bytes a token, as declared above
@@ -49,7 +55,7 @@ class _Worker(WorkerBase):
             self.reqs.pop(rid, None)
         for new in out.scheduled_new_reqs:  # includes requests resumed after preemption
             self.reqs[new.req_id] = {
-                "tokens": list(new.prefill_token_ids),
+                "tokens": list(new.prefill_token_ids or new.prompt_token_ids),
                 "prompt": len(new.prompt_token_ids),
                 "blocks": list(new.block_ids[0]),
                 "done": new.num_computed_tokens,
@@ -58,6 +64,8 @@ class _Worker(WorkerBase):
         cached = out.scheduled_cached_reqs
         for rid, blocks, done in zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=False):
             self.reqs[rid]["done"] = done
+            if rid in getattr(cached, "resumed_req_ids", ()):  # 0.26 lists them here, with all their blocks
+                self.reqs[rid]["blocks"] = []
             if blocks:
                 self.reqs[rid]["blocks"] += blocks[0]
         batch = [(self.reqs[rid], n) for rid, n in out.num_scheduled_tokens.items()]
@@ -68,7 +76,10 @@ class _Worker(WorkerBase):
             else:
                 req["tokens"].append(token)
                 sampled.append([token])
-        return ModelRunnerOutput(req_ids=list(out.num_scheduled_tokens), sampled_token_ids=sampled)
+        names = list(out.num_scheduled_tokens)
+        indexed = "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__  # in 0.26
+        index = {"req_id_to_index": {name: at for at, name in enumerate(names)}} if indexed else {}
+        return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, **index)
 
 
 class ScriptWorker(_Worker):
