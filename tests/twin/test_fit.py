@@ -50,7 +50,8 @@ def test_a_fit_finds_the_costs_and_the_token_budget():
     assert result.profile.costs.token_us == pytest.approx(50, rel=0.1)
 
 
-def test_the_cost_of_output_is_fitted_where_many_streams_show_it():
+def test_the_cost_of_output_is_fitted_where_many_streams_show_it(monkeypatch):
+    monkeypatch.setattr(procedure, "SEARCH_S", inf)  # a busy machine would cut the search short
     small = load_profile(SMALL)
     true = replace(small, kv_tokens=100_000, max_num_seqs=256, costs=replace(small.costs, output_us=300))
     rows = []
