@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-long lint test-services test-cluster test-agents test-vllm test-install chaos mutants
+.PHONY: demo test test-long lint test-services test-cluster test-agents test-vllm test-vllm-oldest test-floors test-install chaos mutants
 
 demo: .venv/.weir
 	$(BIN)/weir demo
@@ -32,9 +32,19 @@ test-cluster: .venv/.test
 test-agents: .venv/.test .venv-agents/.installed
 	$(BIN)/pytest -q -m agents tests/agents
 
-# Installs vLLM for the CPU (2.4 GB) and downloads a 135M model.
+# Installs the newest supported vLLM for the CPU (2.1 GB) and downloads a 135M model.
 test-vllm: .venv/.test .venv-vllm/.installed
 	$(BIN)/pytest -q -m vllm
+
+# The oldest supported vLLM: the tests that share one pair of servers. ARGS= runs them all.
+test-vllm-oldest: ARGS = tests/vllm tests/tune \
+	-k 'not (data_parallel or each_rank or test_replay.py or test_resume.py or test_up.py)'
+test-vllm-oldest: .venv/.test .venv-vllm-oldest/.installed
+	WEIR_VLLM_VENV=.venv-vllm-oldest $(BIN)/pytest -q -m vllm $(ARGS)
+
+# Needs redis-server on PATH.
+test-floors:
+	PYTHON=$(PYTHON) .ci/floors
 
 test-install: .venv/.dev
 	PYTHON=$(CURDIR)/$(BIN)/python .ci/installs
@@ -58,6 +68,10 @@ $(BIN)/python:
 
 .venv-vllm/.installed: tests/vllm/install.sh
 	tests/vllm/install.sh .venv-vllm
+	@touch $@
+
+.venv-vllm-oldest/.installed: tests/vllm/install.sh
+	tests/vllm/install.sh .venv-vllm-oldest 0.26.0
 	@touch $@
 
 .venv-agents/.installed: tests/agents/requirements.txt | $(BIN)/python
