@@ -36,6 +36,8 @@ class CommandWords(NamedTuple):
     """The options that name this traffic and this fleet in a command, quoted for a shell."""
 
     workload: str = "--trace LOG"
+    load: str = ""  # such as `--rate 5`
+    alone: str = "--concurrency 1 --limit 50"  # a load that leaves a replica idle
     fleet: str = ""  # by default `--sim PROFILE:N`, for the replicas in the records
     log: str = "LOG"
 
@@ -73,7 +75,7 @@ REMEDIES: dict[Cause, Remedy] = {
     "kv_cache": Remedy("Make room with --kv-cache-dtype fp8, more GPUs for each replica, or more replicas.", _TUNE),
     "lost_prefixes": Remedy(
         "Route by prefix, as slack does. If it already does, enlarge the cache with vLLM's --kv-offloading-size.",
-        "weir compare {workload} {fleet} {slo} --policy slack --policy cache-aware --policy round-robin",
+        "weir compare {workload} {load} {fleet} {slo} --policy slack --policy cache-aware --policy round-robin",
     ),
     "slow_replica": Remedy(
         "Check its GPU, its flags and any traffic that passes the gateway by, or drain it.", _DOCTOR
@@ -83,12 +85,13 @@ REMEDIES: dict[Cause, Remedy] = {
     ),
     "gateway": Remedy("Raise the limit that was reached, or give the gateway more CPU or more instances.", _DOCTOR),
     "tester": Remedy(
-        "Use more --processes, or a machine with idle cores.", "weir bench {workload} {slo} --url URL --processes 4"
+        "Use more --processes, or a machine with idle cores.",
+        "weir bench {workload} {load} {slo} --url URL --processes 4",
     ),
     "unreachable_slo": Remedy(
         "More replicas will not help. Ease the limit, let it grow with the prompt as in ttft=1s+60ms/1k, or use faster"
         " replicas. This shows what an idle one can do.",
-        "weir bench {workload} {fleet} {slo} --concurrency 1 --limit 50",
+        "weir bench {workload} {alone} {fleet} {slo}",
     ),
     "failures": Remedy("Check the replicas and their logs.", _DOCTOR),
     "tenant_limit": Remedy("Raise the tenant's limit in the configuration, or have it send less.", _USAGE),

@@ -81,10 +81,9 @@ def _with_remedy(found: Diagnosis, words: CommandWords, cases: list[Sampled]) ->
         return found
     slo = str(next(iter(grouped([case for case in cases if case.miss] or cases, lambda case: case.slo)), ""))
     replicas = len({case.replica for case in cases} - {None}) or 1
-    command = (found.command or remedy.command).format(
-        workload=words.workload,
-        fleet=words.fleet or f"--sim PROFILE:{replicas}",
-        log=words.log,
-        slo=f"--slo {quote(slo or 'ttft=1s,tpot=50ms')}",
-    )
+    known = words._asdict() | {
+        "fleet": words.fleet or f"--sim PROFILE:{replicas}",
+        "slo": f"--slo {quote(slo or 'ttft=1s,tpot=50ms')}",
+    }
+    command = " ".join(filter(None, (word.format_map(known) for word in remedy.command.split())))
     return replace(found, advice=found.advice or remedy.advice, command=command)

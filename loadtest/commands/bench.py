@@ -7,7 +7,7 @@ from gateway.options import policy_option
 from loadtest.commands.options import Setup, study_options, warmup_option
 from loadtest.commands.output import Output, StudyResult
 from loadtest.commands.workload_options import workload_options
-from loadtest.studies.findings import Findings, context_of
+from loadtest.studies.findings import Diagnosed, Findings, context_of
 from loadtest.studies.measure import measure
 from loadtest.studies.offloading import offloading_notes
 from loadtest.studies.results import Study
@@ -34,4 +34,5 @@ def command(setup: Setup, spec: WorkloadSpec, warmup_s: float | None) -> StudyRe
     output.add(run.records)
     study = Study(**asdict(run.result), **context_of(subject, spec.description, [run], run.interrupted))
     study.notes += offloading_notes(run)
-    return output.finish(Findings(study, {subject.name: run.detail()}), [subject], [spec])
+    findings = Findings(study, {subject.name: run.detail()}, diagnosed=Diagnosed(run, spec))
+    return output.finish(findings, [subject], [spec])

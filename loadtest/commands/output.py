@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from gateway.core.record import Record
+from loadtest.commands.next_command import study_diagnosis
 from loadtest.commands.options import Setup
 from loadtest.live.progress import Watch
 from loadtest.report.answer import headline, leader
@@ -96,6 +97,9 @@ class Output:
         study = findings.study
         study.headline = headline(study)
         study.notes[:0] = fallback_notes(study)
+        if findings.diagnosed:
+            folder = self.folder.path if self._writes else None
+            study.diagnosis = study_diagnosis(findings.diagnosed, self._setup, folder)
         if self._writes:
             stored = StoredRun(study, findings.details, manifest(subjects, specs, self._setup.seed))
             self.write(stored, study_page(stored), quiet=self._setup.from_python)

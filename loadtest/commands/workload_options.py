@@ -97,6 +97,7 @@ _LOAD = (
         "--retries", type=click.IntRange(0, 100), metavar="N", help="Send again as the SDKs do; they allow 2."
     ),
 )
+_SETS_LOAD = ("rate", "speed", "concurrency", "agents", "arrivals", "gap_cv", "ramp_from", "limit")
 _ONLY_AGENTS = ("agents", "think_cap_s", "scale")
 _ALSO_AGENTS = (
     *("trace", "trace_model", "speed", "duration_s", "limit"),
@@ -190,5 +191,23 @@ def _spec(given: dict[str, Any]) -> WorkloadSpec:
     return WorkloadSpec(**given, reading=ReadOptions(**reading))
 
 
+def spelled(spec: WorkloadSpec) -> tuple[list[str], list[str]]:
+    """The options that give its traffic, and those that give its load."""
+    traffic: list[str] = []
+    load: list[str] = []
+    for part, plain in ((spec, WorkloadSpec()), (spec.reading, ReadOptions())):
+        for name in (field.name for field in fields(part) if field.name != "reading"):
+            if (value := getattr(part, name)) != getattr(plain, name):
+                text = ",".join(map("=".join, value)) if name == "columns" else str(value).removesuffix(".0")
+                words = load if name in _SETS_LOAD else traffic
+                words += [_flag(name)] if isinstance(value, bool) else [_flag(name), text + "s" * name.endswith("_s")]
+    return traffic, load
+
+
 def _flag(name: str) -> str:
-    return "--" + {"columns": "column", "think_s": "think-time"}.get(name, name).removesuffix("_s").replace("_", "-")
+    return "--" + {
+        "columns": "column",
+        "name": "workload",
+        "prefix_reuse": "no-prefix-reuse",
+        "think_s": "think-time",
+    }.get(name, name).removesuffix("_s").replace("_", "-")

@@ -1,14 +1,15 @@
 """How much load a target carries within the SLO, for each workload, and what follows for a fleet and a budget."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
+from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import asdict
 
 from gateway.core.errors import InputError
-from loadtest.studies.findings import EarlyEnd, Findings, Keep, context_of, discard
+from loadtest.studies.findings import Diagnosed, EarlyEnd, Findings, Keep, context_of, discard
 from loadtest.studies.loads import MOST_CLIENTS, MOST_REQUESTS
 from loadtest.studies.measure import Measurement, Subject
 from loadtest.studies.offloading import offloading_notes
@@ -59,7 +60,16 @@ def find_capacity(
     study.notes += [note for sweep in sweeps for note in _doubts(sweep)]
     if not end.interrupted and sweeps[0].failed_load:
         study.notes += offloading_notes(searches[0].runs[max(searches[0].runs)])
-    return Findings(study, {label: run.detail() for label, run in shown.items()}, end.error), first
+    details = {label: run.detail() for label, run in shown.items()}
+    return Findings(study, details, end.error, _past_the_limit(searches[0], specs[0], sweeps[0])), first
+
+
+def _past_the_limit(search: LoadSearch, spec: WorkloadSpec, sweep: Sweep) -> Diagnosed | None:
+    """The heaviest load shows the limit most clearly, but the lightest that failed shows which comes first."""
+    if sweep.failed_load not in search.runs or not (load := sweep.failed_load):
+        return None
+    loaded: dict[str, Any] = {sweep.axis: int(load) if sweep.axis in COUNTED else load}
+    return Diagnosed(search.runs[load], replace(spec, **loaded), f"At {sweep.axis} {load:g}")
 
 
 def plan(point: Point, replicas: int, gpus: float, needs: Needs) -> CapacityPlan:

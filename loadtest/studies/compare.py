@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
-from loadtest.studies.findings import EarlyEnd, Findings, Follow, Keep, context_of, discard
+from loadtest.studies.findings import Diagnosed, EarlyEnd, Findings, Follow, Keep, context_of, discard
 from loadtest.studies.measure import Measurement, Subject, measure, pooled
 from loadtest.studies.offloading import offloading_notes
 from loadtest.studies.results import ComparedArm, Comparison, Study
@@ -46,14 +46,17 @@ class Compare:
             winner=None,
             arms=_arms([runs for runs in self._by_arm() if runs]),
         )
+        diagnosed = None
         if self._complete:
             study.comparison = self._judge()
             study.winner = study.comparison.leader if study.comparison.verdict == "winner" else None
             leading = next(runs[0] for runs in self._by_arm() if runs[0].subject.name == study.comparison.leader)
             study.notes += [] if end.interrupted else offloading_notes(leading)
+            diagnosed = Diagnosed(leading, self.spec, f"Under {leading.subject.name}")
         study.target = "; ".join(dict.fromkeys(subject.target.label for subject in self.subjects))
         study.notes += [] if self._closed_loop else _underloaded(study.arms)
-        return Findings(study, {runs[0].subject.name: runs[0].detail() for runs in self._by_arm() if runs}, end.error)
+        details = {runs[0].subject.name: runs[0].detail() for runs in self._by_arm() if runs}
+        return Findings(study, details, end.error, diagnosed)
 
     @property
     def _looks(self) -> Sequence[int]:

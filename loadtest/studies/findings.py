@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.core.errors import InputError
+from gateway.diagnosis.causes import Readings
+from gateway.diagnosis.symptoms import Symptoms
 from loadtest.known_error import largest_error
 from loadtest.live.progress import Watch
 from loadtest.studies.detail import Detail
 from loadtest.studies.measure import Measurement, Subject, notes_of
 from loadtest.studies.results import Study
+from loadtest.workload.spec import WorkloadSpec
 
 Keep = Callable[[Measurement, str, int], None]  # a finished run, the name of its arm or point, and its repeat
 Follow = Callable[[str, int], Watch | None]  # is told the same of a run that is about to begin
@@ -21,11 +24,35 @@ def discard(run: Measurement, name: str, repeat: int) -> None:
     """For a caller that wants only the answer."""
 
 
+class Diagnosed(NamedTuple):
+    """The run whose misses a study explains."""
+
+    run: Measurement
+    spec: WorkloadSpec
+    label: str = ""  # which of the study's runs it is
+
+    def symptoms(self) -> Symptoms:
+        symptoms, settings = Symptoms(), self.run.subject.settings
+        for record in self.run.records:
+            symptoms.add(record, settings.slo_for(record.model, record.service_class))
+        return symptoms
+
+    def readings(self) -> Readings:
+        engine, tester = self.run.result.engine, self.run.result.tester
+        return Readings(
+            kv_usage=None if engine.kv_headroom is None else 1 - engine.kv_headroom,
+            cache_hit_rate=engine.cache_hit_rate,
+            tester_cpu=tester.cpu_share if tester else None,
+            tester_behind=bool(tester and tester.bottleneck),
+        )
+
+
 @dataclass
 class Findings:
     study: Study
     details: dict[str, Detail] = field(default_factory=dict)
     error: InputError | None = None  # what ended it early, unless that was the user
+    diagnosed: Diagnosed | None = None
 
 
 @dataclass

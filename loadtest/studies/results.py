@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 
+from gateway.diagnosis.causes import Diagnosis
 from loadtest.known_error import KnownError
 from loadtest.studies.engines import EngineUse
 from loadtest.studies.sessions import SessionCounts
@@ -123,6 +124,7 @@ class Study(Result, kw_only=True):
     dropped: int = 0
     drawn: int = 0
     notes: list[str] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
 
     winner: str | UnsetType | None = UNSET
     comparison: Comparison | UnsetType = UNSET
