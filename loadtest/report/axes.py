@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import ceil, floor, log10
 
-from loadtest.report.units import compact
+from loadtest.report.units import compact, percent
 
 MOST_TICKS = 8
 
@@ -18,7 +18,9 @@ class Axis:
 
 
 def share_axis(label: str, top: float | None = 1.0) -> Axis:
-    return Axis(label, lambda share: f"{share * 100:.{3 if share >= 0.1 else 2}g}%", top=top)
+    return Axis(
+        label, lambda share: percent(share).replace(".0%", "%") if share >= 0.1 else f"{share * 100:.2g}%", top=top
+    )
 
 
 def millis_axis(label: str) -> Axis:

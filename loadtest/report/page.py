@@ -1,8 +1,10 @@
 """A report, before it is shown: the terminal prints the short part, and the HTML page has all of it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from gateway.diagnosis.causes import Diagnosis
 
 
 class Stat(NamedTuple):
@@ -23,13 +25,14 @@ class Table:
     highlight: int | None = None  # a row
     folded: bool = False
     narrow: bool = False  # as wide as a chart
+    prose: Collection[int] = ()  # the columns that hold sentences, not figures
     kind: Literal["table"] = "table"
 
 
 @dataclass(frozen=True)
 class Figure:
     title: str
-    svg: str  # from `charts`, and the only text that enters the page unescaped
+    svg: str  # from `charts`, and the only text that enters the page unescaped; empty with nothing to draw
     caption: str = ""
     kind: Literal["figure"] = "figure"
 
@@ -53,6 +56,10 @@ class Page:
     stats: Sequence[Stat] = ()
     notes: Sequence[str] = ()
     sections: Sequence[Section] = ()
+    failures: Sequence[str] = ()  # of gates; they stand before the answer
+    certainty: str = ""  # how sure the answer is
+    warnings: Sequence[str] = ()  # what the answer hides, or why it may not hold
+    diagnosis: Diagnosis | None = None
 
 
 def render(page: Page) -> str:

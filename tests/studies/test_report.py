@@ -111,7 +111,7 @@ def test_the_page_works_offline_in_a_browser(weir, width):
         page.goto(address)
         for title in CHARTS:
             chart = page.locator("figure", has=page.get_by_role("heading", name=title)).locator("svg").first
-            assert chart.bounding_box()["width"] > 250 and chart.locator("circle, polyline, rect").count() > 0
+            assert chart.bounding_box()["width"] > 250 and chart.locator("g path, polyline, rect").count() > 0
         assert page.get_by_text("SLO 1.00 s").is_visible() and page.get_by_text("Simulated: not measured").is_visible()
         assert page.evaluate("document.documentElement.scrollWidth") == width
         page.get_by_text("Manifest", exact=True).click()
