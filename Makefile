@@ -36,7 +36,7 @@ test-agents: .venv/.test .venv-agents/.installed
 test-vllm: .venv/.test .venv-vllm/.installed
 	$(BIN)/pytest -q -m vllm
 
-# The oldest supported vLLM: the tests that share one pair of servers. ARGS= runs them all.
+# The oldest supported vLLM: the tests that share one pair of servers.
 test-vllm-oldest: ARGS = tests/vllm tests/tune \
 	-k 'not (data_parallel or each_rank or test_replay.py or test_resume.py or test_up.py)'
 test-vllm-oldest: .venv/.test .venv-vllm-oldest/.installed
