@@ -44,6 +44,11 @@ def vllm_environment(worker="script"):
     }
 
 
+def two_ranks():
+    patience = "--data-parallel-coordinator-startup-timeout-seconds", START_TIMEOUT  # a busy machine needs over 120 s
+    return "--data-parallel-size", 2, "--data-parallel-rpc-port", free_port(), *patience
+
+
 class Server(Process):
     def __init__(self, flags, worker):
         port = free_port()

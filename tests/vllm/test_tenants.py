@@ -6,8 +6,8 @@ import time
 import openai
 import pytest
 
-from tests.processes import free_port, wait_for
-from tests.vllm.servers import MODEL, REAL_VLLM, RELEASE, START_TIMEOUT, servers
+from tests.processes import wait_for
+from tests.vllm.servers import MODEL, REAL_VLLM, RELEASE, START_TIMEOUT, servers, two_ranks
 from tests.vllm.streams import CHAT
 
 pytestmark = REAL_VLLM
@@ -84,7 +84,7 @@ def test_a_background_response_counts_until_it_ends_or_is_cancelled(pair, serve,
 
 
 def test_a_response_is_found_in_either_api_process_of_a_data_parallel_server(serve, config):
-    with servers(1, "--data-parallel-size", 2, "--data-parallel-rpc-port", free_port()) as (both,):
+    with servers(1, *two_ranks()) as (both,):
         both.wait_for(lambda: both.output().count("Application startup complete") == 2, START_TIMEOUT, "both processes")
         before = serve([both], *config, "--ranks", "auto", replicas=2)
         made = [responses(before).create(**ASK).id for _ in range(4)]

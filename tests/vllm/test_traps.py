@@ -10,8 +10,8 @@ from itertools import islice
 
 import pytest
 
-from tests.processes import free_port, run_weir
-from tests.vllm.servers import CONTEXT, KEY, KV_TOKENS, MODEL, REAL_VLLM, RELEASE, servers
+from tests.processes import run_weir
+from tests.vllm.servers import CONTEXT, KEY, KV_TOKENS, MODEL, REAL_VLLM, RELEASE, servers, two_ranks
 from tests.vllm.streams import CHAT, chat, server_of, streaming, text_of, whole_stream
 
 pytestmark = REAL_VLLM
@@ -109,9 +109,7 @@ def test_overload_is_retried_and_sigterm_is_no_clean_end(pair, serve):
 
 
 def test_each_rank_is_a_replica_and_an_engines_death_is_survived(pair, serve):
-    with servers(1, "--data-parallel-size", 2, "--data-parallel-rpc-port", free_port(), "--api-server-count", 1) as (
-        both,
-    ):
+    with servers(1, *two_ranks(), "--api-server-count", 1) as (both,):
         weir = serve([both], "--ranks", "auto", "--policy", "round-robin", replicas=2)
         for _ in range(4):
             assert weir.http.post(CHAT, json=chat(), headers={"x-data-parallel-rank": "0"}).status_code == 200
