@@ -1,5 +1,6 @@
 """A burst that one replica cannot start in time: 1,000 tokens take 100 ms, and the limit is 1 s."""
 
+from gateway.core.gauges import Load
 from gateway.core.slo import Slo
 from tests.core.fleet import arrive
 from tests.policies.engines import priced, starting
@@ -20,6 +21,13 @@ def test_a_replica_with_enough_prefill_queued_gets_no_more_yet():
     dispatcher = fed()
     request = arrive(dispatcher, tokens=500)
     assert (request.placement.replica, late(dispatcher, [request])) == (None, [False])
+
+
+def test_it_gets_more_at_once_where_requests_that_bypass_the_gateway_would_go_first():
+    dispatcher = fed()
+    for running in (3, 3, 1):
+        dispatcher.scraped(dispatcher.replicas["a"], Load(running, 0), 0.0)
+    assert arrive(dispatcher, tokens=500).placement.replica == "a"
 
 
 def test_a_whole_response_does_not_overtake_those_that_wait_for_that():

@@ -14,6 +14,7 @@ from gateway.policies.slack.timeline import Timeline
 from gateway.policies.slack.track import TPOT_MARGIN, TTFT_MARGIN, Track
 
 FED_STEPS = 3.5  # full steps of prefill that keep an engine busy until more can reach it
+BYPASS_MEMORY = 600.0  # seconds for which requests that bypass the gateway are expected back
 REPAY = 0.6  # of the time that a stream gains on its limit, the share that later prefills leave it
 CONTENDED_REPAY = 0.15  # and when others wait to take it
 E2E_PACE = 1.1  # likewise, how much longer than a bare step its remaining tokens take
@@ -83,6 +84,8 @@ class Outlook:
 
     def fed(self, limit: float) -> bool:
         """Whether it has so much prefill queued that more could wait outside it at no loss."""
+        if self.now - self.room.bypassed_at < BYPASS_MEMORY:  # theirs would take its place in the engine's queue
+            return False
         cost = self.timeline.cost
         full_step = cost.weights[PREFILLED] * self.timeline.budget.tokens + self.step + cost.launch
         return self.backlog > max(FED_STEPS * full_step, limit)

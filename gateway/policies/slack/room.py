@@ -15,6 +15,7 @@ class Room:
         self._timeline, self._replica, self._gauges = timeline, timeline.replica, timeline.replica.gauges
         self.state_tokens = 0.0  # KV that a sequence takes beyond its tokens: block rounding, a hybrid model's state
         self.bypass_tokens = self.bypass_waiting = 0.0  # of requests that no gateway has told of
+        self.bypassed_at = -inf  # when there last were any
         self._slots, self._slots_at, self._stuck = inf, 0.0, False
 
     @property
@@ -32,6 +33,8 @@ class Room:
         timeline, replica, gauges = self._timeline, self._replica, self._gauges
         timeline.advance(now)
         timeline.changes += 1
+        if gauges.bypassing:
+            self.bypassed_at = now
         extra = 0.0  # KV in use beyond the prompts and outputs of known requests
         if load.kv_usage is not None and replica.kv_tokens:
             extra = load.kv_usage * replica.kv_tokens - (timeline.context - replica.shared_tokens)
