@@ -32,14 +32,14 @@ test-cluster: .venv/.test
 test-agents: .venv/.test .venv-agents/.installed
 	$(BIN)/pytest -q -m agents tests/agents
 
-# Installs the newest supported vLLM for the CPU (2.1 GB) and downloads a 135M model.
-test-vllm: .venv/.test .venv-vllm/.installed
+# Installs the newest supported vLLM for the CPU (2.1 GB) and downloads a 135M model. Needs chromium on PATH.
+test-vllm: .venv/.dev .venv-vllm/.installed
 	$(BIN)/pytest -q -m vllm
 
 # The oldest supported vLLM: the tests that share one pair of servers.
 test-vllm-oldest: ARGS = tests/vllm tests/tune \
 	-k 'not (data_parallel or each_rank or test_replay.py or test_resume.py or test_up.py)'
-test-vllm-oldest: .venv/.test .venv-vllm-oldest/.installed
+test-vllm-oldest: .venv/.dev .venv-vllm-oldest/.installed
 	WEIR_VLLM_VENV=.venv-vllm-oldest $(BIN)/pytest -q -m vllm $(ARGS)
 
 # Needs redis-server on PATH.

@@ -16,7 +16,8 @@ from gateway.access.access import Access
 from gateway.access.keeper import BudgetKeeper
 from gateway.admin import dashboard, experiments, operations
 from gateway.admin.app import admin_app
-from gateway.admin.guard import Guard, is_loopback
+from gateway.admin.dashboard.snapshot import Snapshots
+from gateway.admin.guard import SET_A_KEY, Guard, is_loopback
 from gateway.background import Background
 from gateway.config.dead_ends import warn_of_dead_ends
 from gateway.config.reader import ConfigSource
@@ -80,7 +81,7 @@ class Gateway:
             exposition.router(self.telemetry, self.live),
             operations.router(self.status, self.live, self.fleet, self.roster, self.guard),
             experiments.router(self.experiments, self.guard),
-            dashboard.router(self.telemetry, self.experiments, self.fleet, self.guard),
+            dashboard.router(Snapshots(self.telemetry, self.fleet, self.status), self.guard),
         )
         self.server = HttpServer(self.proxy, app, self.live, self._announce)
         self._apply(config)
@@ -154,6 +155,11 @@ class Gateway:
         config = self.live.config
         gc.freeze()  # collections then skip all that was imported
         print(f"weir is listening on {url}", file=sys.stderr, flush=True)
+        if config.admin_key is None and not is_loopback(config.host):
+            print(f"its dashboard is closed; {SET_A_KEY}", file=sys.stderr, flush=True)
+        else:
+            local = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+            print(f"its dashboard is at {local}/dashboard", file=sys.stderr, flush=True)
         if not (is_loopback(config.host) or config.api_keys or config.tenants):
             log.warning("anyone who can reach this port can send requests; set --api-key to require a key")
 

@@ -1,6 +1,7 @@
 """Every route that is not inference."""
 
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
+from fastapi.exception_handlers import http_exception_handler
 from fastapi.responses import JSONResponse
 
 from gateway.fleet.fleet import Fleet
@@ -21,6 +22,12 @@ def admin_app(proxy: Proxy, fleet: Fleet, *routers: APIRouter) -> FastAPI:
         if not fleet.ready:
             return JSONResponse({"status": "no usable replica"}, 503)
         return JSONResponse({"status": "ready"})
+
+    @app.exception_handler(404)
+    async def not_found(request: Request, error: HTTPException) -> Response:
+        if "route" not in request.scope:  # most often a client whose base URL lacks /v1
+            proxy.telemetry.trend.note("invalid", "unknown_path")
+        return await http_exception_handler(request, error)
 
     for router in routers:
         app.include_router(router)

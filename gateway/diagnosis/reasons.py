@@ -67,6 +67,7 @@ _GROUPS: dict[Cause | None, dict[str, str]] = {
         "bad_json": "its body is not a JSON object",
         "bad_form": "its body is not a valid form",
         "bad_http": "it is not valid HTTP",
+        "unknown_path": "its path does not exist; a base URL may lack /v1",
         "bad_method": "the route does not take that method",
         "bad_encoding": "its body is compressed",
         "bad_invocation": "its body fits no API of /invocations",

@@ -6,6 +6,7 @@ from time import time
 from gateway.core.prefix import BLOCK_BYTES
 from gateway.core.record import Outcome, Record
 from gateway.core.request import Refusal, Usage
+from gateway.diagnosis.symptoms import code_of
 from gateway.proxy import answers, headers, naming
 from gateway.proxy.exchange import HEAD_SENT, Call, Exchange, Phase, Trigger
 from gateway.proxy.meter import Meter
@@ -53,6 +54,8 @@ def end(exchange: Exchange, outcome: Outcome, reason: str | None = None, usage: 
         proxy.access.settle(exchange.tenant, request.prompt_tokens, used, now)
     if not exchange.route.weightless:
         proxy.telemetry.finish(record, request, exchange.trace)
+    elif outcome == "invalid":
+        proxy.telemetry.trend.note(outcome, code_of(record), tenant=record.tenant)
     if decided:
         proxy.dispatch(decided)
 

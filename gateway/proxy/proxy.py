@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from dataclasses import dataclass
 
-from gateway.access.access import presented_key
+from gateway.access.access import ANYONE, presented_key
 from gateway.core.request import Refusal, Request
 from gateway.proxy import answers, cors, headers
 from gateway.proxy.admission import admit
@@ -58,6 +58,8 @@ class Proxy(ProxyParts):
             return
         own = headers.own(headers.request_id(http.header.get(b"x-request-id")))
         if http.refusal:
+            if http.refusal.status not in (429, 503):
+                self.telemetry.trend.note("invalid", http.refusal.reason, tenant=(http.tenant or ANYONE).name)
             client.respond(*answers.error(route, http.refusal, own))
         elif route and http.method != route.method:
             client.respond(200, own + cors.preflight(route.method, http.header), b"")

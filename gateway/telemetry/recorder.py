@@ -15,6 +15,7 @@ from gateway.core.record import Record
 from gateway.core.request import Request
 from gateway.core.slo import NO_LIMITS, recorded
 from gateway.experiment.runner import Experiments
+from gateway.telemetry.casebook import Casebook
 from gateway.telemetry.metrics import Histograms, Metrics
 from gateway.telemetry.otel_switch import start_otel
 from gateway.telemetry.request_log import RequestLog
@@ -32,6 +33,7 @@ class Telemetry:
         self.dispatcher, self.experiments, self.background = dispatcher, experiments, background
         self.metrics = Metrics()
         self.trend = Trend()
+        self.casebook = Casebook()
         self.log: RequestLog | None = None
         self._slo, self._slo_text = NO_LIMITS, recorded(NO_LIMITS)
         self._otel = start_otel()
@@ -48,8 +50,10 @@ class Telemetry:
         model = self._served_model(record, request)
         verdict = self._judge(record, request)
         self._count(record, request, model, verdict)
-        if verdict:
-            self.trend.add(record, verdict)
+        named = record.service_class
+        own_slo = named if named and self.dispatcher.settings.class_of(named).slo is not None else ""
+        self.trend.add(record, verdict, model, own_slo)
+        self.casebook.add(record)
         # No arm had a say in a request that no dispatcher saw, such as one over its tenant's rate limit.
         self.experiments.tally(record, offered=bool(verdict and request), good=verdict == "good", request=request)
         if self.log:

@@ -1,8 +1,8 @@
 // Lines over the last few minutes, shaded by the experiment's arms.
 
-const CHART = { height: 150, left: 44, top: 8, bottom: 18 };
+const CHART = { height: 150, left: 48, top: 8, bottom: 18 };
 const SMOOTHING_STEPS = 4;
-let pointerX = null;
+let pointedTime = null; // by the pointer or the arrow keys
 
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
@@ -37,28 +37,30 @@ function armBands(experiment, from, to, x, bottom) {
   });
 }
 
-function drawLegend(figure, series, format, limit, step) {
+function drawLegend(figure, series, format, step) {
   const keys = series.map(({ name, hue, value }) => {
     const reading = step && value(step) !== null ? format(value(step)) : UNKNOWN;
     return html("span", `key ${hue}`, `${name} `, html("b", "", reading));
   });
-  figure.querySelector(".legend").replaceChildren(...keys);
-  if (limit !== null) figure.querySelector("small").textContent = limit ? `SLO ${format(limit)}` : "no limit";
+  show(figure.querySelector(".legend"), keys);
 }
+
+const chartSeconds = (steps) => Math.max(60, Math.min(300, 60 * Math.ceil(steps.length / 30)));
 
 // series: [{name, hue, value(step)}]. The legend reads the step under the pointer, or else the latest.
 function drawChart(figure, snapshot, series, format, limit = null) {
-  const seconds = Math.max(60, Math.min(300, 60 * Math.ceil(snapshot.steps.length / 30)));
+  const seconds = chartSeconds(snapshot.steps);
   const from = snapshot.time - seconds;
   const steps = snapshot.steps.filter((step) => step.time >= from);
   const most = roundUp(Math.max(2, 1.15 * limit, ...series.flatMap(({ value }) => steps.map(value))));
   const plot = figure.querySelector("svg");
   const [right, bottom] = [plot.clientWidth, CHART.height - CHART.bottom];
   const [x, y] = [scale(from, snapshot.time, CHART.left, right), scale(0, most, bottom, CHART.top)];
-  const pointed = pointerX === null ? null : steps.find((step) => x(step.time) >= pointerX);
+  const pointed = pointedTime === null ? null : steps.find((step) => step.time >= pointedTime);
 
   const parts = armBands(snapshot.experiment, from, snapshot.time, x, bottom);
-  for (const tick of [0, most / 2, most]) {
+  const empty = steps.every((step) => series[0].value(step) === null);
+  for (const tick of empty && !limit ? [0] : [0, most / 2, most]) {
     parts.push(line("grid", CHART.left, y(tick), right, y(tick)));
     parts.push(label(CHART.left - 6, y(tick) + 4, "end", limit !== null && tick ? format(tick) : String(tick)));
   }
@@ -70,9 +72,12 @@ function drawChart(figure, snapshot, series, format, limit = null) {
   }
   if (limit) parts.push(line("limit", CHART.left, y(limit), right, y(limit)));
   if (pointed) parts.push(line("zero", x(pointed.time), CHART.top, x(pointed.time), bottom));
-  plot.setAttribute("height", CHART.height);
+  if (empty) {
+    parts.push(label((CHART.left + right) / 2, y(most / 4), "middle", limit === null ? "No data yet" : "No streamed answers"));
+  }
+  plot.setAttribute("viewBox", `0 0 ${right} ${CHART.height}`);
   plot.replaceChildren(...parts);
-  drawLegend(figure, series, format, limit, pointed ?? steps.at(-1));
+  drawLegend(figure, series, format, pointed ?? steps.at(-1));
 }
 
 // Requests end in bursts, so a rate over one step is mostly noise.
@@ -98,8 +103,23 @@ function drawCharts(snapshot) {
     { name: "queued", hue: "alarm", value: (step) => step.queued },
   ];
   drawChart(byId("goodput"), snapshot, rates, rate);
-  drawChart(byId("ttft"), snapshot, latency("ttft_ms"), duration, 1000 * snapshot.slo.ttft);
-  if (snapshot.slo.ttft_per_1k) byId("ttft").querySelector("small").append(", more for long prompts");
-  drawChart(byId("tpot"), snapshot, latency("tpot_ms"), duration, 1000 * snapshot.slo.tpot);
+  for (const name of ["ttft", "tpot"]) {
+    const { slo, other_slos } = snapshot;
+    const note = other_slos ? "all models; their SLOs differ" : slo[name] ? `SLO ${limitText(slo, name)}` : "no limit";
+    show(byId(name).querySelector("small"), note);
+    drawChart(byId(name), snapshot, latency(`${name}_ms`), duration, other_slos ? 0 : 1000 * slo[name]);
+  }
   drawChart(byId("queue"), snapshot, load, count);
+}
+
+function pointAt(event, { steps, time }) {
+  const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  if (event.type === "pointermove") {
+    pointedTime = scale(CHART.left, event.currentTarget.clientWidth, time - chartSeconds(steps), time)(event.offsetX);
+  } else if (direction && steps.length) {
+    const at = pointedTime === null ? -1 : steps.findIndex((step) => step.time >= pointedTime);
+    pointedTime = steps[Math.min(Math.max((at < 0 ? steps.length : at) + direction, 0), steps.length - 1)].time;
+  } else if (event.type !== "keydown") {
+    pointedTime = null;
+  }
 }

@@ -1,80 +1,97 @@
-// The headline tiles, the pools, the replicas, and why requests were not good.
+// The detail: why requests were not good, the pools, the replicas, and the settings in force.
 
-const STATE_TONES = { up: "good", starting: "warn", draining: "warn" };
-const MISSES = { ttft: "over the TTFT limit", tpot: "over the TPOT limit", e2e: "over the E2E limit" };
+const STATE_TONES = { up: "good", starting: "warn", silent: "warn", draining: "warn" };
+const VERDICTS = {
+  refused: ["bad", "Refused"],
+  failed: ["bad", "Failed"],
+  ttft: ["warn", "Late"],
+  tpot: ["warn", "Late"],
+  e2e: ["warn", "Late"],
+  cancelled: ["warn", "Abandoned late"],
+  invalid: ["muted", "Caller's error"],
+  left: ["muted", "Abandoned in time"],
+};
 
-function tile(name, value, note, tone = "") {
-  return html("div", "card tile", html("p", "muted", name), html("b", tone, value), html("p", "muted", note));
+function nameCounts(named, requests, nameless) {
+  const line = (name, n) => html("span", "name", name, " ", html("b", "", count(n)));
+  const rest = requests - sum(named, ([, n]) => n);
+  const lines = named.map(([name, n]) => line(html("span", name ? "" : "muted", name || nameless), n));
+  return rest ? [...lines, line(html("span", "muted", "others"), rest)] : lines;
 }
 
-function latencyTile(name, latency, limit, note) {
-  const tone = limit === null || latency.p95 === null ? "" : latency.p95 > 1000 * limit ? "bad" : "good";
-  return tile(`${name} p95`, duration(latency.p95), note, tone);
+function drawReasons({ reasons, steps }) {
+  const order = Object.keys(VERDICTS);
+  const most = Math.max(...reasons.map((each) => each.requests));
+  const rows = [...reasons]
+    .sort((a, b) => order.indexOf(a.verdict) - order.indexOf(b.verdict))
+    .map(({ verdict, code, meaning, requests, tenants, models }) => {
+      const [tone, words] = VERDICTS[verdict];
+      return [
+        [html("b", tone, `${words}: `), `${meaning} `, html("code", "", code)],
+        [count(requests), meter(requests / most, { bad: "alarm", warn: "caution", muted: "second" }[tone])],
+        nameCounts(tenants, requests, "no tenant"),
+        nameCounts(models, requests, "no known model"),
+      ];
+    });
+  const unstreamed = sum(steps, (step) => step.unstreamed);
+  const notes = [
+    rows.length ? "" : "None.",
+    reasons.some(({ verdict }) => VERDICTS[verdict][0] === "muted") ? "Attainment leaves out the grey kinds." : "",
+    unstreamed ? `Answers not streamed: ${count(unstreamed)}. They have no TTFT or TPOT; their whole time is judged.` : "",
+  ];
+  const table = rows.length ? html("table", "", tableRows(["Why", "Requests", "By tenant", "By model"], rows)) : null;
+  show(byId("reasons").lastElementChild, table, html("p", "muted", notes.join(" ")));
 }
 
-function drawTiles({ recent, slo, queued, waiting_sessions, replicas }) {
-  const inflight = replicas.reduce((sum, replica) => sum + replica.inflight, 0);
-  const tone = recent.attainment === null ? "" : recent.attainment >= 0.9 ? "good" : "bad";
-  byId("tiles").replaceChildren(
-    tile("Goodput", `${rate(recent.goodput_rps)}/s`, `of ${rate(recent.offered_rps)}/s offered`),
-    tile("Attainment", percent(recent.attainment), `${percent(recent.token_attainment)} of tokens`, tone),
-    latencyTile("TTFT", recent.ttft_ms, slo.ttft_per_1k ? null : slo.ttft, `median ${duration(recent.ttft_ms.p50)}`),
-    latencyTile("TPOT", recent.tpot_ms, slo.tpot, `p99 longest gap ${duration(recent.max_gap_ms.p99)}`),
-    tile("Queued now", count(queued), `${count(waiting_sessions)} of them sessions; ${count(inflight)} in flight`),
-    tile("Refused", percent(recent.refused_share), `of ${count(recent.requests)} requests`),
-  );
-}
-
-function drawPools(pools) {
-  const rows = pools.map((each) =>
-    row(
-      [each.pool, html("small", "", each.model)],
-      each.external ? "external" : html("span", `dot ${each.usable ? "good" : "bad"}`, `${each.usable} usable`),
-      [each.weight !== null && percent(each.weight), each.overflow && "overflow"].filter(Boolean).join(" + ") || UNKNOWN,
-      count(each.requests),
-      [percent(each.share), meter(each.share)],
-    ),
-  );
+function drawPools({ pools }) {
+  const rows = pools.map((each) => [
+    [each.pool, html("small", "", each.model)],
+    each.external ? "external" : html("span", `dot ${each.usable ? "good" : "bad"}`, `${each.usable} usable`),
+    [each.weight !== null && percent(each.weight), each.overflow && "overflow"].filter(Boolean).join(" + ") || UNKNOWN,
+    count(each.requests),
+    [percent(each.share), meter(each.share)],
+  ]);
   byId("pools").hidden = !rows.length;
-  byId("pools").lastElementChild.replaceChildren(headings("Pool", "Replicas", "Weight", "Requests", "Share"), ...rows);
+  show(byId("pools").querySelector("table"), tableRows(["Pool", "Replicas", "Weight", "Requests", "Share"], rows));
 }
 
-function drawReplicas(replicas) {
+// Those that are not up come first. What one last reported before it went down is not shown.
+function drawReplicas({ replicas }) {
   const pooled = replicas.some((replica) => replica.pool !== "default");
   const busiest = Math.max(1, ...replicas.map((replica) => replica.inflight));
-  const rows = replicas.map((replica) =>
-    row(
-      [replica.name, html("small", "", (pooled ? `${replica.pool} · ` : "") + replica.models.join(", "))],
-      [
-        html("span", `dot ${STATE_TONES[replica.state] ?? "bad"}`, replica.state),
-        replica.reason && html("small", "text", replica.reason),
-      ],
-      [count(replica.inflight), meter(replica.inflight / busiest)],
-      count(replica.running),
-      count(replica.waiting),
-      count(replica.resident_sessions),
-      [percent(replica.kv_usage, 0), meter(replica.kv_usage, replica.kv_usage > 0.9 ? "alarm" : "main")],
-      [percent(replica.cache_hit_rate, 0), meter(replica.cache_hit_rate)],
-    ),
+  const rows = [...replicas]
+    .sort((a, b) => (a.state === "up") - (b.state === "up"))
+    .map((replica) => {
+      const reported = (name) => (replica.state === "down" ? null : replica[name]);
+      const [usage, hits] = [reported("kv_usage"), reported("cache_hit_rate")];
+      return [
+        [replica.name, html("small", "", (pooled ? `${replica.pool} · ` : "") + replica.models.join(", "))],
+        [
+          html("span", `dot ${STATE_TONES[replica.state] ?? "bad"}`, replica.state),
+          replica.reason && html("small", "", replica.reason),
+        ],
+        [count(replica.inflight), meter(replica.inflight / busiest)],
+        count(reported("running")),
+        count(reported("waiting")),
+        count(replica.resident_sessions),
+        [percent(usage, 0), meter(usage, usage > 0.9 ? "alarm" : "main")],
+        [percent(hits, 0), meter(hits)],
+      ];
+    });
+  const head = ["Replica", "Health", "In flight", "Running", "Waiting", "Sessions", "KV use", "Cache hits"];
+  show(byId("replicas").querySelector("table"), tableRows(head, rows));
+  show(byId("replicas").querySelector("small"), `${sum(replicas, (each) => each.usable)} of ${replicas.length} usable`);
+}
+
+function drawInForce({ in_force: { reason, weights = {}, ...settings }, configured_policy, config }) {
+  const shares = (pools) => Object.entries(pools).map((pair) => pair.join(" ")).join(" · ");
+  const source = config.path ? `${config.path} and the flags` : "the flags";
+  const why = `Set by ${reason}, over ${source}, where the policy is ${configured_policy}.`;
+  show(
+    byId("in-force"),
+    html("h2", "", "In force"),
+    html("p", "", reason === AS_CONFIGURED ? `As configured by ${source}.` : why),
+    Object.entries(settings).map(([name, value]) => chip(name, String(value ?? "not set"))),
+    Object.entries(weights).map(([model, pools]) => chip(`weights of ${model}`, shares(pools))),
   );
-  const head = headings("Replica", "Health", "In flight", "Running", "Waiting", "Sessions", "KV use", "Cache hits");
-  byId("replicas").replaceChildren(head, ...rows);
-  byId("replica-count").textContent = `${replicas.filter((each) => each.usable).length} of ${replicas.length} usable`;
-}
-
-function totals(steps, field) {
-  const sums = new Map();
-  for (const [reason, n] of steps.flatMap((step) => Object.entries(step[field]))) {
-    sums.set(reason, (sums.get(reason) ?? 0) + n);
-  }
-  return [...sums].sort((a, b) => b[1] - a[1]);
-}
-
-function drawReasons(steps) {
-  const tables = { refusals: totals(steps, "refusals"), misses: totals(steps, "misses") };
-  const most = Math.max(...Object.values(tables).flat().map(([, n]) => n));
-  for (const [id, reasons] of Object.entries(tables)) {
-    const rows = reasons.map(([reason, n]) => row(MISSES[reason] ?? reason, [count(n), meter(n / most, "alarm")]));
-    byId(id).replaceChildren(...(rows.length ? rows : [row(html("span", "muted", "None"))]));
-  }
 }

@@ -1,52 +1,37 @@
 // Polls the gateway, and asks for the admin key when it needs one.
 
 const POLL_MS = 2000;
+const STALE_S = 6;
 const main = document.querySelector("main");
 let latest = null;
+let received = null;
+let failed = false;
 let timer = null;
-
-function drawFacts({ policy, slo, other_slos, simulated, version, background_errors, time }) {
-  const chip = (name, value) => html("span", "chip", html("span", "muted", name), html("b", "", value));
-  const limits = ["ttft", "tpot", "e2e"].filter((name) => slo[name] !== null);
-  const growth = (per1k) => (per1k ? ` + ${duration(1000 * per1k)}/1k` : "");
-  const limit = (name) => `${name.toUpperCase()} ${duration(1000 * slo[name])}${growth(slo[`${name}_per_1k`])}`;
-  const text = limits.map(limit).join(" · ");
-  byId("facts").replaceChildren(chip("Policy", policy), chip("SLO", text || "none"));
-  if (simulated) byId("facts").append(html("span", "chip warn", "Simulated replicas"));
-  for (const failure of background_errors) {
-    const ago = duration(1000 * Math.round(time - failure.time));
-    const note = html("span", "chip bad", `Task ${failure.task} failed ${failure.count} times, last ${ago} ago`);
-    note.title = failure.error;
-    byId("facts").append(note);
-  }
-  document.querySelector("footer").textContent = [
-    `weir ${version}. Tiles cover the last 30 seconds, and requests count when they end.`,
-    "Traffic is this gateway's; an experiment covers all gateways that share its Redis.",
-    other_slos ? "Some models or classes are held to their own SLO." : "",
-  ].join(" ");
-}
 
 function draw() {
   if (!latest || main.hidden) return;
-  drawFacts(latest);
-  drawTiles(latest);
-  drawCharts(latest);
-  drawExperiment(latest.experiment);
-  drawPools(latest.pools);
-  drawReplicas(latest.replicas);
-  drawReasons(latest.steps);
+  const parts = [drawFacts, drawNotices, drawModels, drawDiagnosis, drawTiles, drawCharts, drawReasons];
+  for (const part of [...parts, drawExperiment, drawPools, drawReplicas, drawInForce]) part(latest);
 }
 
-function showLink(tone, text) {
-  byId("link").replaceChildren(html("span", `dot ${tone}`, text));
-  main.classList.toggle("stale", tone !== "good");
+// On its own timer, since a gateway that hangs fails no poll for a while. The age is outside the live region.
+function drawLink() {
+  const [state, since] = byId("link").children;
+  if (!byId("login").hidden || !(latest || failed)) return [state, since].forEach((part) => part.replaceChildren());
+  const seconds = (Date.now() - received) / 1000;
+  const stale = failed || seconds > STALE_S;
+  const [tone, text] = stale ? ["bad", "the gateway does not answer"] : latest.draining ? ["warn", "draining"] : ["good", "live"];
+  morphChildren(state, [html("span", `dot ${tone}`, text)]);
+  since.textContent = stale && latest ? `; this data is ${age(seconds)} old` : "";
+  main.classList.toggle("stale", stale);
 }
 
 function askForKey(refused) {
   sessionStorage.removeItem("weir-key");
   if (refused) byId("login-note").replaceChildren(html("span", "bad", "That key is wrong."));
-  for (const id of ["facts", "link"]) byId(id).replaceChildren();
+  byId("facts").replaceChildren();
   [main.hidden, byId("login").hidden] = [true, false];
+  drawLink();
   byId("key").focus();
 }
 
@@ -60,11 +45,12 @@ async function poll() {
     if (!response.ok) throw new Error(response.statusText);
     latest = await response.json();
     [main.hidden, byId("login").hidden] = [false, true];
-    showLink("good", "live");
+    [received, failed] = [Date.now(), false];
   } catch {
-    showLink("bad", "the gateway does not answer; retrying");
+    failed = true;
   }
   timer = setTimeout(poll, POLL_MS);
+  drawLink();
   draw();
 }
 
@@ -75,12 +61,13 @@ byId("login").addEventListener("submit", (event) => {
   poll();
 });
 for (const plot of document.querySelectorAll("figure svg")) {
-  for (const type of ["pointermove", "pointerleave"]) {
+  for (const type of ["pointermove", "pointerleave", "keydown", "blur"]) {
     plot.addEventListener(type, (event) => {
-      pointerX = type === "pointermove" ? event.offsetX : null;
+      pointAt(event, latest);
       drawCharts(latest);
     });
   }
 }
 addEventListener("resize", draw);
+setInterval(drawLink, 1000);
 poll();
