@@ -11,16 +11,16 @@ import click
 from gateway.core.errors import InputError
 from gateway.options import DURATION, Parsed, policy_option
 from loadtest.commands.options import Setup, study_options
-from loadtest.commands.output import INTERRUPTED, Output
+from loadtest.commands.output import INTERRUPTED, Output, exit_below_minimum
 from loadtest.commands.values import SHARE, URL, number
 from loadtest.commands.workload_options import workload_options
 from loadtest.report import autoscale as report
-from loadtest.report.folder import MANIFEST, REQUESTS, RESULTS, SUMMARY
+from loadtest.report.folder import DETAILS, MANIFEST, REQUESTS, RESULTS, SUMMARY, StoredRun
 from loadtest.report.manifest import manifest
 from loadtest.report.terminal import say
 from loadtest.studies.autoscale.days import Days
 from loadtest.studies.autoscale.hpa import Cluster
-from loadtest.studies.autoscale.manifests import FILES, ScaleTarget, manifests
+from loadtest.studies.autoscale.manifests import FILES, ScaleTarget, manifests, signal_query
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.study import MOST_REPLICAS, Brief, recommend
 from loadtest.studies.autoscale.traffic import open_loop, recorded
@@ -127,18 +127,22 @@ def command(
     if estimated := setup.target.estimated:
         found.estimated = estimated
         found.notes.insert(0, estimated.caveat)
-    folder = output.folder
-    folder.write_json(SUMMARY, found)
-    folder.write_json(MANIFEST, manifest([subject], [spec], setup.seed))
-    folder.append(REQUESTS, answer.confirmed.records if answer.confirmed else [])
     placement = ScaleTarget(deployment, prometheus, dict(labels))
+    found.query, found.failed_gates = signal_query(answer.scaler, placement), output.failed_gates(found)
+    stored = StoredRun(found, report.details(answer, gpus_per_replica), manifest([subject], [spec], setup.seed))
+    folder = output.folder
+    folder.write_json(DETAILS, stored.details, indent=-1)
+    folder.write_json(SUMMARY, found)
+    folder.write_json(MANIFEST, stored.manifest)
+    folder.append(REQUESTS, answer.confirmed.records if answer.confirmed else [])
     for name, text in manifests(answer.scaler, placement, f"From weir autoscale (simulated). {found.headline}").items():
         folder.write(name, text)
-    folder.publish(report.page(found, answer, gpus_per_replica))
+    folder.publish(report.page(found, stored))
     say(f"Manifests: {', '.join(FILES)} in {folder.path}")
     if answer.interrupted:
         sys.exit(INTERRUPTED)
-    output.exit_if_below_minimum(found)
+    if found.failed_gates:
+        exit_below_minimum(found)
 
 
 def _cluster(setup: Setup, cold_start: float | None, scrape_delay: float) -> Cluster:

@@ -26,6 +26,7 @@ from loadtest.report.terminal import say, show
 from loadtest.report.units import number, percent
 from loadtest.studies.findings import Findings, fallback_notes
 from loadtest.studies.measure import Measurement, Subject
+from loadtest.studies.results import Study
 from loadtest.studies.summary import Summary
 from loadtest.workload.spec import WorkloadSpec
 
@@ -45,6 +46,11 @@ def interrupt_on_signals() -> None:
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, interrupt)
+
+
+def exit_below_minimum(study: Study) -> None:
+    say(" ".join(study.failed_gates), err=True)
+    sys.exit(BELOW_MINIMUM)
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,7 @@ class Output:
         study = findings.study
         study.headline = headline(study)
         study.notes[:0] = fallback_notes(study)
+        study.failed_gates = self.failed_gates(leader(study))
         if findings.diagnosed:
             folder = self.folder.path if self._writes else None
             study.diagnosis = study_diagnosis(findings.diagnosed, self._setup, folder)
@@ -107,10 +114,10 @@ class Output:
             raise findings.error
         if study.interrupted:
             raise KeyboardInterrupt if self._setup.from_python else SystemExit(INTERRUPTED)
-        if not self._setup.from_python:
-            self.exit_if_below_minimum(leader(study))
+        if study.failed_gates and not self._setup.from_python:
+            exit_below_minimum(study)
         summary = msgspec.json.decode(msgspec.json.encode(study))
-        return StudyResult(self._records, summary, passed=not self._shortfalls(leader(study)))
+        return StudyResult(self._records, summary, passed=not study.failed_gates)
 
     def write(self, run: StoredRun, page: Page, *, quiet: bool = False) -> None:
         """The summary follows all that it describes, so a folder that has one is whole."""
@@ -134,12 +141,7 @@ class Output:
             kept = f"`weir report {folder.path}` opens what was written"
             raise OSError(error.errno, f"cannot write all of {folder.path} ({error.strerror}); {kept}") from None
 
-    def exit_if_below_minimum(self, found: Summary) -> None:
-        if shortfalls := self._shortfalls(found):
-            say(" ".join(shortfalls), err=True)
-            sys.exit(BELOW_MINIMUM)
-
-    def _shortfalls(self, found: Summary) -> list[str]:
+    def failed_gates(self, found: Summary) -> list[str]:
         gates = (
             ("Attainment", found.attainment, "--min-attainment", self._setup.min_attainment),
             ("Token attainment", found.token_attainment, "--min-token-attainment", self._setup.min_token_attainment),

@@ -8,11 +8,12 @@ import click
 from gateway.core.errors import InputError
 from gateway.core.slo import Slo
 from gateway.options import slo_option
-from loadtest.report import tune
+from loadtest.report import autoscale, tune
 from loadtest.report.folder import REPORT, RESULTS, SUMMARY, RunFolder, StoredRun, finished, read_run
 from loadtest.report.layout import side_by_side, study_page
 from loadtest.report.page import Page
 from loadtest.report.terminal import say, show
+from loadtest.studies.autoscale.findings import Autoscaling
 from loadtest.studies.tune.findings import Tuning
 
 
@@ -48,6 +49,8 @@ def command(paths: Sequence[Path], slo: Slo | None, out: Path | None) -> None:
 
 
 def _page(stored: StoredRun) -> Page:
+    if isinstance(stored.study, Autoscaling):
+        return autoscale.page(stored.study, stored)
     return tune.page(stored.study, stored) if isinstance(stored.study, Tuning) else study_page(stored)
 
 

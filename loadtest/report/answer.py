@@ -1,5 +1,8 @@
 """The sentence that a report leads with, and the few figures beside it."""
 
+from collections import Counter
+
+from gateway.diagnosis.reasons import meaning
 from loadtest.report.page import Stat
 from loadtest.report.units import compact, count, dollars, millis, number, percent, signed
 from loadtest.studies.results import CapacityPlan, ComparedArm, Comparison, Difference, Result, Study, Sweep
@@ -8,6 +11,8 @@ from loadtest.studies.verdict import measure_of
 
 
 def headline(study: Study) -> str:
+    if cause := unserved(study):
+        return cause
     if study.sweeps:
         several = len(study.sweeps) > 1
         return " ".join(f"{sweep.workload}: " * several + _capacity_answer(sweep) for sweep in study.sweeps)
@@ -15,8 +20,6 @@ def headline(study: Study) -> str:
         return _comparison_answer(study.comparison, leader(study))
     if study.arms:
         return "There is no winner: it was stopped before every arm had run."
-    if not study.outcomes.get("ok") and study.reasons:
-        return f"None of {count(study.requests, 'request')} was served; most were {next(iter(study.reasons))}."
     if study.agents:
         hits = "" if study.cache_hit_rate is None else f", with {percent(study.cache_hit_rate)} cache hits"
         return (
@@ -28,6 +31,25 @@ def headline(study: Study) -> str:
         f"{percent(study.attainment)} of {count(study.offered or study.requests, 'request')} {met}"
         f" ({percent(study.token_attainment)} by tokens): goodput is {number(study.goodput_rps)} requests/s."
     )
+
+
+def unserved(study: Study) -> str:
+    """If no run served anything, the cause is the whole answer: there is no latency to rank, and no SLO to ease."""
+    runs: list[Result] = [point for sweep in study.sweeps for point in sweep.points] or [study]
+    reasons = sum((Counter(run.reasons) for run in runs), Counter[str]())
+    if not reasons or any(run.outcomes.get("ok") for run in runs):
+        return ""
+    ((reason, many),) = reasons.most_common(1)
+    return (
+        f"None of {count(reasons.total(), 'request')} was served."
+        f" {'All' if many == reasons.total() else f'{many:,}'} ended as {reason} ({reason_meaning(reason)})."
+    )
+
+
+def reason_meaning(reason: str) -> str:
+    """Of a key of `Summary.reasons`."""
+    outcome, _, code = reason.partition(": ")
+    return meaning(code.replace("HTTP ", "http_") or outcome)
 
 
 def leader(study: Study) -> Result:

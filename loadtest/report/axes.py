@@ -15,6 +15,7 @@ class Axis:
     show: Callable[[float], str] = compact
     log: bool = False
     top: float | None = None  # a linear axis runs from zero to this, or to a round figure above the data
+    whole: bool = False  # it has no tick between two whole numbers
 
 
 def share_axis(label: str, top: float | None = 1.0) -> Axis:
@@ -38,6 +39,7 @@ class Scale:
         else:
             self.ticks = _linear_ticks(axis.top or max(positive))
             self.low, self.high = 0.0, self.ticks[-1]
+            self.ticks = [tick for tick in self.ticks if not axis.whole or round(tick, 6) % 1 == 0]
 
     def __call__(self, value: float) -> float:
         value = min(max(value, self.low), self.high)

@@ -6,6 +6,7 @@ A chart is laid out for a phone. On a wider card it grows, and the page's style 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
+from operator import itemgetter
 from typing import Literal, NamedTuple
 from unicodedata import east_asian_width
 from xml.etree.ElementTree import Element, SubElement, fromstring, tostring
@@ -82,8 +83,13 @@ def line_chart(series: Sequence[Series], x: Axis, y: Axis, marks: Sequence[Mark]
     _y_axis(svg, up)
     for each, pen in sorted(zip(series, pens, strict=True), key=lambda pair: not pair[0].faint):
         _draw_series(svg, each, pen, across, up)
-    for row, mark in enumerate(sorted(marks, key=lambda mark: (mark.x is None, -(mark.x or 0)))):
-        _draw_mark(svg, mark, row, across, up)
+    _draw_uprights(svg, [(across(mark.x), mark) for mark in marks if mark.x is not None], up)
+    for mark in marks:
+        if mark.y is not None:
+            at = up(mark.y)
+            _draw_mark(
+                svg, mark, f"M{LEFT} {at}H{across.end}", across.end - 3, at + (-4 if at - top > LINE else 12), "end"
+            )
     return _finish(svg, up.start)
 
 
@@ -181,7 +187,7 @@ def _legend(svg: Element, names: Sequence[str], pens: Sequence[Pen]) -> float:
         for at, line in zip(count(y, LINE), _wrapped(name, WIDTH - 28)):
             _text(svg, line, x + 24, y := at, "start")
         x += 32 + _room(name)
-    return y + 14 if any(names) else 8
+    return y + 17 if any(names) else 8
 
 
 def _x_axis(svg: Element, across: Scale, top: float, bottom: float) -> None:
@@ -204,7 +210,7 @@ def _y_axis(svg: Element, up: Scale) -> None:
 
 def _draw_series(svg: Element, series: Series, pen: Pen, across: Scale, up: Scale) -> None:
     width = 0.8 if series.faint or series.style == "dashed" else 1.5
-    group = _add(svg, "g", stroke=pen.colour, fill="none", stroke_width=width, opacity=0.45 if series.faint else 1)
+    group = _add(svg, "g", stroke=pen.colour, fill="none", stroke_width=width, opacity=0.55 if series.faint else 1)
     _add(group, "title").text = series.name
     if pen.dashes:
         path = " ".join(f"{across(x)},{up(y)}" for x, y in series.points)
@@ -214,16 +220,16 @@ def _draw_series(svg: Element, series: Series, pen: Pen, across: Scale, up: Scal
         _add(dot, "title").text = f"{series.name} ({across.axis.show(x)}, {up.axis.show(y)})".lstrip()
 
 
-def _draw_mark(svg: Element, mark: Mark, row: int, across: Scale, up: Scale) -> None:
-    """An upright mark is named above the plot, in a row of its own, where no data can hide the name."""
-    if mark.x is not None:
-        at, y, half = across(mark.x), up.end - 5 - LINE * row, _room(mark.label) * 0.56
-        path = f"M{at} {up.start}V{y + 2}"
-        x, anchor = (at, "end") if row and at > 2 * half else (min(max(at, half), WIDTH - half), "middle")
-    else:
-        at = up(mark.y or 0)
-        path = f"M{across.start} {at}H{across.end}"
-        x, y, anchor = across.end - 3, at - 4 if at - up.end > LINE else at + 12, "end"
+def _draw_uprights(svg: Element, placed: list[tuple[float, Mark]], up: Scale) -> None:
+    """Like flags above the plot, which fly one way and each higher than the last, so that no rule crosses a name."""
+    rightward = all(at + 1.12 * _room(mark.label) < WIDTH for at, mark in placed)
+    for row, (at, mark) in enumerate(sorted(placed, key=itemgetter(0), reverse=rightward)):
+        y = up.end - 5 - LINE * row
+        x, anchor = (at + 3, "start") if rightward else (max(at - 3, 1.12 * _room(mark.label)), "end")
+        _draw_mark(svg, mark, f"M{at} {up.start}V{y - 8}", x, y, anchor)
+
+
+def _draw_mark(svg: Element, mark: Mark, path: str, x: float, y: float, anchor: str) -> None:
     _add(svg, "path", d=path, stroke=mark.colour, stroke_dasharray="4 3")
     _text(svg, mark.label, x, y, anchor, fill=mark.colour, font_weight=600)
 

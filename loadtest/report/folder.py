@@ -18,6 +18,7 @@ from loadtest.report.journal import encoded, replacing
 from loadtest.report.page import Page, render
 from loadtest.report.terminal import say, show
 from loadtest.report.units import count as counted
+from loadtest.studies.autoscale.findings import Autoscaling
 from loadtest.studies.detail import Detail
 from loadtest.studies.recorded import recorded_findings
 from loadtest.studies.results import FORMAT_VERSION, Study
@@ -27,6 +28,7 @@ from loadtest.workload.files import RECORDS_FILE, SWEEP_FILE
 SUMMARY, REQUESTS, REPORT = "summary.json", RECORDS_FILE, "report.html"
 MANIFEST, DETAILS, SWEEP = "manifest.json", "details.json", SWEEP_FILE
 RESULTS = (SUMMARY, REQUESTS, REPORT, MANIFEST, DETAILS, SWEEP)
+KINDS: dict[str, type[Study]] = {"tune": Tuning, "autoscale": Autoscaling}  # whose summaries have more fields
 
 T = TypeVar("T")
 
@@ -151,7 +153,7 @@ def read_folder(folder: Path) -> StoredRun:
         raise InputError(f"{folder} has format version {version} and this weir reads {FORMAT_VERSION}; upgrade weir")
     study = _read(folder / SUMMARY, Study)
     return StoredRun(
-        _read(folder / SUMMARY, Tuning) if study.kind == "tune" else study,
+        _read(folder / SUMMARY, KINDS[study.kind]) if study.kind in KINDS else study,
         _read(folder / DETAILS, dict[str, Detail]) if (folder / DETAILS).is_file() else {},
         _read(folder / MANIFEST, dict[str, Any]) if (folder / MANIFEST).is_file() else {},
     )

@@ -4,6 +4,8 @@ import platform
 import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import click
@@ -73,7 +75,8 @@ def _shown(value: Any) -> Any:
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
     if isinstance(value, list) and any(isinstance(each, dict) for each in value):
-        value = {str(place): each for place, each in enumerate(value, 1)}
+        alike = [list(group) for _, group in groupby(enumerate(value, 1), key=itemgetter(1))]  # such as 50 replicas
+        value = {str(group[0][0]) + f" to {group[-1][0]}" * (len(group) > 1): group[0][1] for group in alike}
     if isinstance(value, dict):
         for name, each in value.items():
             yield from _leaves(each, (*path, name))

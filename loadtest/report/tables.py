@@ -1,12 +1,13 @@
 """The tables of a report. Attainment never stands without token attainment, nor latency without gaps and refusals."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 
-from loadtest.report.answer import break_even, capacity_figure, demand_words, gain, interval, load_words
+from loadtest.report.answer import break_even, capacity_figure, demand_words, gain, interval, load_words, reason_meaning
 from loadtest.report.page import Table
 from loadtest.report.units import UNKNOWN, dollars, millis, number, percent
 from loadtest.studies.results import CapacityPlan, ComparedArm, Comparison, Point, Result, Sweep
-from loadtest.studies.summary import PROMPT_SIZES, Latency, Share
+from loadtest.studies.summary import SIZE_BANDS, Latency, Share
 
 
 def goodput_table(results: Sequence[Result], highlight: int | None = None) -> Table:
@@ -70,19 +71,32 @@ def size_table(results: Sequence[Result]) -> Table:
     return _shares_table("prompt tokens", results, lambda each: each.by_prompt_size, prompt_sizes(results))
 
 
-def class_table(results: Sequence[Result]) -> Table:
-    names = sorted({share.name for each in results for share in each.by_class})
-    return _shares_table("class", results, lambda each: each.by_class, names)
+def part_tables(results: Sequence[Result]) -> list[Table]:
+    parts: dict[str, Callable[[Result], list[Share]]] = {
+        "class": attrgetter("by_class"),
+        "model": attrgetter("by_model"),
+    }
+    return [
+        _shares_table(
+            what, results, shares, {name: name for name in sorted(s.name for r in results for s in shares(r))}
+        )
+        for what, shares in parts.items()
+    ]
 
 
-def prompt_sizes(results: Sequence[Result]) -> list[str]:
+def prompt_sizes(results: Sequence[Result]) -> dict[str, str]:
+    """The bands that any of them has, each with its label."""
     present = {share.name for each in results for share in each.by_prompt_size}
-    return [name for name in PROMPT_SIZES if name in present]
+    return {name: band for name, band in SIZE_BANDS.items() if name in present}
 
 
 def reasons_table(results: Sequence[Result]) -> Table:
-    rows = [(each.name, reason, number(many)) for each in results for reason, many in each.reasons.items()]
-    return Table("Requests that were not served", ("", "Reason", "Requests"), rows, narrow=True)
+    rows = [
+        (each.name, number(many), f"{reason} ({reason_meaning(reason)})")
+        for each in results
+        for reason, many in each.reasons.items()
+    ]
+    return Table("Requests that were not served", ("", "Requests", "Why"), rows, narrow=True, prose=(2,))
 
 
 def tester_table(results: Sequence[Result]) -> Table:
@@ -123,7 +137,7 @@ def deployment_table(arms: Sequence[ComparedArm]) -> Table:
 def capacity_table(sweep: Sweep) -> Table:
     """Facts that cannot be known, such as a token rate from a server without metrics, are left out."""
     facts = {
-        "Knee": load_words(sweep, sweep.knee_load) if sweep.knee_load else "not reached",
+        "Knee": _knee_words(sweep),
         "Peak goodput": f"{number(sweep.peak_goodput_rps)} requests/s",
     }
     if (point := sweep.at_capacity) and sweep.plan:
@@ -168,6 +182,16 @@ def points_table(sweep: Sweep) -> Table:
     return Table(f"Load points of {sweep.workload}", header, rows, caption, highlight=at)
 
 
+def _knee_words(sweep: Sweep) -> str:
+    """With the rate, which is what the charts go by."""
+    knee = next((point for point in sweep.points if point.load == sweep.knee_load), None)
+    if knee is None:
+        return "not reached"
+    return load_words(sweep, knee.load) + f" ({number(knee.rate_rps)} requests/s)" * (
+        sweep.axis not in ("rate", "agents")
+    )
+
+
 def _engine_facts(point: Point, plan: CapacityPlan) -> dict[str, str]:
     tokens, output = number(plan.tokens_per_s_per_gpu), number(plan.output_tokens_per_s_per_gpu)
     facts = {"Good tokens/s per GPU": f"{tokens}, of which {output} output"}
@@ -199,13 +223,13 @@ def _planning_facts(plan: CapacityPlan) -> dict[str, str]:
 
 
 def _shares_table(
-    what: str, results: Sequence[Result], shares: Callable[[Result], list[Share]], names: Sequence[str]
+    what: str, results: Sequence[Result], shares: Callable[[Result], list[Share]], names: Mapping[str, str]
 ) -> Table:
     rows = []
     for each in results if names else ():
         found = {share.name: percent(share.attainment) for share in shares(each)}
         rows.append((each.name, *(found.get(name, UNKNOWN) for name in names)))
-    return Table(f"By {what}", (f"Attainment by {what}", *names), rows, terminal=len(names) > 1, narrow=True)
+    return Table(f"By {what}", (f"Attainment by {what}", *names.values()), rows, terminal=len(names) > 1, narrow=True)
 
 
 def _percentiles(latency: Latency, unit_ms: int = 1) -> str:

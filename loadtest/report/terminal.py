@@ -8,9 +8,16 @@ from loadtest.report.page import Page, Table
 
 
 def show(page: Page) -> None:
-    """The answer comes first."""
+    """The answer comes first, after any gate that failed."""
+    for failure in page.failures:
+        say(f"Failed: {failure}", bold=True)
     say(page.headline + " (Simulated.)" * page.simulated, bold=True)
-    say(page.context)
+    if page.certainty:
+        say(f"How sure: {page.certainty}")
+    if page.context:
+        say(page.context)
+    for warning in page.warnings:
+        say(f"Warning: {warning}")
     for section in page.sections:
         for block in section.filled:
             if isinstance(block, Table) and block.terminal:

@@ -75,7 +75,19 @@ def page(found: Tuning, stored: StoredRun) -> Page:
         f"{found.workload} on {found.target}; SLO {found.slo}. {count(found.candidates, 'candidate')} raced on the"
         f" first half, and these figures are for the {'second' if found.basis == 'unseen' else 'same'}."
     )
-    return replace(usual, context=context, stats=stats, sections=sections)
+    return replace(usual, context=context, stats=stats, sections=sections, failures=_failures(found))
+
+
+def _failures(found: Tuning) -> list[str]:
+    """What makes the command exit with 1."""
+    sweep, refuted = found.sweeps[0], found.confirmation and found.confirmation.verdict == "refuted"
+    if not found.falls_short:
+        return []
+    if found.verdict == "none":
+        return [f"No deployment reaches {sweep.criterion}."]
+    if refuted:
+        return ["The measurement refutes the twin's gain."]
+    return [f"A capacity of {load_words(sweep, found.best.capacity_load)} is below --demand {found.demand:g}."]
 
 
 def _gain(tuned: Tuned, baseline: Tuned) -> str:
@@ -100,7 +112,7 @@ def _deployments(found: Tuning) -> Table:
         for role, each in roles
     ]
     caption = "Each at its own capacity. A runner-up is the closest rival that differs from the winner in one way."
-    return Table("Capacity", header, rows, caption, terminal=True, highlight=0)
+    return Table("Capacity", header, rows, caption, terminal=True, highlight=0 if found.verdict == "tuned" else None)
 
 
 def _confirmed_words(found: Tuning) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
+from loadtest.studies.detail import Detail, of_repeats
 from loadtest.studies.findings import Diagnosed, EarlyEnd, Findings, Follow, Keep, context_of, discard
 from loadtest.studies.measure import Measurement, Subject, measure, pooled
 from loadtest.studies.offloading import offloading_notes
@@ -55,7 +56,7 @@ class Compare:
             diagnosed = Diagnosed(leading, self.spec, f"Under {leading.subject.name}")
         study.target = "; ".join(dict.fromkeys(subject.target.label for subject in self.subjects))
         study.notes += [] if self._closed_loop else _underloaded(study.arms)
-        details = {runs[0].subject.name: runs[0].detail() for runs in self._by_arm() if runs}
+        details = {runs[0].subject.name: _detail(runs) for runs in self._by_arm() if runs}
         return Findings(study, details, end.error, diagnosed)
 
     @property
@@ -102,8 +103,15 @@ class Compare:
         return judge_arms(results, len(self._looks), self._closed_loop)
 
 
+def _detail(runs: Sequence[Measurement]) -> Detail:
+    return of_repeats([run.detail() for run in runs], [record for run in runs for record in run.records])
+
+
 def _arms(by_arm: Sequence[Sequence[Measurement]]) -> list[ComparedArm]:
-    arms = [ComparedArm(**asdict(pooled(runs))) for runs in by_arm]
+    arms = [
+        ComparedArm(**asdict(pooled(runs)), output_rates=[run.result.output_tokens_per_s for run in runs])
+        for runs in by_arm
+    ]
     for arm in arms:
         arm.goodput_per_gpu = arm.goodput_rps / arm.gpus if arm.gpus else None
     base = min(arms, key=lambda arm: arm.gpus or 0).goodput_per_gpu

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.core.record import Record
 from loadtest.percentile import percentile
@@ -32,13 +33,18 @@ class Detail(Struct, kw_only=True):
     queued: list[float] = []  # at the gateway; like the next two, the mean in each step
     starting: list[float] = []  # at a replica, with no token yet
     inflight: dict[str, list[float]] = {}
+    repeats: list["Detail"] = []  # of several runs: the distributions above are then of all, and nothing else is set
+    curves: dict[str, list[tuple[float, float]]] = {}  # an autoscaling study's
+
+    @property
+    def runs(self) -> list["Detail"]:
+        return self.repeats or [self]
 
 
 def detail(records: Sequence[Record], slo: Standard, window_s: float, carried: Sequence[Record] = ()) -> Detail:
     """Requests `carried` over from a warm-up are not judged, but they load the replicas."""
     if not records:
         return Detail()
-    whole = [record for record in records if record.outcome == "ok"]
     step_s = max(window_s, *map(end_s, records), 1e-3) / STEPS
     present = [*carried, *records]
     sent = [record for record in present if record.outcome != "refused"]
@@ -47,10 +53,8 @@ def detail(records: Sequence[Record], slo: Standard, window_s: float, carried: S
         by_replica[record.replica or ""].append(record)
     if len(by_replica) > 1:
         by_replica.pop("", None)  # requests that ended before a replica was named
-    return Detail(
-        served_share=len(whole) / max(sum(record.outcome not in ("invalid", "cancelled") for record in records), 1),
-        ttft_ms=_percentiles(record.ttft_ms for record in whole),
-        tpot_ms=_percentiles(record.tpot_ms for record in whole),
+    return replace(
+        _distributions(records),
         slices=_slices(records, present, slo, window_s),
         step_s=step_s,
         queued=_occupancy(((record.arrival_s, _left_queue(record)) for record in present), step_s),
@@ -59,6 +63,20 @@ def detail(records: Sequence[Record], slo: Standard, window_s: float, carried: S
             name: _occupancy(((_left_queue(record), end_s(record)) for record in by_replica[name]), step_s)
             for name in sorted(by_replica)
         },
+    )
+
+
+def of_repeats(details: Sequence[Detail], records: Sequence[Record]) -> Detail:
+    """`records` are those of all the repeats."""
+    return replace(_distributions(records), repeats=list(details)) if len(details) > 1 else details[0]
+
+
+def _distributions(records: Sequence[Record]) -> Detail:
+    whole = [record for record in records if record.outcome == "ok"]
+    return Detail(
+        served_share=len(whole) / max(sum(record.outcome not in ("invalid", "cancelled") for record in records), 1),
+        ttft_ms=_percentiles(record.ttft_ms for record in whole),
+        tpot_ms=_percentiles(record.tpot_ms for record in whole),
     )
 
 

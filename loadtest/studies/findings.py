@@ -90,7 +90,7 @@ def context_of(subject: Subject, workload: str, runs: Sequence[Measurement], int
         notes.insert(0, estimated.caveat)
     if interrupted:
         notes.insert(0, "Stopped early: this is what had been measured by then.")
-    if not subject.has_slo and not runs[0].tally:
+    if not subject.has_slo and not runs[0].tally and any(run.result.good for run in runs):
         notes.append(f"No SLO applies, so every whole response counts as good; {subject.slo_hint}.")
     return {
         "simulated": any(run.subject.target.simulated for run in runs),

@@ -25,6 +25,7 @@ class Loads:
     def __init__(self, spec: WorkloadSpec, target: Target, by_concurrency: bool) -> None:
         self._spec, self._target = spec, target
         self.axis: LoadAxis = "rate"
+        self.trace_requests: int | None = None  # in one play, at the load that was built last
         if spec.agents or spec.only_for_agents:
             self.axis = "agents"
         elif spec.concurrency or (by_concurrency and not spec.rate and spec.speed == 1):
@@ -70,6 +71,7 @@ class Loads:
             fewest = FEWEST_REQUESTS if spec.duration_s or self._target.live else FEWEST_IN_TWIN
             count = _bounded(max(load * (spec.duration_s or DEFAULT_DURATION_S), load * least_s, fewest))
             workload = replace(spec, rate=load, duration_s=count / load).build(seed)
+        self.trace_requests = len(workload.requests) if spec.trace else None
         plays = ceil(least_s / workload.duration_s)
         if plays > 1:
             _bounded(plays * len(workload.requests))

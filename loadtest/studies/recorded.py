@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from gateway.core.errors import InputError
 from gateway.core.record import Record
 from gateway.core.slo import Slo
-from loadtest.studies.detail import detail
+from loadtest.studies.detail import Detail, detail, of_repeats
 from loadtest.studies.findings import Findings
 from loadtest.studies.results import ComparedArm, Study
 from loadtest.studies.summary import summarize
@@ -48,12 +48,16 @@ def recorded_findings(path: Path, slo: Slo | None) -> Findings:
     )
     if len(slos) > 1:
         study.notes.append(f"The records name {len(slos)} SLOs, and each is judged by its own.")
-    elif not study.slo:
+    elif not study.slo and study.good:
         study.notes.append("No SLO applies, so every whole response counts as good; give one with --slo.")
     if list(by_arm) != [""]:
         study.arms = [_arm(name, repeats, slo) for name, repeats in by_arm.items()]
-    details = {name or study.name: detail(first, slo, _window_s([first])) for name, (first, *_) in by_arm.items()}
+    details = {name or study.name: _detail(repeats, slo) for name, repeats in by_arm.items()}
     return Findings(study, details)
+
+
+def _detail(runs: Runs, slo: Slo | None) -> Detail:
+    return of_repeats([detail(run, slo, _window_s([run])) for run in runs], [record for run in runs for record in run])
 
 
 def _arm(name: str, runs: Runs, slo: Slo | None) -> ComparedArm:

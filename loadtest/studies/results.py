@@ -42,6 +42,7 @@ class Result(Summary, kw_only=True):
 class ComparedArm(Result, kw_only=True):
     goodput_per_gpu: float | None = None
     scaling_efficiency: float | None = None  # against the deployment with the fewest GPUs
+    output_rates: list[float] = field(default_factory=list)  # tokens a second, of each repeat
 
 
 class Difference(Struct, kw_only=True):
@@ -70,6 +71,7 @@ class Point(Result, kw_only=True):
     rate_rps: float
     passed: bool
     warmup_s: float = 0.0
+    trace_requests: int | None = None  # in one play of it, if the workload is a trace
     held_ms: dict[str, float | None] = field(
         default_factory=dict
     )  # each limited latency at the percentile; None if too few were served
@@ -124,6 +126,7 @@ class Study(Result, kw_only=True):
     dropped: int = 0
     drawn: int = 0
     notes: list[str] = field(default_factory=list)
+    failed_gates: list[str] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
 
     winner: str | UnsetType | None = UNSET

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -61,6 +62,7 @@ class Summary(Struct, kw_only=True):
     reasons: dict[str, int] = {}  # of the requests that were not served
     by_prompt_size: list[Share] = []
     by_class: list[Share] = []
+    by_model: list[Share] = []  # if there are several
 
 
 class Judged(NamedTuple):
@@ -108,6 +110,7 @@ def summarize(records: Sequence[Record], slo: Standard, window_s: float) -> Summ
         reasons=dict(Counter(_reason(record) for record in records if record.outcome != "ok").most_common()),
         by_prompt_size=_by_prompt_size(offered),
         by_class=_by_class(offered),
+        by_model=_by_model(offered),
     )
 
 
@@ -158,6 +161,9 @@ def _short(tokens: int) -> str:
 
 
 PROMPT_SIZES = (*(f"≤{_short(edge)}" for edge in PROMPT_EDGES), f">{_short(PROMPT_EDGES[-1])}")
+# As a reader sees them. The names above are those of summary.json.
+_BANDS = (*map(" to ".join, pairwise(map(_short, (0, *PROMPT_EDGES)))), f"over {_short(PROMPT_EDGES[-1])}")
+SIZE_BANDS = dict(zip(PROMPT_SIZES, _BANDS, strict=True))
 
 
 def _by_prompt_size(offered: Sequence[Judged]) -> list[Share]:
@@ -168,7 +174,17 @@ def _by_prompt_size(offered: Sequence[Judged]) -> list[Share]:
 
 
 def _by_class(offered: Sequence[Judged]) -> list[Share]:
+    shares = _by_name(offered, lambda record: record.service_class or "default")
+    return [] if [share.name for share in shares] == ["default"] else shares
+
+
+def _by_model(offered: Sequence[Judged]) -> list[Share]:
+    shares = _by_name((judged for judged in offered if judged.record.model), lambda record: record.model or "")
+    return shares if len(shares) > 1 else []
+
+
+def _by_name(offered: Iterable[Judged], name_of: Callable[[Record], str]) -> list[Share]:
     parts: dict[str, list[Judged]] = defaultdict(list)
     for judged in offered:
-        parts[judged.record.service_class or "default"].append(judged)
-    return [] if set(parts) == {"default"} else [_share(name, parts[name]) for name in sorted(parts)]
+        parts[name_of(judged.record)].append(judged)
+    return [_share(name, parts[name]) for name in sorted(parts)]

@@ -117,6 +117,7 @@ class LoadSearch:
             rate_rps=rate,
             passed=goal.margin(run) >= 0,
             warmup_s=warmup_s,
+            trace_requests=self._loads.trace_requests,
             held_ms={limit: held if held < inf else None for limit, held in goal.held_ms(run).items()},
         )
 

@@ -24,15 +24,12 @@ def study(folder, rate_at, seconds, *flags):
     return json.loads((folder / "summary.json").read_text()), result.stdout
 
 
-NARROW = pytest.mark.xfail(strict=True, reason="under slack no scaler meets the target in so small a swing")
+def slow_swing(mean):
+    return lambda t: mean - (mean - 0.2) * math.cos(t * math.tau / 1800)
 
 
-@pytest.mark.parametrize("mean", [1.6, pytest.param(0.9, marks=NARROW)])
-def test_a_slow_swing_is_followed_on_fewer_gpu_hours(tmp_path, mean):
-    def rate(t):
-        return mean - (mean - 0.2) * math.cos(t * math.tau / 1800)
-
-    summary, said = study(tmp_path, rate, 3600, "--cold-start", "30s")
+def test_a_slow_swing_is_followed_on_fewer_gpu_hours(tmp_path):
+    summary, said = study(tmp_path, slow_swing(1.6), 3600, "--cold-start", "30s")
     assert (summary["verdict"], summary["basis"], summary["held_out_start_s"]) == ("scale", "twin", 1800)
     assert summary["attainment"] > 0.93
     assert summary["gpu_hours"] < 0.95 * summary["fixed_gpu_hours"]
@@ -43,12 +40,22 @@ def test_a_slow_swing_is_followed_on_fewer_gpu_hours(tmp_path, mean):
     assert len((tmp_path / "requests.jsonl").read_text().splitlines()) == summary["requests"]
     triggers = yaml.safe_load((tmp_path / "scaledobject.yaml").read_text())["spec"]["triggers"]
     assert {float(trigger["metadata"]["threshold"]) for trigger in triggers} == {summary["threshold"]}
-    assert summary["headline"] in run_weir("report", tmp_path).stdout
+    assert summary["query"] == triggers[-1]["metadata"]["query"]
+    assert summary["headline"] in run_weir("report", tmp_path, "--out", tmp_path / "again.html").stdout
+    assert (tmp_path / "again.html").read_text() == (tmp_path / "report.html").read_text()
+
+
+def test_a_small_slow_swing_is_not_blamed_on_bursts(tmp_path):
+    summary, _ = study(tmp_path, slow_swing(0.9), 3600, "--cold-start", "30s")
+    best = summary["best_scaler"]
+    assert summary["verdict"] == "fixed"
+    assert best["attainment"] >= 0.95 and best["gpu_hours"] > 0.95 * summary["fixed_gpu_hours"]
+    assert summary["headline"].startswith("No threshold helps: the best scaler takes")
 
 
 def test_bursts_that_outrun_the_cold_start_get_a_fixed_size(tmp_path):
     summary, said = study(tmp_path, lambda t: 4 if 1200 < t % 2400 < 1260 else 0.02, 9600, "--cold-start", "325s")
-    assert "No threshold helps" in said
+    assert "No threshold helps: bursts outrun the cold start" in said
     assert (summary["verdict"], summary["threshold"]) == ("fixed", None)
     assert summary["attainment"] >= 0.95
     spec = yaml.safe_load((tmp_path / "hpa.yaml").read_text())["spec"]

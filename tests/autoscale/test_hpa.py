@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from loadtest.studies.autoscale.hpa import Cluster, Hpa, Scaler
+from loadtest.studies.autoscale.findings import Scaler
+from loadtest.studies.autoscale.hpa import Cluster, Hpa
 
 
 def follow(signals, *, replicas, window=0, cold_start=0, delay=0, least=1, most=100):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from loadtest.studies.autoscale.hpa import Scaler
+from loadtest.studies.autoscale.findings import Scaler
 from loadtest.studies.autoscale.manifests import ScaleTarget, manifests
 from loadtest.studies.autoscale.signals import SIGNALS
 from tests.processes import gateway, run_weir, sim

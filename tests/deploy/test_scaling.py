@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from loadtest.studies.autoscale.hpa import Scaler
+from loadtest.studies.autoscale.findings import Scaler
 from loadtest.studies.autoscale.manifests import ScaleTarget, manifests
 from tests.processes import gateway, sim
 from tests.prometheus import prometheus

@@ -4,6 +4,7 @@ from math import inf
 import pytest
 
 from benchmarks.studies import StudyCase, dense_capacity
+from loadtest.report.units import number
 from loadtest.studies.results import Point
 from loadtest.studies.search import find_limit
 from loadtest.studies.simulated import SimTarget
@@ -94,12 +95,16 @@ def test_sessions_are_measured_at_their_full_rate(weir):
 
 
 def test_two_capacities_stand_side_by_side(weir):
-    for name, speed in {"slow": 1, "fast": 2}.items():
-        weir(
-            f"capacity --sim qwen-27b-h100@{speed} --policy lmetric --repeats 1 {SLO} --workload 4096x2 --duration 20",
-            out=name,
-        )
-    assert weir("report slow fast").stdout.startswith("fast has the highest capacity")
+    line = f"--policy lmetric --repeats 1 {SLO} --workload 4096x2 --duration 20"
+    slow, fast = (
+        weir(f"capacity --sim qwen-27b-h100@{speed} {line}", out=name).summary["capacity_rps"]
+        for name, speed in (("slow", 1), ("fast", 2))
+    )
+    assert fast > slow
+    assert (
+        f"Capacity in requests/s is {number(slow)} for slow, {number(fast)} for fast."
+        in weir("report slow fast").stdout
+    )
 
 
 def test_a_sweep_that_never_fails_says_so(weir):
@@ -126,7 +131,7 @@ def test_ctrl_c_keeps_the_points_so_far(weir, monkeypatch, finished):
 def test_an_slo_that_no_load_meets_ends_the_search(weir):
     run = weir(f"{CAPACITY} --slo tpot=1ms --workload 64x8 --duration 5 --min-attainment 50%", status=1)
     assert run.summary["capacity_rps"] == 0 and len(run.summary["sweeps"][0]["points"]) < 10
-    assert run.stdout.startswith("No load")
+    assert run.summary["headline"].startswith("No load") and run.stdout.startswith("Failed: Attainment of 0.0%")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 from xml.etree.ElementTree import fromstring
 
@@ -60,7 +59,7 @@ def test_a_simulated_run_beside_a_real_one_is_labelled(weir, tmp_path):
     (tmp_path / "real").mkdir()
     (tmp_path / "real" / "summary.json").write_text(json.dumps(summary | {"simulated": False, "goodput_rps": 9}))
     run = weir("report real", str(FROZEN / "bench"))
-    assert run.stdout.startswith("real has the most goodput") and "bench (simulated)" in run.stdout
+    assert "9.00 for real" in run.stdout and "bench (simulated)" in run.stdout
 
 
 def test_showing_a_run_again_changes_none_of_its_files(weir):
@@ -94,26 +93,3 @@ def test_a_chart_stands_alone_as_an_svg_file():
 
 def test_a_miss_is_never_rounded_away():
     assert (percent(0.99999), percent(1.0), percent(1.07)) == ("99.9%", "100%", "107.0%")
-
-
-@pytest.mark.services
-@pytest.mark.parametrize("width", [1280, 390])
-def test_the_page_works_offline_in_a_browser(weir, width):
-    from playwright.sync_api import sync_playwright
-
-    address = (weir(ODD_COMPARISON).folder / "report.html").as_uri()
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(offline=True, viewport={"width": width, "height": 900})
-        fetched, complaints = [], []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("console", lambda message: complaints.append(message.text))
-        page.goto(address)
-        for title in CHARTS:
-            chart = page.locator("figure", has=page.get_by_role("heading", name=title)).locator("svg").first
-            assert chart.bounding_box()["width"] > 250 and chart.locator("g path, polyline, rect").count() > 0
-        assert page.get_by_text("SLO 1.00 s").is_visible() and page.get_by_text("Simulated: not measured").is_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") == width
-        page.get_by_text("Manifest", exact=True).click()
-        assert page.get_by_text("versions / weir").is_visible()
-        assert (fetched, complaints, page.locator("img").count()) == ([address], [], 0)

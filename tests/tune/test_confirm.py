@@ -82,7 +82,8 @@ def test_the_verdict_is_of_the_same_requests_at_every_load(machine, tune, monkey
     Path("t.csv").write_text("\n".join(["arrival_s,input_tokens,output_tokens", *rows]))
     line = "--sim llama-8b-h100 --trace t.csv --slo ttft=2s,tpot=50ms --policy round-robin"
     done = tune(f"{line} --confirm --confirm-duration 8s --confirm-loads 6", status=status)
-    assert done.stdout.startswith(f"Simulated stand-ins for vLLM {words}.")
+    failed = "Failed: The measurement refutes the twin's gain.\n" * ("loss" in words)
+    assert done.stdout.startswith(f"{failed}Simulated stand-ins for vLLM {words}.")
     assert len({rate for rate, _ in played}) > 4
     assert all(prompts == played[0][1] and min(prompts) == 6060 for _, prompts in played)
 

@@ -7,7 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from gateway.core.record import Record
-from loadtest.studies.autoscale.hpa import SYNC_S, Cluster, Hpa, Scaler
+from loadtest.studies.autoscale.findings import Scaler
+from loadtest.studies.autoscale.hpa import SYNC_S, Cluster, Hpa
 from loadtest.studies.autoscale.rates import Course
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Traffic, by_period

@@ -1,14 +1,21 @@
-"""What an autoscaling study found: the contents of its summary.json."""
+"""What an autoscaling study found: the contents of its summary.json. Reading one loads no numeric library."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from loadtest.studies.autoscale.hpa import Scaler
 from loadtest.studies.results import Study
 
 # scale: the scaler saves GPU-hours. steady: the load leaves nothing to save. fixed: no threshold helps.
 Verdict = Literal["scale", "steady", "fixed"]
+
+
+class Scaler(Struct, frozen=True):
+    signal: str
+    threshold: float  # per replica
+    min_replicas: int
+    max_replicas: int
+    scale_down_window_s: int = 300
 
 
 class Outcome(Struct, kw_only=True):
@@ -47,3 +54,7 @@ class Autoscaling(Study, kw_only=True):
     fixed_gpu_hours: float
     alternatives: list[Outcome]  # by the rate-level model
     check: Check | None = None
+    # Older summaries lack these.
+    best_scaler: Outcome | None = None  # on the held-out part, even if it is not recommended
+    sudden_share: float | None = None  # of the load, what comes in bursts that outrun the cold start
+    query: str = ""  # the signal in PromQL

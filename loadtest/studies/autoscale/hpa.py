@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
+
+from loadtest.studies.autoscale.findings import Scaler
 
 SYNC_S = 15.0
 TOLERANCE = 0.1
@@ -14,14 +15,6 @@ SURGE_PODS = 4  # a sync may add this many pods, or double them
 
 Floats = NDArray[np.float64]
 Counts = NDArray[np.int16]
-
-
-class Scaler(msgspec.Struct, frozen=True):
-    signal: str
-    threshold: float  # per replica
-    min_replicas: int
-    max_replicas: int
-    scale_down_window_s: int = 300
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from loadtest.studies.autoscale.hpa import Scaler
+from loadtest.studies.autoscale.findings import Scaler
 from loadtest.studies.autoscale.signals import SIGNALS
 
 FILES = ("scaledobject.yaml", "hpa.yaml", "values.yaml")
@@ -43,7 +43,7 @@ def manifests(scaler: Scaler, placement: ScaleTarget, comment: str) -> dict[str,
 
 
 def _scaled_object(scaler: Scaler, placement: ScaleTarget) -> dict[str, Any]:
-    signal = _signal(scaler, placement)
+    signal = signal_query(scaler, placement)
     triggers = [
         {
             "serverAddress": placement.prometheus,
@@ -74,7 +74,7 @@ def _matchers(placement: ScaleTarget) -> list[str]:
     return [f"{name}={_quoted(value)}" for name, value in placement.fleet_labels.items()]
 
 
-def _signal(scaler: Scaler, placement: ScaleTarget) -> str:
+def signal_query(scaler: Scaler, placement: ScaleTarget) -> str:
     series, own, model = SIGNALS[scaler.signal].series, _matchers(placement), placement.labels.get("model")
     if model is None:
         return f"sum({series}{_selector(own)})"

@@ -9,7 +9,8 @@ import numpy as np
 
 from loadtest.parallel import worked
 from loadtest.studies.autoscale.curves import Curves
-from loadtest.studies.autoscale.hpa import SYNC_S, Cluster, Counts, Floats, Hpa, Scaler
+from loadtest.studies.autoscale.findings import Scaler
+from loadtest.studies.autoscale.hpa import SYNC_S, Cluster, Counts, Floats, Hpa
 from loadtest.studies.autoscale.signals import SIGNALS
 from loadtest.studies.autoscale.traffic import Totals
 from loadtest.studies.autoscale.trials import SIGNAL_MEMORY_S

@@ -6,7 +6,7 @@ from functools import partial
 from loadtest.live.progress import Countdown
 from loadtest.parallel import Workers
 from loadtest.studies.autoscale.confirm import Confirmed, ScalerTrial, confirm, workload_of
-from loadtest.studies.autoscale.hpa import Scaler
+from loadtest.studies.autoscale.findings import Scaler
 from loadtest.studies.autoscale.rates import Course, RateModel
 from loadtest.studies.autoscale.traffic import Traffic
 from loadtest.studies.autoscale.trials import Twin

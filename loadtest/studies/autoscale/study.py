@@ -12,8 +12,8 @@ from loadtest.live.progress import Countdown
 from loadtest.parallel import Workers
 from loadtest.studies.autoscale.confirm import Confirmed, ScalerTrial
 from loadtest.studies.autoscale.curves import USUAL_REQUESTS, calibrate
-from loadtest.studies.autoscale.findings import Verdict
-from loadtest.studies.autoscale.hpa import Cluster, Floats, Scaler, fixed, syncs
+from loadtest.studies.autoscale.findings import Scaler, Verdict
+from loadtest.studies.autoscale.hpa import Cluster, Floats, fixed, syncs
 from loadtest.studies.autoscale.rates import PERIOD_WORK, Course, RateModel
 from loadtest.studies.autoscale.runs import Courses
 from loadtest.studies.autoscale.signals import SIGNALS
@@ -29,6 +29,7 @@ FAR_OFF = 1.5  # times the allowed misses
 CORRECTIONS = 3
 USUAL_RUNS = 3  # of a small part, in the twin
 FRONTIER = (0.7, 0.8, 0.85, 0.9, 0.93, 0.96, 0.98, 0.999)
+BURST_S = 60  # a change of load within less is chance
 UNEVEN = 0.45  # the load's coefficient of variation
 
 
@@ -51,6 +52,8 @@ class Recommendation:
     verdict: Verdict
     scaler: Scaler  # if no threshold helps, with its minimum and maximum at the fixed size
     course: Course
+    best: tuple[Scaler, Course]  # the tuned scaler, whatever the verdict
+    sudden_share: float
     fixed_replicas: int
     fixed_course: Course
     in_twin: bool
@@ -107,6 +110,7 @@ class AutoscaleStudy:
         size = self._smallest_fixed(self._held_out)
         verdict = self._verdict(scaler, size)
         alternatives = self._alternatives(scaler, size)
+        best = scaler, self._course(scaler, self._held_out)
         if verdict == "fixed":
             enough = max(size, self._smallest_fixed(self._tuning))
             scaler = replace(scaler, min_replicas=enough, max_replicas=enough)
@@ -115,6 +119,8 @@ class AutoscaleStudy:
             verdict=verdict,
             scaler=scaler,
             course=self._course(scaler, self._held_out),
+            best=best,
+            sudden_share=sudden_share(self._model.curves.strain / self._model.curves.knee, self._brief.cluster),
             fixed_replicas=size,
             fixed_course=self._course(fixed(size), self._held_out),
             in_twin=self._is_small(self._held_out),
@@ -221,6 +227,14 @@ class AutoscaleStudy:
 def _plain(scaler: Scaler) -> Scaler:
     """All that cannot scale are alike."""
     return fixed(scaler.min_replicas) if scaler.min_replicas == scaler.max_replicas else scaler
+
+
+def sudden_share(needed: Floats, cluster: Cluster) -> float:
+    """The share of load at times that need twice the replicas of a cold start ago, and at least one more."""
+    smooth = uniform_filter1d(needed, syncs(BURST_S), mode="reflect")
+    lag = syncs(cluster.cold_start_s + cluster.scrape_delay_s)
+    now, before = smooth[lag:], smooth[: len(smooth) - lag]
+    return float(now[(now > 2 * before) & (now > before + 1)].sum() / smooth.sum()) if len(now) else 0.0
 
 
 def _unevenness(load: Floats) -> float:

@@ -8,7 +8,8 @@ from math import ceil, log
 import numpy as np
 
 from loadtest.parallel import Workers
-from loadtest.studies.autoscale.hpa import Scaler, fixed
+from loadtest.studies.autoscale.findings import Scaler
+from loadtest.studies.autoscale.hpa import fixed
 from loadtest.studies.autoscale.rates import RateModel
 
 THRESHOLDS = 112
