@@ -23,7 +23,7 @@ COMMANDS = {
     "tune": ("loadtest.commands.tune", "Find the vLLM flags, fleet shape and policy that carry the most."),
     "size": ("loadtest.commands.size", "Work out what fits on a GPU before launching it."),
     "trace": ("loadtest.commands.trace", "Describe a trace file."),
-    "report": ("loadtest.commands.report", "Show run folders, alone or side by side."),
+    "report": ("loadtest.commands.report", "Explain request logs, or show runs side by side."),
     "fit": ("loadtest.commands.fit", "Fit an engine profile to records or a live replica."),
     "sim": ("loadtest.commands.sim", "Serve simulated vLLM replicas over HTTP."),
 }

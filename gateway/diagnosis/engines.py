@@ -14,6 +14,7 @@ RECOMPUTED = 1.7  # times the prompt tokens that were new
 PREFILL_BOUND = 0.5  # of the replicas' time
 NEAR_LIMIT = 0.7  # of the TPOT limit
 KV_FULL = 0.9
+SOME = 0.1  # of the misses
 SEQUENCE_CAPS = (32, 64, 128, 256, 512, 1024)  # common values of --max-num-seqs
 
 
@@ -106,28 +107,39 @@ def lost_prefixes(trouble: Trouble) -> Diagnosis | None:
 def bottleneck(trouble: Trouble) -> Diagnosis:
     """What ran out, once no other cause is left."""
     missed, kv_usage = trouble.missed, trouble.readings.kv_usage
-    if share(missed, lambda case: case.code == "kv_full") >= 0.5:
+    no_room = share(missed, lambda case: case.code == "kv_full")
+    if no_room >= 0.5:
         return _kv_cache(trouble)
     if trouble.prefill_share >= PREFILL_BOUND:
         return _prefill(trouble)
     waited = [case for case in missed if slow_to_start(case)]
-    strain = quantile(trouble.served, lambda case: case.tpot and case.slo.tpot and case.tpot / case.slo.tpot, 0.9)
     if 2 * total(waited) < total(missed):
         return _decode(trouble)
-    if (kv_usage or 0) >= KV_FULL:
+    if (kv_usage or 0) >= KV_FULL or no_room >= SOME:
         return _kv_cache(trouble)
-    running = trouble.running(waited)
-    if share(waited, held_at_gateway) < 0.5 or trouble.engines_queue:
-        capped = any(0.95 * cap <= running <= 1.01 * cap for cap in SEQUENCE_CAPS)
-        return _decode(trouble) if capped or kv_usage is not None else _kv_cache(trouble)
-    if strain >= NEAR_LIMIT:
-        return _decode(trouble)
-    return Diagnosis(
-        cause="gateway",
-        finding="The gateway holds requests back while the replicas have room.",
-        evidence=[_waits(trouble), _answers(trouble), _prefill_time(trouble)],
-        advice="Raise `max_inflight`, and `max_queue` if requests are refused for it.",
-    )
+    strain = quantile(trouble.served, lambda case: case.tpot and case.slo.tpot and case.tpot / case.slo.tpot, 0.9)
+    return _decode(trouble) if strain >= NEAR_LIMIT else _queue(trouble, waited)
+
+
+def _queue(trouble: Trouble, waited: list[Sampled]) -> Diagnosis:
+    """Requests wait though the replicas have time: for a place, for room in the cache, or for the gateway."""
+    evidence = [_waits(trouble), _answers(trouble), _prefill_time(trouble)]
+    if share(waited, held_at_gateway) >= 0.5 and not trouble.engines_queue:
+        return Diagnosis(
+            cause="gateway",
+            finding="The gateway holds requests back while the replicas have room.",
+            evidence=evidence,
+            advice="Raise `max_inflight`, and `max_queue` if requests are refused for it.",
+        )
+    if (running := trouble.running(waited)) < 1:
+        return Diagnosis(
+            cause="gateway",
+            finding="Requests are slow to reach replicas that are idle, so the gateway or the network delays them.",
+            evidence=evidence,
+            advice="Look at weir_loop_lag_seconds, and give the gateway a core of its own if that is high.",
+        )
+    capped = any(0.95 * cap <= running <= 1.01 * cap for cap in SEQUENCE_CAPS)
+    return _decode(trouble) if capped or trouble.readings.kv_usage is not None else _kv_cache(trouble)
 
 
 def _prefill(trouble: Trouble) -> Diagnosis:
@@ -146,7 +158,8 @@ def _kv_cache(trouble: Trouble) -> Diagnosis:
     usage = trouble.readings.kv_usage
     held = f"A replica held about {round(trouble.held_tokens(trouble.missed), -3):,.0f} tokens"
     gauge = "; no gauge of the cache was read" if usage is None else f", and the fullest cache reached {part(usage)}"
-    finding = "The KV cache limits the fleet: requests wait for room in it."
+    seen = usage is not None or any(case.code == "kv_full" for case in trouble.missed)
+    finding = f"The KV cache {'limits' if seen else 'probably limits'} the fleet: requests wait for room in it."
     evidence = [f"{held}{gauge}.", _waits(trouble), _prefill_time(trouble)]
     return Diagnosis(cause="kv_cache", finding=finding, evidence=evidence)
 

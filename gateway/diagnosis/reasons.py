@@ -25,6 +25,7 @@ _GROUPS: dict[Cause | None, dict[str, str]] = {
         "held_bytes": "the request bodies in the gateway reached max_held_bytes",
         "pipeline_full": "too many requests were waiting on one connection",
         "draining": "the gateway was shutting down",
+        "helper_failed": "the process that reads large bodies for the gateway failed",
         "out_of_sockets": "the sender ran out of sockets; raise `ulimit -n`",
     },
     "failures": {

@@ -68,8 +68,8 @@ class Trouble:
     @cached_property
     def engines_queue(self) -> bool:
         """Whether requests stand in line at the replicas too, and not only at the gateway."""
-        there = quantile(self.served, lambda case: case.first and case.first - case.sent)
-        return there > 3 * self.token_s * quantile(self.served, self.computed) + 10 * self.best_tpot
+        there = quantile(self.served, lambda case: case.first and case.first - case.sent, 0.75)
+        return there > 3 * self.token_s * quantile(self.served, self.computed, 0.75) + 10 * self.best_tpot
 
     @cached_property
     def best_tpot(self) -> float:

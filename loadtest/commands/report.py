@@ -1,4 +1,4 @@
-"""`weir report`: run folders and files of records, alone or side by side."""
+"""`weir report`: request logs, or runs, alone or side by side."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,29 +8,39 @@ import click
 from gateway.core.errors import InputError
 from gateway.core.slo import Slo
 from gateway.options import slo_option
-from loadtest.report import autoscale, tune
+from loadtest.commands.log_options import log_options
+from loadtest.commands.log_report import report_logs
+from loadtest.report import autoscale, incident, tune
 from loadtest.report.folder import REPORT, RESULTS, SUMMARY, RunFolder, StoredRun, finished, read_run
 from loadtest.report.layout import side_by_side, study_page
 from loadtest.report.page import Page
 from loadtest.report.terminal import say, show
 from loadtest.studies.autoscale.findings import Autoscaling
+from loadtest.studies.incident.findings import Incident
 from loadtest.studies.tune.findings import Tuning
+from loadtest.workload.logs import LogFilter, is_request_log
 
 
 @click.command()
-@click.argument("paths", metavar="DIR|FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("paths", metavar="LOG...|RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @slo_option
+@log_options
 @click.option(
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR|FILE.html",
     help="Where the page goes.  [default: a run's own folder, else a new one in runs/]",
 )
-def command(paths: Sequence[Path], slo: Slo | None, out: Path | None) -> None:
-    """Show a run's result again, or set several runs side by side.
+def command(paths: Sequence[Path], slo: Slo | None, wanted: LogFilter, out: Path | None) -> None:
+    """Explain a window of request logs, show a run's result again, or set runs side by side.
+
+    Logs, plain or gzipped, are read as one. Each request is judged by the SLO in its record, unless --slo is given.
 
     A run is a run folder, even of a study that was killed, a file of records, or another tool's detailed result.
     """
+    if wanted != LogFilter() or (any(map(is_request_log, paths)) and not any(map(Path.is_dir, paths))):
+        report_logs(list(dict.fromkeys(paths)), wanted, slo, out)
+        return
     paths = list(dict.fromkeys(map(_whole_run, paths)))
     stored = {name: read_run(path, slo) for name, path in zip(_names(paths), paths, strict=True)}
     page = side_by_side(stored) if len(stored) > 1 else _page(*stored.values())
@@ -49,6 +59,8 @@ def command(paths: Sequence[Path], slo: Slo | None, out: Path | None) -> None:
 
 
 def _page(stored: StoredRun) -> Page:
+    if isinstance(stored.study, Incident):
+        return incident.page(stored.study)
     if isinstance(stored.study, Autoscaling):
         return autoscale.page(stored.study, stored)
     return tune.page(stored.study, stored) if isinstance(stored.study, Tuning) else study_page(stored)

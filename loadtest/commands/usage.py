@@ -11,12 +11,12 @@ import click
 from gateway.config.reader import read_config
 from gateway.core.errors import InputError, suggestion
 from gateway.options import Parsed
+from loadtest.commands.log_options import log_options
 from loadtest.report.page import Table
 from loadtest.report.terminal import say, show_table
 from loadtest.report.usage import DIMENSIONS, Bill, Cell
-from loadtest.workload.logs import LogFilter, Logs, parse_time
+from loadtest.workload.logs import LogFilter, Logs
 
-TIME = Parsed("time", parse_time)
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -37,22 +37,14 @@ def parse_dimensions(text: str) -> list[str]:
     show_default=True,
     help=f"Any of {','.join(DIMENSIONS)}; '' for one total.",
 )
-@click.option(
-    "--from", "start", type=TIME, help="Requests that arrived at or after this ISO date or time; UTC by default."
-)
-@click.option("--to", "end", type=TIME, help="Requests that arrived before this one.")
-@click.option("--tenant", "tenants", multiple=True, metavar="NAME", help="Only this tenant; may be repeated.")
-@click.option("--model", "models", multiple=True, metavar="NAME", help="Only this model or alias; may be repeated.")
+@log_options
 @click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="Add the cost, at this file's prices.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list of rows.")
 def command(
     paths: Sequence[Path],
     by: Sequence[str],
-    start: float | None,
-    end: float | None,
-    tenants: tuple[str, ...],
-    models: tuple[str, ...],
+    wanted: LogFilter,
     config: Path | None,
     as_csv: bool,
     as_json: bool,
@@ -60,7 +52,7 @@ def command(
     """Sum the tokens in request logs, plain or gzipped, by tenant, key, model, pool or day."""
     if as_csv and as_json:
         raise InputError("give only one of --csv and --json")
-    logs = Logs(paths, LogFilter(start, end, tenants, models))
+    logs = Logs(paths, wanted)
     bill = Bill(logs, by, read_config(config).price if config else None)
     rows = bill.rows()
     if as_json:

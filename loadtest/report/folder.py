@@ -20,6 +20,7 @@ from loadtest.report.terminal import say, show
 from loadtest.report.units import count as counted
 from loadtest.studies.autoscale.findings import Autoscaling
 from loadtest.studies.detail import Detail
+from loadtest.studies.incident.findings import Incident
 from loadtest.studies.recorded import recorded_findings
 from loadtest.studies.results import FORMAT_VERSION, Study
 from loadtest.studies.tune.findings import Tuning
@@ -28,7 +29,8 @@ from loadtest.workload.files import RECORDS_FILE, SWEEP_FILE
 SUMMARY, REQUESTS, REPORT = "summary.json", RECORDS_FILE, "report.html"
 MANIFEST, DETAILS, SWEEP = "manifest.json", "details.json", SWEEP_FILE
 RESULTS = (SUMMARY, REQUESTS, REPORT, MANIFEST, DETAILS, SWEEP)
-KINDS: dict[str, type[Study]] = {"tune": Tuning, "autoscale": Autoscaling}  # whose summaries have more fields
+# Those whose summaries have more fields.
+KINDS: dict[str, type[Study]] = {"tune": Tuning, "autoscale": Autoscaling, "incident": Incident}
 
 T = TypeVar("T")
 

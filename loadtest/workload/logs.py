@@ -12,7 +12,7 @@ import msgspec
 from gateway.core.errors import InputError
 from gateway.core.record import Record
 from loadtest.workload.files import TornRows
-from loadtest.workload.records import read_log
+from loadtest.workload.records import is_json_lines, read_log
 
 
 def parse_time(text: str) -> float:
@@ -22,6 +22,12 @@ def parse_time(text: str) -> float:
     except ValueError:
         raise InputError(f"{text!r} is not an ISO time; write 2026-03-01 or 2026-03-01T09:30:00+01:00") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def is_request_log(path: Path) -> bool:
+    """Whether a gateway wrote it, by its first row. A load tester's rows have a send lag, and the twin's no time."""
+    first = next(read_log(path, TornRows()), None) if path.is_file() and is_json_lines(path) else None
+    return bool(first and first.time and first.lag_ms is None and (first.lasted_s or first.outcome != "ok"))
 
 
 @dataclass(frozen=True)

@@ -40,10 +40,10 @@ def read_log(path: Path, on_torn: Callable[[str], None], kind: type[Record] = Re
 
     Other load testers' results are read too.
     """
-    return _read(path, kind, on_torn) if _is_json_lines(path) else _converted(locate(path), kind, on_torn)
+    return _read(path, kind, on_torn) if is_json_lines(path) else _converted(locate(path), kind, on_torn)
 
 
-def _is_json_lines(path: Path) -> bool:
+def is_json_lines(path: Path) -> bool:
     """Of records, that is. An empty file is too."""
     with open_text(locate(path)) as text:
         first = next(filter(None, map(str.strip, lines_of(text))), None)

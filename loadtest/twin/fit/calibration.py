@@ -12,6 +12,8 @@ import httpx
 from msgspec.structs import asdict
 
 from gateway.core.errors import InputError
+from gateway.diagnosis.reasons import explained
+from gateway.diagnosis.symptoms import code_of
 from gateway.fleet.scrape import Scrape, read_page
 from loadtest.live.endpoint import ServedModel
 from loadtest.live.run import run_load
@@ -103,7 +105,9 @@ class Calibration:
         if result.interrupted:
             raise KeyboardInterrupt
         if not any(record.outcome == "ok" for record in result.records):
-            raise InputError(f"the replica served no request of the load {name}: {result.records[0].reason}")
+            raise InputError(
+                f"the replica served no request of the load {name}: {explained(code_of(result.records[0]))}"
+            )
         return [Row(**asdict(record), scenario=name) for record in result.records]
 
     def _note(self, rows: list[Row]) -> None:
