@@ -76,7 +76,8 @@ def line_chart(series: Sequence[Series], x: Axis, y: Axis, marks: Sequence[Mark]
         return ""
     svg = _canvas(f"{y.label} against {x.label}")
     pens = [_pen(each, index) for index, each in enumerate(series)]
-    top = _legend(svg, [each.name for each in series], pens) + LINE * sum(mark.x is not None for mark in marks)
+    names = [each.name + " (no data)" * bool(each.name and not each.points) for each in series]
+    top = _legend(svg, names, pens) + LINE * sum(mark.x is not None for mark in marks)
     across = Scale(x, [p[0] for p in points] + [mark.x or 0 for mark in marks], LEFT, WIDTH - RIGHT)
     up = Scale(y, [p[1] for p in points] + [mark.y or 0 for mark in marks], top + PLOT_HEIGHT, top)
     _x_axis(svg, across, top, up.start)
@@ -105,7 +106,7 @@ def bar_chart(rows: Sequence[str], bars: Sequence[Bars], axis: Axis, *, stacked:
     across = Scale(axis, lengths, 12, WIDTH - 46)
     grid, plot = _add(svg, "g"), _add(svg, "g")
     for row, values in zip(rows, table, strict=True):
-        for line in _wrapped(row, WIDTH - 20):
+        for line in _wrapped(row + " (no data)" * all(value is None for value in values), WIDTH - 20):
             _text(plot, line, across.start + 3, y + 11, "start")
             y += LINE
         drawn = [(f"{row}, {b.name}", v, pen.colour) for b, v, pen in zip(bars, values, pens, strict=True)]

@@ -55,10 +55,11 @@ def load_figures(runs: Sequence[Shown]) -> list[Figure]:
         for r, d in runs
     ]
     caption = "Each dot is a slice of a run's time." + _repeats_words(runs, " They are from all {}.")
-    return [
-        Figure("Goodput against offered load", goodput_chart(goodput), caption),
-        Figure("Throughput against p95 latency", line_chart(latency, millis_axis("E2E p95"), THROUGHPUT), caption),
-    ]
+    charts = {
+        "Goodput against offered load": goodput_chart(goodput),
+        "Throughput against p95 latency": line_chart(latency, millis_axis("E2E p95"), THROUGHPUT),
+    }
+    return [Figure(title, chart, caption * bool(chart)) for title, chart in charts.items()]
 
 
 def sweep_figures(sweeps: Sequence[tuple[str, Sweep]], slo: Slo) -> list[Figure]:
@@ -225,15 +226,15 @@ def _repeats_words(runs: Sequence[Shown], words: str) -> str:
 
 
 def _sweep_marks(sweeps: Sequence[tuple[str, Sweep]], x: Callable[[Point], float]) -> list[Mark]:
-    """Of several sweeps only the knees, each in its sweep's colour."""
+    """Each in its sweep's colour. Of more than two sweeps, only the knees."""
     marks = []
     for index, (_, sweep) in enumerate(sweeps):
         for point in sweep.points:
             at = number(round(x(point)) if point.agents else x(point))
             if point.load == sweep.knee_load:
                 marks.append(Mark(f"knee {at}", x=x(point), colour=colour(index)))
-            if point is sweep.at_capacity and sweep.limit_found and len(sweeps) == 1:
-                marks.append(Mark(f"capacity {at}", x=x(point), colour="currentColor"))
+            if point is sweep.at_capacity and sweep.limit_found and len(sweeps) <= 2:
+                marks.append(Mark(f"capacity {at}", x=x(point), colour=colour(index)))
     return marks
 
 

@@ -186,7 +186,7 @@ def _knee_words(sweep: Sweep) -> str:
     """With the rate, which is what the charts go by."""
     knee = next((point for point in sweep.points if point.load == sweep.knee_load), None)
     if knee is None:
-        return "not reached"
+        return "not found among the loads tried"
     return load_words(sweep, knee.load) + f" ({number(knee.rate_rps)} requests/s)" * (
         sweep.axis not in ("rate", "agents")
     )

@@ -53,7 +53,7 @@ def _intervals(comparison: Comparison) -> str:
     unsure = [each.against for each in comparison.differences if (each.low or 0.0) <= 0]
     runs = f"Every arm ran the same arrivals in each of {comparison.repeats} repeats."
     if unsure:
-        return f"{runs} The interval against {' and '.join(unsure)} includes zero, so that lead may be noise."
+        return f"{runs} The leader's interval against {' and '.join(unsure)} includes zero, so any lead may be noise."
     return f"{runs} Every 95% interval is above zero."
 
 

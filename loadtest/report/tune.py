@@ -64,7 +64,7 @@ def page(found: Tuning, stored: StoredRun) -> Page:
     stats.append(Stat("Gain", _gain(found.best, found.baseline), f"times, on the {found.basis} half"))
     facts = [("Limited by", found.limited_by)] * bool(found.limited_by)
     facts += [(f"Start {count(found.best.replicas, 'replica')}", found.command)] * (found.verdict != "none")
-    sections = [Section("Deployments", [_deployments(found), Table("The winner", (), facts, terminal=True)])]
+    sections = [Section("Deployments", [_deployments(found), Table("The recommendation", (), facts, terminal=True)])]
     if found.confirmation:
         sections.append(Section("Prediction and measurement", _confirmation(found.confirmation)))
     sections += [
@@ -75,7 +75,10 @@ def page(found: Tuning, stored: StoredRun) -> Page:
         f"{found.workload} on {found.target}; SLO {found.slo}. {count(found.candidates, 'candidate')} raced on the"
         f" first half, and these figures are for the {'second' if found.basis == 'unseen' else 'same'}."
     )
-    return replace(usual, context=context, stats=stats, sections=sections, failures=_failures(found))
+    sure = usual.certainty + " There is no interval, so a gain of a few percent may be noise." * (
+        found.verdict == "tuned"
+    )
+    return replace(usual, certainty=sure, context=context, stats=stats, sections=sections, failures=_failures(found))
 
 
 def _failures(found: Tuning) -> list[str]:

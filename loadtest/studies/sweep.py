@@ -22,6 +22,7 @@ WAVES = 2  # a wave is the time that a typical request or session takes
 SPARE = 1.25  # so that a slightly slower wave does not call for another run
 MOST_RERUNS = 3
 LEAST_BEND = 0.05
+LEAST_SPAN = 1.5  # the highest load over the lowest; over less, no bend can be placed
 SURROUNDINGS = (0.5, 1.5, 0.75, 0.25)  # multiples of capacity, measured if points are left, for the knee and the peak
 
 
@@ -159,6 +160,8 @@ class LoadSearch:
 def knee(points: list[Point]) -> float | None:
     """Where goodput stops following load: the point farthest above a straight rise to the peak. None if none is far."""
     if not (peak := max((point.goodput_rps for point in points), default=0.0)):
+        return None
+    if points[-1].load < LEAST_SPAN * points[0].load:
         return None
     height, load = max((point.goodput_rps / peak - point.load / points[-1].load, point.load) for point in points)
     return load if height > LEAST_BEND else None

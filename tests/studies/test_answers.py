@@ -17,6 +17,7 @@ from loadtest.studies.autoscale.findings import Outcome
 from loadtest.studies.autoscale.hpa import SYNC_S, Cluster
 from loadtest.studies.autoscale.study import sudden_share
 from loadtest.studies.summary import summarize
+from loadtest.studies.sweep import knee
 from tests.studies.test_report import FROZEN
 
 LOAD = "--sim qwen-27b-h100 --policy lmetric --workload 1024x32 --duration 10 --slo ttft=1s,tpot=50ms"
@@ -94,6 +95,15 @@ def test_a_long_trace_gets_no_warning(weir, tmp_path):
     trace = write_rows(tmp_path / "long.jsonl", [{"input_tokens": 64, "output_tokens": 1}] * 500)
     line = "capacity --sim llama-8b-h100 --policy lmetric --slo ttft=1s --repeats 1 --speed 2 --max-load 2 --trace"
     assert "Warning" not in weir(line, trace).page
+
+
+def test_loads_close_together_place_no_knee():
+    (point, *_) = read_folder(FROZEN / "capacity").study.sweeps[0].points
+
+    def knee_of(*loads):
+        return knee([replace(point, load=load, goodput_rps=min(load, 8.0)) for load in loads])
+
+    assert (knee_of(4, 8, 16), knee_of(8, 9, 10)) == (8, None)
 
 
 def test_a_band_is_shown_with_both_ends_and_stored_as_before(weir, tmp_path):

@@ -73,6 +73,7 @@ def test_a_host_that_is_slower_than_its_gpu_is_named_as_the_limit(tune):
 def test_an_slo_that_nothing_meets_gets_no_files_and_status_1(tune):
     done = tune("--sim llama-8b-h100 --workload 32x2 --limit 10 --slo ttft=1ms", status=1)
     assert (done.summary["verdict"], done.summary["best"]["capacity_rps"]) == ("none", 0)
+    assert done.stdout.startswith("Failed: No deployment reaches 90% attainment.")
     assert not (done.folder / "values.yaml").exists()
 
 
