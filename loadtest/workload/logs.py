@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from math import inf
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
@@ -12,7 +14,11 @@ import msgspec
 from gateway.core.errors import InputError
 from gateway.core.record import Record
 from loadtest.workload.files import TornRows
-from loadtest.workload.records import is_json_lines, read_log
+from loadtest.workload.records import is_json_lines, read_log, skim_log
+
+_IDENTITY = attrgetter(
+    "request_id", "arrival_s", "tenant", "model", "outcome", "input_tokens", "output_tokens", "total_ms"
+)
 
 
 def parse_time(text: str) -> float:
@@ -52,10 +58,10 @@ class LogFilter:
 
 
 class Logs:
-    """`notes` says what was left out, once they have been read."""
+    """`notes` says what was left out, once they have been read. With `skim`, it may miss rows outside the times."""
 
-    def __init__(self, paths: Iterable[Path], wanted: LogFilter) -> None:
-        self._paths, self._wanted = paths, wanted
+    def __init__(self, paths: Iterable[Path], wanted: LogFilter, *, skim: bool = False) -> None:
+        self._paths, self._wanted, self._skim = paths, wanted, skim
         self.notes: list[str] = []
 
     def __iter__(self) -> Iterator[Record]:
@@ -69,12 +75,12 @@ class Logs:
 
     def _read(self, path: Path, seen: sqlite3.Connection) -> Iterator[Record]:
         repeats, torn, encode, cursor = 0, TornRows(), msgspec.json.Encoder().encode, seen.cursor()
-        for number, record in enumerate(read_log(path, torn)):
+        start, end = self._wanted.start or 0.0, self._wanted.end or inf
+        for number, record in enumerate(skim_log(path, start, end) if self._skim else read_log(path, torn)):
             if not self._wanted.keeps(record):
                 continue
             # Rows that lack an id or a time may be alike by chance, so their place in the file tells them apart.
-            place = None if record.request_id and record.time else number
-            row = hash(encode((place, record)))
+            row = hash(_IDENTITY(record) if record.request_id and record.time else encode((number, record)))
             if cursor.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (record.time or 0.0, row)).rowcount:
                 yield record
             else:

@@ -1,5 +1,6 @@
 """Record files: a gateway's request log, or the `requests.jsonl` of a run."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar, overload
@@ -8,11 +9,12 @@ import msgspec
 
 from gateway.core.errors import InputError
 from gateway.core.record import RECORD_VERSION, Record
-from loadtest.workload.files import is_torn, lines_of, locate, open_text
+from loadtest.workload.files import TornRows, is_torn, lines_of, locate, open_text
 from loadtest.workload.formats import RECORDS, ReadOptions, UnknownFormatError
 from loadtest.workload.sheets import TornRowError, open_sheet
 
 Kind = TypeVar("Kind", bound=Record)
+_TIME = re.compile(r'\{"arrival_s":[^{]*?"time":(\d+(?:\.\d+)?),')  # in a row as weir writes it
 
 
 class RunRecord(Record, kw_only=True):
@@ -41,6 +43,15 @@ def read_log(path: Path, on_torn: Callable[[str], None], kind: type[Record] = Re
     Other load testers' results are read too.
     """
     return _read(path, kind, on_torn) if is_json_lines(path) else _converted(locate(path), kind, on_torn)
+
+
+def skim_log(path: Path, start: float, end: float) -> Iterator[Record]:
+    """For a log that was read before. Rows that plainly lie outside these Unix times are not even decoded."""
+
+    def outside(line: str) -> bool:
+        return (found := _TIME.match(line)) is not None and not start <= float(found[1]) < end
+
+    return _read(path, Record, TornRows(), outside) if is_json_lines(path) else read_log(path, TornRows())
 
 
 def is_json_lines(path: Path) -> bool:
@@ -77,10 +88,14 @@ def _converted(file: Path, kind: type[Kind], on_torn: Callable[[str], None]) -> 
             raise InputError(f"{file}, line {sheet.line}: {error}") from None
 
 
-def _read(path: Path, kind: type[Kind], on_torn: Callable[[str], None] | None) -> Iterator[Kind]:
+def _read(
+    path: Path, kind: type[Kind], on_torn: Callable[[str], None] | None, skips: Callable[[str], bool] | None = None
+) -> Iterator[Kind]:
     file, decode = locate(path), msgspec.json.Decoder(kind).decode
     with open_text(file) as text:
         for number, line in enumerate(lines_of(text) if on_torn else text, 1):
+            if skips and skips(line):
+                continue
             try:
                 try:
                     record = decode(line)

@@ -38,7 +38,9 @@ class Excerpt:
         self.possible = bool(self._rows.where(lambda tag: tag.outcome == "ok"))
 
     def records(self) -> Iterator[Record]:
-        return iter(Logs(self._logbook.paths, replace(self._logbook.wanted, start=self._start, end=self._end)))
+        return iter(
+            Logs(self._logbook.paths, replace(self._logbook.wanted, start=self._start, end=self._end), skim=True)
+        )
 
     @property
     def words(self) -> CommandWords:

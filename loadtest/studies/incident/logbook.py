@@ -64,13 +64,13 @@ class Entries:
 
     def where(self, holds: Callable[[Tag], object]) -> "Entries":
         tags, kept = self["tag"], np.zeros(len(self.tags), bool)
-        present = np.unique(tags).tolist()
+        present = np.bincount(tags).nonzero()[0].tolist()
         kept[present] = [bool(holds(self.tags[tag])) for tag in present]
         return replace(self, places=self.places[kept[tags]])
 
     def counts(self) -> Iterator[tuple[Tag, int]]:
-        tags, counts = np.unique(self["tag"], return_counts=True)
-        return ((self.tags[tag], many) for tag, many in zip(tags.tolist(), counts.tolist(), strict=True))
+        counts = np.bincount(self["tag"])
+        return ((self.tags[tag], int(counts[tag])) for tag in counts.nonzero()[0].tolist())
 
     def by(self, key: Callable[[Tag], Key]) -> dict[Key, "Entries"]:
         """The largest group first."""
