@@ -13,7 +13,8 @@ import click
 import httpx
 import uvloop
 
-from benchmarks.cpu.load import Caller, chat
+from benchmarks.cpu.load import Caller
+from benchmarks.cpu.prompts import chat
 from benchmarks.cpu.routers import API_KEY, Launcher, Router
 from gateway.open_files import raise_file_limit
 

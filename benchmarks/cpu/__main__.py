@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import click
 import uvloop
 
-from benchmarks.cpu import load
+from benchmarks.cpu import load, prompts
 from benchmarks.cpu.routers import RUST, SLO, Launcher, Router
 from gateway.open_files import raise_file_limit
 
@@ -33,10 +33,11 @@ OTHER = "@other"  # ends the name of a row that runs another checkout
 Figures = dict[str, list[float]]  # by router, one for each round
 
 
-def measure(routers: list[Router], direct: Router, rounds: int, seconds: float) -> tuple[Figures, Figures, Figures]:
+def measure(routers: list[Router], direct: Router, rounds: int, seconds: float) -> tuple[list[Figures], Figures]:
     """Rounds take the routers in turn, so that a change in the machine's speed falls on all alike."""
     tokens: Figures = defaultdict(list)
     requests: Figures = defaultdict(list)
+    turns: Figures = defaultdict(list)
     added: Figures = defaultdict(list)
     for number in range(rounds):
         click.echo(f"round {number + 1} of {rounds}", err=True)
@@ -46,8 +47,10 @@ def measure(routers: list[Router], direct: Router, rounds: int, seconds: float) 
             tokens[router.name].append(cost)
             added[router.name].append((delay - floor) / 1000)
         for router in routers:
-            requests[router.name].append(uvloop.run(load.per_request(router, 32, seconds)))
-    return tokens, requests, added
+            requests[router.name].append(uvloop.run(load.per_request(router, prompts.questions, 32, seconds)))
+        for router in routers:
+            turns[router.name].append(uvloop.run(load.per_request(router, prompts.agent_turns, 32, seconds)))
+    return [tokens, requests, turns], added
 
 
 def cells(figures: Figures, name: str) -> str:
@@ -84,11 +87,11 @@ def main(peers: Path, names: tuple[str, ...], against: Path | None, rounds: int,
             if against and name.startswith("weir"):
                 other = stack.enter_context(STARTERS[name](replace(launcher, checkout=against), peers))
                 routers.append(replace(other, name=name + OTHER))
-        tokens, requests, added = measure(routers, direct, rounds, seconds)
-        click.echo("| Router | µs per token | Ratio | µs per request | Ratio | Added to the median token, ms |")
-        click.echo("|---|---|---|---|---|---|")
-        for name in tokens:
-            click.echo(f"| {name} | {cells(tokens, name)} | {cells(requests, name)} | {median(added[name]):.2f} |")
+        costs, added = measure(routers, direct, rounds, seconds)
+        headings = " | ".join(f"µs per {case} | Ratio" for case in ("token", "request", "agent turn"))
+        click.echo(f"| Router | {headings} | Added to the median token, ms |\n{'|---' * 8}|")
+        for name, delays in added.items():
+            click.echo(f"| {name} | {' | '.join(cells(figures, name) for figures in costs)} | {median(delays):.2f} |")
         launcher.backends = [stack.enter_context(launcher.replica("--stamps", "--step", 1)).url]
         if hold:
             with STARTERS["weir"](launcher, peers) as weir:

@@ -1,23 +1,20 @@
-"""The three loads, and what each costs the router that it passes through."""
+"""The loads, and what each costs the router that it passes through."""
 
 import asyncio
-import json
 import re
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Iterator
 from statistics import median
 from time import monotonic_ns
 
+from benchmarks.cpu.prompts import chat
 from benchmarks.cpu.routers import API_KEY, Router
 from gateway.fleet.backend import parse_backend
 from gateway.proxy.headers import Header
 from gateway.proxy.upstream import ConnectionPool, request_head
 
-PROMPT_BYTES = 5000
 WARM_UP = 0.5
 PATIENCE = 120.0
 _STAMP = re.compile(rb'"content": ?" (\d+)"')
-_serial = count()
 
 
 class Caller:
@@ -41,13 +38,6 @@ class Caller:
 
     def on_broken(self, reason: str) -> None:
         self.failures.append(reason)
-
-
-def chat(model: str, max_tokens: int, stream: bool) -> bytes:
-    """A 5 KB prompt: a fifth is shared by all, and the rest is its own."""
-    text = ("You are a helpful assistant. " * 35 + f"Question {next(_serial)} of many. " * 250)[:PROMPT_BYTES]
-    messages = [{"role": "user", "content": text}]
-    return json.dumps({"model": model, "messages": messages, "max_tokens": max_tokens, "stream": stream}).encode()
 
 
 class Streams:
@@ -94,16 +84,18 @@ async def per_token(router: Router, streams: int, seconds: float) -> tuple[float
     return spent * 1e6 / len(delays), median(delays)
 
 
-async def per_request(router: Router, clients: int, seconds: float) -> float:
+async def per_request(router: Router, prompts: Callable[[str], Iterator[bytes]], clients: int, seconds: float) -> float:
     """Microseconds of CPU for each whole response, in a closed loop."""
     failures: list[str] = []
     answered = 0
 
     def keep_asking(caller: Caller) -> Caller:
+        bodies = prompts(router.model)
+
         def again() -> None:
             nonlocal answered
             answered += 1
-            caller.send(chat(router.model, 16, stream=False))
+            caller.send(next(bodies))
 
         caller.on_end = again
         again()

@@ -26,7 +26,7 @@ NGINX_CONFIG = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
 events {{ worker_connections 16000; }}
 http {{
-    access_log off; keepalive_requests 1000000; client_body_buffer_size 64k;
+    access_log off; keepalive_requests 1000000; client_body_buffer_size 512k;
     client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
     upstream replicas {{ {servers} keepalive 256; keepalive_requests 1000000; }}
     server {{
@@ -135,9 +135,11 @@ class Launcher:
 
     @contextmanager
     def weir_with_everything(self, name: str, *, traced: float, resume: bool) -> Iterator[Router]:
+        """Sessions are always told."""
         tenant = {"api_keys": [API_KEY], "requests_per_minute": 1e9, "tokens_per_minute": 1e12, "cache_salt": "salt"}
         settings = {
             "slo": SLO,
+            "models": {MODEL: {"aliases": "gpt-*"}},
             "tenants": {"benchmark": tenant},
             "experiment": {"arms": ["slack", "lmetric"], "slice": "2s"},
             "resume_streams": resume,
@@ -151,7 +153,7 @@ class Launcher:
             self.redis() as redis,
             self.weir(name, settings | {"redis": redis}, **otel) as router,
         ):
-            yield router
+            yield replace(router, model="gpt-4o")
 
     @contextmanager
     def rust(self, name: str, peers: Path, *flags: str) -> Iterator[Router]:
