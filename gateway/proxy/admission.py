@@ -105,7 +105,7 @@ def prepare(exchange: Exchange) -> Call:
         if route is INVOCATIONS:
             route = invoked(body.fields, http.header)
         model = _find_model(exchange, body.get("model"))
-        prompt, salt = http.vetted or vet(body, http.body, route, tenant)
+        prompt, salt = http.vetted or vet(body, route, tenant)
         if prompt:
             tokens = proxy.dispatcher.sizes.estimate(model, prompt.parts) + prompt.ids or 1
             data, size, choices = prompt.data, prompt.size, prompt.sequences if route.batched else 1

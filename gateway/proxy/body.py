@@ -2,7 +2,9 @@
 
 import re
 from codecs import BOM_UTF8
+from gc import get_referents
 from itertools import accumulate
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -21,6 +23,20 @@ _HALF_CHARACTER = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _H
 # Past any of these a body is heavy: reading it could hold the event loop for some tens of milliseconds.
 HEAVY_BYTES, HEAVY_NODES, HEAVY_VALUES = 1 << 20, 20_000, 100_000
 _TRUE = ("true", "t", "yes", "y", "on", "1", "1.0")
+USUAL_DEPTH = 16
+
+
+def _usual_form() -> Any:
+    """An object no deeper than USUAL_DEPTH, with no array directly in another, which keeps the type small."""
+    plain: Any = str | int | float | bool | None
+    item = value = plain
+    for _ in range(USUAL_DEPTH - 1):
+        inner = plain | GenericAlias(dict, (str, value))
+        item, value = inner, inner | GenericAlias(list, item)
+    return GenericAlias(dict, (str, value))
+
+
+_decode_usual = msgspec.json.Decoder(_usual_form()).decode
 
 
 class Heavy(Exception):
@@ -38,10 +54,13 @@ class Body:
         self._data = data[3:] if data.startswith(BOM_UTF8) else data
         self._added: dict[str, Any] = {}
         self._rewritten = False  # a field that the client sent is changed or gone
+        if fields := _read_usual(self._data, limits):
+            self.fields: dict[str, Any] = fields
+            return
         if len(data) > limits.max_json_nodes or _openings(data) > limits.max_json_depth:
             _check_shape(bytes(data), limits, only_light)
         try:
-            self.fields: dict[str, Any] = _decode_values(self._data)
+            self.fields = _decode_values(self._data)
         except UNREADABLE:  # the engine may take what this decoder does not, so only a field that is read must pass
             self._data = _mended(self._data)
             self.fields = self._raw()
@@ -96,6 +115,27 @@ class Body:
 def is_true(value: Any) -> bool:
     """The engine's validation also takes 1 and "true"."""
     return value is True or (bool(value) and isinstance(value, str | int | float) and str(value).lower() in _TRUE)
+
+
+def _read_usual(data: bytes | bytearray, limits: Limits) -> dict[str, Any] | None:
+    """The fields of a body that is plainly within the limits, since `_check_shape` costs several times the decoding.
+
+    Its length bounds its nodes, and the decoder itself its depth.
+    """
+    size = len(data)
+    if size > limits.max_json_nodes or size > limits.max_json_values or limits.max_json_depth < USUAL_DEPTH:
+        return None
+    try:
+        fields: dict[str, Any] = _decode_usual(data)
+    except UNREADABLE:
+        return None
+    if size > HEAVY_NODES:
+        values, level = 0, [fields]
+        while level := get_referents(*level):  # all that lies one step deeper
+            values += len(level)
+            if 2 * values >= HEAVY_NODES:  # each may have a key
+                return None
+    return fields
 
 
 def _mended(data: bytes | bytearray) -> bytes | bytearray:

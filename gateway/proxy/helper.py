@@ -138,7 +138,7 @@ def _answer(job: BodyJob) -> None:
 def _summarize(job: BodyJob, data: bytes) -> tuple[Outline, Vetted]:
     body, route = Body(data, job.limits), find_route(job.path)
     assert route
-    prompt, salt = vet(body, data, invoked(body.fields, ()) if route is INVOCATIONS else route, job.tenant)
+    prompt, salt = vet(body, invoked(body.fields, ()) if route is INVOCATIONS else route, job.tenant)
     outline = Outline.of_json(body.encode())
     if len(outline.text) > HEAVY_BYTES // 4 or len(outline.values) > 256:
         raise Rejected.of(TOO_WIDE)

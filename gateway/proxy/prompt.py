@@ -28,10 +28,14 @@ MOST_HASHED = 8 << 20  # bytes of a prompt; twice a million tokens
 
 
 class Prompt:
-    __slots__ = ("_digests", "_media", "_templated", "_text", "_token_ids", "data", "ids", "parts", "sequences", "size")
+    __slots__ = (
+        *("_digests", "_media", "_templated", "_text", "_token_ids"),
+        *("data", "has_media", "ids", "parts", "sequences", "size"),
+    )
 
     def __init__(self, body: Body, fields: Iterable[str]) -> None:
         self.sequences = 1  # the engine takes each of a list of texts on its own
+        self.has_media = False  # or a part that names some by its `uuid`
         self._token_ids = array("I")
         self._text: list[str] = []
         self._media: dict[str, float] = {}  # guessed tokens, by kind
@@ -68,43 +72,50 @@ class Prompt:
             return
         if type(value[0]) in (str, list):
             self.sequences = max(self.sequences, len(value))
-        text = self._text
-        for item in value:  # a plain message is by far the commonest, and is spared the walk
-            if type(item) is dict and len(item) == 2 and "role" in item and type(item.get("content")) is str:
-                text += (f"\n{item['role']}\n", item["content"])
-                self._templated = True
-            else:
-                self._add(item)
+        self._add_items(value)
 
     def _add(self, value: Any) -> None:
-        if isinstance(value, str):
-            self._text.append(value)
-        elif isinstance(value, dict):
-            self._add_object(value)
-        elif isinstance(value, list) and value and isinstance(value[0], int):
+        if isinstance(value, list) and value and isinstance(value[0], int):
             with suppress(TypeError, OverflowError):  # the engine will refuse it
                 self._token_ids.fromlist(value)
-        elif isinstance(value, list):
-            for item in value:
-                self._add(item)
-
-    def _add_object(self, value: dict[str, Any]) -> None:
-        if "role" in value:
-            self._text.append(f"\n{value['role']}\n")
-            self._templated = True
-        if len(value) == 2 and "role" in value and "content" in value:
-            self._add(value["content"])
-        elif value.get("type") in ("image", "base64") or not _MEDIA_KEYS.isdisjoint(value):
-            self._add_media(value)
         else:
-            for name in sorted(value.keys() - _NOT_PROMPT):
-                self._add(value[name])
+            self._add_items(value if isinstance(value, list) else (value,))
+
+    def _add_items(self, items: Iterable[Any]) -> None:
+        """An agent's prompt has hundreds of objects, so those in one list and their texts share a call."""
+        add = self._text.append
+        for item in items:
+            if type(item) is not dict:
+                if type(item) is str:
+                    add(item)
+                elif type(item) is list:
+                    self._add(item)
+                continue
+            if "role" in item:
+                add(f"\n{item['role']}\n")
+                self._templated = True
+            if item.get("type") in ("image", "base64") or not _MEDIA_KEYS.isdisjoint(item):
+                self._add_media(item)
+                continue
+            if "uuid" in item:
+                self.has_media = True
+            for name in sorted(item):
+                if name in _NOT_PROMPT:
+                    continue
+                value = item[name]
+                if type(value) is str:
+                    add(value)
+                elif type(value) is dict:
+                    self._add_items((value,))
+                elif value:
+                    self._add(value)
 
     def _add_media(self, value: dict[str, Any]) -> None:
         encoded, keys = msgspec.json.encode(value), "".join(value)
         digest = sha256(encoded).hexdigest()
         self._text.append(digest)
         self._digests.add(digest)
+        self.has_media = True
         medium = "audio" if "audio" in keys else "video" if "video" in keys else "image"
         linked = len(encoded) < LONGEST_LINK and _LINK.search(encoded)
         kind, guess = media_part(medium, None if linked else len(encoded))

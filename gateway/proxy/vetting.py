@@ -9,8 +9,8 @@ from gateway.proxy.routes import CREATE_RESPONSE, Route
 Vetted = tuple[Prompt | None, str]  # its prompt if it gives an engine work, and its cache salt
 
 
-def vet(body: Body, data: bytes | bytearray, route: Route, tenant: Tenant) -> Vetted:
-    """Edits `body`, which was read from `data`. Raises Rejected."""
+def vet(body: Body, route: Route, tenant: Tenant) -> Vetted:
+    """Edits `body`. Raises Rejected."""
     prompt, salt = None, ""
     if not controls.SUSPECT.isdisjoint(body.fields):
         controls.remove_controls(body)
@@ -18,7 +18,7 @@ def vet(body: Body, data: bytes | bytearray, route: Route, tenant: Tenant) -> Ve
         prompt = Prompt(body, route.prompt)
         if tenant.cache_salt or "cache_salt" in body.fields:
             salt = controls.apply_salt(tenant, body)
-            if tenant.cache_salt and b'"uuid"' in data:
+            if tenant.cache_salt and prompt.has_media:
                 controls.salt_media(salt, body, route.prompt)
     if route is CREATE_RESPONSE and not tenant.alone:
         body.remove("request_id")  # it would be the Response's id, and could be another's

@@ -1,5 +1,7 @@
 """Keys, salts and the engine controls that clients may not touch."""
 
+import json
+
 import pytest
 
 from tests.proxy.rig import CHAT, HELLO, raw
@@ -83,3 +85,6 @@ def test_the_salt_is_on_every_api_and_in_the_names_of_media(start):
         rig.http.post(CHAT, json=HELLO | {"messages": [{"role": "user", "content": [image]}]}, headers=key)
     first, again, unsalted = (request.json["messages"][0]["content"][0]["uuid"] for request in rig.received[-3:])
     assert first == again != unsalted == "logo"
+    escaped = json.dumps(HELLO | {"messages": [{"role": "user", "content": [image]}]}).replace("uuid", r"\u0075uid")
+    rig.http.post(CHAT, content=escaped, headers=A)
+    assert rig.received[-1].json["messages"][0]["content"][0]["uuid"] == first

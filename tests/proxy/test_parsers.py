@@ -16,7 +16,7 @@ from gateway.core.prefix import PrefixHasher
 from gateway.core.settings import Settings
 from gateway.policies.loading import new_dispatcher
 from gateway.proxy.admission import prepare
-from gateway.proxy.body import Body
+from gateway.proxy.body import HEAVY_NODES, USUAL_DEPTH, Body, Heavy
 from gateway.proxy.dialects.base import Reading
 from gateway.proxy.form import read_form
 from gateway.proxy.limits import Limits, Rejected
@@ -93,6 +93,24 @@ def test_depth_is_exact_whatever_the_strings_hold(value):
     assert Body(data, Limits(max_json_depth=depth)).get("a") == value
     with pytest.raises(Rejected, match="depth"):
         Body(data, Limits(max_json_depth=depth - 1))
+
+
+@pytest.mark.parametrize("depth", [USUAL_DEPTH, USUAL_DEPTH + 1])
+@pytest.mark.parametrize("after", [b"", b',"a":1'])
+def test_depth_is_exact_at_that_of_the_usual_body_even_in_a_field_that_is_replaced(depth, after):
+    data = b'{"a":' * (depth - 1) + b"[1]" + b"}" * (depth - 2) + after + b"}"
+    assert Body(data, Limits(max_json_depth=depth)).fields == json.loads(data)
+    with pytest.raises(Rejected, match="depth"):
+        Body(data, Limits(max_json_depth=depth - 1))
+
+
+def test_a_short_body_of_many_objects_is_heavy():
+    def body(objects):
+        return Body(b'{"messages":[%b{}]}' % (b'{"a":1},' * objects), Limits(), only_light=True)
+
+    assert len(body(HEAVY_NODES // 2 - 10).get("messages")) == HEAVY_NODES // 2 - 9
+    with pytest.raises(Heavy):
+        body(HEAVY_NODES // 2)
 
 
 @PROPERTY
