@@ -14,14 +14,15 @@ class Bucket:
     def wait(self, amount: float, now: float) -> float:
         """Seconds until `amount` can be taken."""
         self._refill(now)
-        return max(0.0, self.spent + amount - self.per_minute) * 60 / self.per_minute
+        lacking = self.spent + amount - self.per_minute
+        return lacking * 60 / self.per_minute if lacking > 0 else 0.0
 
     def take(self, amount: float, now: float) -> None:
         """A negative amount is a refund."""
         self._refill(now)
-        self.spent = max(0.0, self.spent + amount)
+        self.spent = self.spent + amount if self.spent > -amount else 0.0
 
     def _refill(self, now: float) -> None:
         if now > self.updated:
-            self.spent = max(0.0, self.spent - (now - self.updated) * self.per_minute / 60)
-            self.updated = now
+            left = self.spent - (now - self.updated) * self.per_minute / 60
+            self.spent, self.updated = left if left > 0 else 0.0, now

@@ -121,7 +121,7 @@ class Dispatcher:
         self.predictor.first_token(request, now)
         self._placed[request].prefilled(request)
         self.peers.changed(request, now)
-        return self._dispatch(self._home(request), now)
+        return self._dispatch(self._home(request), now) if self.waiting else []
 
     def end(self, request: Request, now: float, usage: Usage | None = None) -> list[Request]:
         """The request is over, at whatever phase. Give `usage` only for a whole response."""
@@ -136,7 +136,7 @@ class Dispatcher:
             return []
         if usage and usage.input_tokens and request.parts:
             self.sizes.learn(request.model, request.parts, usage.input_tokens)
-        return self._dispatch(self._home(request), now)
+        return self._dispatch(self._home(request), now) if self.waiting else []
 
     def retry(self, request: Request, now: float, pinned: str | None = None, *, resumes: bool = False) -> list[Request]:
         """Its replica failed it: free the slot and place it again, on an untried replica if there is one."""
@@ -212,7 +212,7 @@ class Dispatcher:
         pool = self._home(request)
         decided = self._dispatch(pool, now)  # those that waited go first
         ahead: Ahead = {}
-        if pool.queue and not request.weightless:
+        if self.waiting and pool.queue and not request.weightless:
             self._join_queue(pool, request, now)
             for other in islice(pool.queue.in_order(), LOOK_AHEAD):
                 if other is request or len(ahead) == len(pool.queue.models):
@@ -222,13 +222,13 @@ class Dispatcher:
             decided.append(request)
         elif request not in self.waiting:
             self._join_queue(pool, request, now)
-        while refusal := self._excess():
+        while self.waiting and (refusal := self._excess()):
             decided += self._turn_away(self._most_expendable(), refusal, now)
         return decided
 
     def _excess(self) -> Refusal | None:
-        if not self.waiting or self.queued > self.settings.max_queue:
-            return QUEUE_FULL if self.waiting else None
+        if self.queued > self.settings.max_queue:
+            return QUEUE_FULL
         held = sum(queue.bytes for pool in self.pools for queue in pool.queues)
         return QUEUE_BYTES if held > self.settings.max_queued_bytes else None
 

@@ -33,7 +33,8 @@ class Gauges:
         self.surplus, self._most_known = surplus, sequences
 
     def sent(self, sequences: int) -> None:
-        self._most_known = max(self._most_known, sequences)
+        if sequences > self._most_known:
+            self._most_known = sequences
         if self.waiting:
             self.waiting += 1
         else:
@@ -43,4 +44,4 @@ class Gauges:
         if self.waiting >= 1:
             self.waiting -= 1
         else:
-            self.running = max(self.running - 1, 0.0)
+            self.running = self.running - 1 if self.running > 1 else 0.0

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from math import log
 from typing import Literal
 
@@ -36,8 +37,9 @@ class Aliases:
         pairs = [(alias, name) for name, model in models.items() for alias in model.aliases]
         self.exact = {alias: name for alias, name in pairs if "*" not in alias}
         pairs.sort(key=lambda pair: -len(pair[0].replace("*", "")))  # the most specific first
-        self._patterns = [(alias.split("*"), name) for alias, name in pairs if "*" in alias]
+        patterns = [(alias.split("*"), name) for alias, name in pairs if "*" in alias]
         self._models = models
+        self._by_pattern = lru_cache(maxsize=64)(partial(_first_match, patterns))
         adapters = [(pattern, name) for name, model in models.items() for pattern in model.adapters]
         adapters.sort(key=lambda pair: -len(pair[0].replace("*", "")))
         self._adapters = [(pattern.split("*"), name) for pattern, name in adapters]
@@ -46,7 +48,7 @@ class Aliases:
         """The model whose replicas may be asked to load this adapter."""
         if not self._adapters or not _ADAPTER.fullmatch(name):
             return None
-        return next((model for pieces, model in self._adapters if _matches(pieces, name)), None)
+        return _first_match(self._adapters, name)
 
     def resolve(self, name: str, served: Callable[[str], bool]) -> str:
         """An exact alias beats a served name, which beats a pattern."""
@@ -54,7 +56,11 @@ class Aliases:
             return self.exact[name]
         if name in self._models or served(name):
             return name
-        return next((model for pieces, model in self._patterns if _matches(pieces, name)), name)
+        return self._by_pattern(name) or name
+
+
+def _first_match(patterns: list[tuple[list[str], str]], name: str) -> str | None:
+    return next((model for pieces, model in patterns if _matches(pieces, name)), None)
 
 
 def _matches(pieces: list[str], name: str) -> bool:

@@ -1,9 +1,10 @@
 """Prompts as chains of block hashes, and a replica's cache as a bounded set of them. No tokenizer is involved."""
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from hashlib import blake2b
+from io import BytesIO
 from itertools import repeat
 
 from xxhash import xxh3_64
@@ -23,8 +24,8 @@ class PrefixHasher:
         """One hash a block, the last partial. Each covers `scope` (model, salt) and all of the prompt up to it."""
         state = xxh3_64(b"%d:%b" % (len(scope), scope), self._seed)
         hashes, update, digest = [], state.update, state.intdigest
-        for start in range(0, len(prompt), block):
-            update(prompt[start : start + block])
+        for piece in iter(partial(BytesIO(prompt).read, block), b""):
+            update(piece)
             hashes.append(digest() >> 16)  # 48 bits survive any JSON reader
         return hashes
 
@@ -50,7 +51,14 @@ class PrefixIndex:
         held = self._age_of
         if not blocks or blocks[0] not in held:
             return 0
-        return bisect_left(blocks, True, lo=1, key=lambda block: block not in held)
+        low, high = 1, len(blocks)
+        while low < high:  # `bisect` would need a key function, and take twice as long
+            middle = (low + high) // 2
+            if blocks[middle] in held:
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
     def add(self, blocks: Sequence[int], block_tokens: float) -> None:
         if not blocks:

@@ -59,11 +59,12 @@ class Replica:
 
     def cached_tokens(self, request: Request) -> int:
         """Tokens of this prompt that it probably holds."""
-        return min(int(self.prefixes.match(request.blocks) * request.block_tokens), request.prompt_tokens)
+        tokens = int(self.prefixes.match(request.blocks) * request.block_tokens)
+        return tokens if tokens < request.prompt_tokens else request.prompt_tokens
 
     def uncached(self, request: Request) -> int:
         """The last token is always computed."""
-        return max(request.prompt_tokens - self.cached_tokens(request), 1)
+        return request.prompt_tokens - self.cached_tokens(request) or 1
 
     def update(
         self, models: Iterable[str], kv_tokens: int | None, max_model_len: int | None, prefix_caching: bool = True

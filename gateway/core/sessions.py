@@ -7,6 +7,7 @@ before its last: a later prompt holds that block too, whereas the last is partia
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from itertools import chain, count, islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -100,7 +101,7 @@ class Sessions:
                 return turn
         if not blocks:
             return Turn(_id(self._gateway, next(self._serial)))
-        scope = _id(tenant)
+        scope = _scope_of(tenant)
         if same := self._recall(scope, blocks[-1]):
             if not anew or same.turn.turn:
                 return same.turn
@@ -127,7 +128,7 @@ class Sessions:
         """Another gateway has placed this request."""
         if not blocks or not turn.session:
             return
-        scope = turn.session if turn.named else turn.parent or _id(tenant)
+        scope = turn.session if turn.named else turn.parent or _scope_of(tenant)
         if not self._recall(scope, blocks[-1]):
             latest = self._latest.get(turn.session)
             self._file(turn, scope, blocks, b"", latest if latest and latest.turn.turn < turn.turn else None)
@@ -231,6 +232,11 @@ class Sessions:
 
 def named_session(tenant: str | None, name: Hashable) -> str:
     return _id(tenant, "name", name)
+
+
+@lru_cache(maxsize=4096)
+def _scope_of(tenant: str | None) -> str:
+    return _id(tenant)
 
 
 def _id(*parts: Hashable) -> str:

@@ -52,8 +52,9 @@ DEFAULT_RETRY_AFTER = 1.0
 
 def api_of(path: str, fields: Mapping[str, Any]) -> Api | None:
     """By which an external pool could serve this request."""
-    if any(fields[name] is not None and fields[name] is not False for name in fields.keys() & BINDING):
-        return None
+    for name in BINDING.intersection(fields):
+        if fields[name] is not None and fields[name] is not False:
+            return None
     api = APIS.get(path)
     foreign_input = (api == "embeddings" and "messages" in fields) or (api == "chat" and fields.get("documents"))
     return None if foreign_input else api

@@ -13,7 +13,7 @@ from gateway.proxy.limits import Rejected
 OPENAI, RESPONSES, ANTHROPIC = Completions(), Responses(), Messages()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Route:
     path: str
     dialect: Dialect = OPENAI

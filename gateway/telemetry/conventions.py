@@ -1,6 +1,7 @@
 """A record in the terms of OpenTelemetry's semantic conventions for GenAI."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from gateway.core.record import Record
 from gateway.core.request import Request
@@ -15,6 +16,7 @@ OPERATIONS = {
 }
 
 
+@lru_cache(maxsize=64)
 def operation(route: str) -> tuple[str, str]:
     """Its name, and the provider whose API it is."""
     name = OPERATIONS.get(route) or route.rpartition("/")[2] or "request"

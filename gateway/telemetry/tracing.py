@@ -11,6 +11,7 @@ asked before any span is made, since one that records nothing still costs a tent
 """
 
 import logging
+import re
 import time
 from random import getrandbits
 
@@ -18,7 +19,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
-from opentelemetry.sdk.trace.sampling import Decision
+from opentelemetry.sdk.trace.sampling import Decision, TraceIdRatioBased
 from opentelemetry.trace import Span, SpanKind, StatusCode, TraceFlags, TraceState
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -29,6 +30,7 @@ from gateway.telemetry.conventions import Attributes, error_type, span_attribute
 
 _W3C = TraceContextTextMapPropagator()
 _NO_CALLER = Context()
+_ROOT_RATIO = re.compile(r"(?:ParentBased\{root:)?TraceIdRatioBased\{([\d.e-]+)\}")
 
 logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # it would log every client's malformed tracestate
 
@@ -63,6 +65,9 @@ class Tracer:
     def __init__(self, provider: TracerProvider) -> None:
         self._ids = provider.id_generator = _DrawnIds()
         self._sampler = provider.sampler
+        # The verdict of a sampler by ratio on a new trace is one comparison, far cheaper than asking for it.
+        ratio = _ROOT_RATIO.match(provider.sampler.get_description())
+        self._root_bound = TraceIdRatioBased.get_bound_for_rate(float(ratio[1]) if ratio else 1.0)
         self._tracer = provider.get_tracer("weir", __version__)
 
     def begin(self, traceparent: bytes | None, tracestate: bytes | None, arrived: float) -> RequestTrace:
@@ -72,6 +77,8 @@ class Tracer:
             trace_id, flags = parent.trace_id, parent.trace_flags & TraceFlags.RANDOM_TRACE_ID
         else:
             trace_id, flags = getrandbits(128) or 1, TraceFlags.RANDOM_TRACE_ID
+            if trace_id & TraceIdRatioBased.TRACE_ID_LIMIT >= self._root_bound:
+                return RequestTrace(_header_lines(trace_id, getrandbits(64) or 1, flags, None))
         sampling = self._sampler.should_sample(caller, trace_id, "request", SpanKind.SERVER)
         if sampling.decision is Decision.DROP:
             return RequestTrace(_header_lines(trace_id, getrandbits(64) or 1, flags, sampling.trace_state))

@@ -32,7 +32,7 @@ class Tally(msgspec.Struct):
         self.refused += record.outcome == "refused"
         self.offered_tokens += tokens
         self.good_tokens += tokens * good
-        if record.outcome == "ok":
+        if record.outcome == "ok" and record.ttft_ms is not None:  # the others are timed from the first output
             _count(self.ttft, record.ttft_ms)
             _count(self.tpot, record.tpot_ms)
             _count(self.max_gap, record.max_gap_ms)

@@ -35,6 +35,8 @@ class Cost:
         self._covariance = [[0.0] * 6 for _ in range(6)]
         self._usual = [0.0] * 6  # recent work, for which the doubt is worked out
         self._lean = 0.0  # recent surprises in standard deviations: far from zero when the replica has changed
+        self._compared: tuple[Cost, int, int] | None = None  # for which `_pace` holds
+        self._pace = 1.0
         self._doubt(*FIRST_DOUBT)
 
     def prefill(self, prompt: float, new: float) -> float:
@@ -78,8 +80,10 @@ class Cost:
 
     def pace_against(self, other: "Cost") -> float:
         """Its time for its recent work over the other's. Single weights are known far less well than that."""
-        theirs = other.predict(self._usual)
-        return self.predict(self._usual) / theirs if theirs > 0 else 1.0
+        if (state := (other, other.observations, self.observations)) != self._compared:
+            theirs = other.predict(self._usual)
+            self._compared, self._pace = state, self.predict(self._usual) / theirs if theirs > 0 else 1.0
+        return self._pace
 
     def _sure(self, work: list[float]) -> float:
         seconds = self.predict(work)

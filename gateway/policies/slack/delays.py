@@ -30,6 +30,12 @@ class Delays:
         insort(self._sorted, intake)
         self.expire(now)
 
+    def allowance(self, now: float) -> float:
+        """The larger of the two, as of now."""
+        if self._recent:
+            self.expire(now)
+        return self.intake if self.intake > self.usual else self.usual
+
     def expire(self, now: float) -> None:
         recent, ranked = self._recent, self._sorted
         while recent and (len(recent) > SAMPLE or now - recent[0][0] > MEMORY):

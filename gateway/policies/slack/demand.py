@@ -53,7 +53,7 @@ class Demand:
         return (work + launch) / (max(1 - cost.weights[STEPS] / tpot, LEAST_ROOM) if tpot else 1.0)
 
     def _decay(self, now: float) -> None:
-        keep = exp(min(self._at - now, 0.0) / HORIZON)
+        keep = exp((self._at - now) / HORIZON) if now > self._at else 1.0
         self._at = now
         self._requests *= keep
         self._prompt_tokens *= keep

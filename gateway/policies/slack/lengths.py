@@ -24,7 +24,8 @@ class Lengths:
         self._recent.append(tokens)
         insort(self._sorted, tokens)
         self._total += tokens
-        self._hope = HOPE * max(1 - len(self._recent) / KNOWN, 0.0) ** 2
+        if self._hope:
+            self._hope = HOPE * max(1 - len(self._recent) / KNOWN, 0.0) ** 2
 
     def longer(self, tokens: float) -> float:
         """Proportional to the chance that an answer has more than `tokens`. Use it in ratios."""

@@ -51,8 +51,7 @@ class Outlook:
             return
         self.now, self._launches = now, timeline.launches(now, self.step)
         self.backlog = timeline.backlog(now) * timeline.sure_prefill
-        timeline.delays.expire(now)
-        self._delay = max(timeline.delays.usual, timeline.delays.intake)
+        self._delay = timeline.delays.allowance(now)
         if bypassing and room.bypass_waiting:
             # Their prompts are of unknown size: take them to be as long as those of theirs that are running.
             prompt = max(room.bypass_tokens / max(bypassing - room.bypass_waiting, 1), LEAST_PROMPT)
@@ -70,12 +69,12 @@ class Outlook:
             if others_held > 0 and timeline.decoding:
                 stall += min(min(others_held, GROUP) * stall, GROUP_LAUNCHES * cost.launch)
             stall += cost.launch
-        delay = min(self._delay, MOST_DELAY * track.first_limit)
+        delay = self._delay and min(self._delay, MOST_DELAY * track.first_limit)
         wait = (
             self.backlog
             + stall
             + step * (1 + (self.replica.pending + new) // timeline.budget.tokens)
-            + max(step, delay)
+            + (delay if delay > step else step)
         )
         if track.generates:
             added = cost.weights[CONTEXT] * track.prompt_tokens + cost.weights[DECODED] * track.choices
@@ -135,6 +134,8 @@ class Outlook:
             REPAY + pressure.contended * (CONTENDED_REPAY - REPAY),
         )
         total = self._damage_to_starting(track, stall, slower, filled, spread, repay)
+        if not timeline.decoding:
+            return total
         chunks, per_chunk = timeline.chunks - 1, timeline.tokens_per_chunk
         stride = 1 + len(timeline.decoding) // E2E_SAMPLE
         step, pace = self.step, None

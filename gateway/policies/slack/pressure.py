@@ -53,7 +53,7 @@ class Proportion:
 
     def add(self, counts: bool) -> None:
         self._part, self._whole = self._part * self._keep + counts, self._whole * self._keep + 1
-        self.age(0.0)
+        self.value = self._part / (self._whole + self._calm)
 
     def age(self, seconds: float) -> None:
         keep = exp(-seconds / self._seconds)
@@ -72,7 +72,7 @@ class Offered:
         keep = exp(-elapsed / memory)
         self._work, self._requests = self._work * keep + work, self._requests * keep + requests
         self._span = self._span * keep + memory * (1 - keep)
-        span = max(self._span, least_span)
+        span = self._span if self._span > least_span else least_span
         self.load, self.rate = self._work / span, self._requests / span
 
 
@@ -97,7 +97,8 @@ class Pressure:
     @property
     def scarcity(self) -> float:
         """From 0, when no request that could have been good is lost or arrivals have stopped, to 1."""
-        return min(self._lost.value / HEAVY_LOSS, 1.0) * min(self._flow / EBB, 1.0)
+        lost = self._lost.value
+        return lost and min(lost / HEAVY_LOSS, 1.0) * min(self._flow / EBB, 1.0)
 
     @property
     def roomy(self) -> bool:
@@ -167,4 +168,5 @@ class Pressure:
         elapsed, self._last_offered = max(self._at - self._last_offered, 0.0), self._at
         self._recent.add(work, requests, elapsed, self._memory, self._memory / 2)
         self._lasting.add(work, requests, elapsed, LASTING * LOAD_MEMORY, self._memory / 2)
-        self.strain = min(max((self._recent.load / self.replicas - EASY) / (STRAINED - EASY), 0.0), 1.0)
+        excess = self._recent.load / self.replicas - EASY
+        self.strain = min(excess / (STRAINED - EASY), 1.0) if excess > 0 else 0.0

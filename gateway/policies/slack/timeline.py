@@ -92,12 +92,15 @@ class Timeline:
         if not self.starting:
             return 0.0
         left = self._prefill_work - (now - self._prefill_began)
-        return max(left, LEAST_LEFT * self._prefill_work, -OVERDUE * left)
+        least = LEAST_LEFT * self._prefill_work
+        return left if left > least >= 0 else max(left, least, -OVERDUE * left)
 
     def backlog_at(self, cost: Cost, now: float) -> float:
         """The same at other costs."""
+        if not self.starting or self._prefill_work <= 0:
+            return 0.0
         work = cost.weights[PREFILLED] * self._new + cost.weights[PAIRS] * self._pairs
-        return work * self.backlog(now) / self._prefill_work if self.starting and self._prefill_work > 0 else 0.0
+        return work * self.backlog(now) / self._prefill_work
 
     def launches(self, now: float, step: float) -> bool:
         """Whether a prompt sent now needs a step of its own, rather than sharing the last one's."""
@@ -317,8 +320,7 @@ class Timeline:
         """Windows end where no prefill is partly done, as nothing shows how far one has come."""
         busy = self._window_busy
         if self.starting:
-            longest = min(WINDOW * GROWTH ** min(self.cost.observations, SETTLED), LONG_WINDOW)
-            if not at_first or busy < longest:
+            if not at_first or busy < min(WINDOW * GROWTH ** min(self.cost.observations, SETTLED), LONG_WINDOW):
                 return
         elif busy < WINDOW and not (at_first and self._wants(busy)):
             return

@@ -95,11 +95,11 @@ class Timely:
                     urgency, _time_used(track, outlook, pressure, now + wait + queued + 2 * step, step) / TTFT_AIM
                 )
         urgency, options = min(max(urgency, age), 1.0), []
-        blame = 0.0 if pressure.held.dwarfs(track.request.tenant) else scarcity
+        blame = 0.0 if not scarcity or pressure.held.dwarfs(track.request.tenant) else scarcity
         most = CALM_DAMAGE + blame * (PRESSED_DAMAGE - CALM_DAMAGE)
+        strict = age < 1 and (urgency < 1 or scarcity == 1)
         for outlook, stall, wait, step, chance in in_time:
             excused = _unproven(track, outlook, pressure, age)
-            strict = age < 1 and (urgency < 1 or scarcity == 1)
             if has_room(track, outlook, wait, step, self._context.settings, strict=strict):
                 allowed = inf if excused else LEAST_DAMAGE + (chance * most - LEAST_DAMAGE) * urgency**URGENCY
                 victims = pressure.rate * blocked(track, outlook, outlooks, stall) if track.grows else 0.0
@@ -146,7 +146,7 @@ def _time_used(track: Track, outlook: Outlook, pressure: Pressure, first: float,
     if track.banks_ttft and track.slo.ttft:  # one that starts in debt can afford no stall, and shuts others out
         used = pressure.scarcity * (first - track.arrived) / track.slo.ttft
     weight = pressure.strain * (not _unproven(track, outlook, pressure, 0.0)) if track.slo.e2e else track.banks_ttft
-    if used > TTFT_HOPE or not weight:
+    if used > TTFT_HOPE or not weight or not (risk := outlook.end_risk(track, first, step)):
         return used
     at_best = outlook.end_risk(track, track.arrived, outlook.step_alone(track))
-    return max(used, weight * TTFT_AIM * (outlook.end_risk(track, first, step) - at_best) / END_RISK)
+    return max(used, weight * TTFT_AIM * (risk - at_best) / END_RISK)

@@ -12,6 +12,7 @@ from gateway.policies.slack.pressure import Backlog
 
 TTFT_MARGIN, TPOT_MARGIN = 0.975, 0.99  # aims lie a little inside the limits, for the way back to the client
 FORCED = 0.9  # of the queue's timeout, after which a late request goes where it harms least, however much that is
+_PLAIN_HOLD = Hold()
 
 
 class Track:
@@ -35,7 +36,7 @@ class Track:
         self.late = False  # it can no longer meet its SLO
 
         # While it waits.
-        self.hold = Hold()
+        self.hold = _PLAIN_HOLD
         self.work = self.least_prefill = 0.0  # seconds of a replica's time, and the part before its first token
         self.backlog: Backlog | None = None
         self._uncached: dict[Replica, int] = {}
@@ -52,7 +53,9 @@ class Track:
         self.mark: list[float] | None = None  # the replica's totals when it was sent, if it is not streamed
 
     def uncached(self, replica: Replica) -> int:
-        return self._uncached.get(replica) or self._uncached.setdefault(replica, replica.uncached(self.request))
+        if replica not in self._uncached:
+            self._uncached[replica] = replica.uncached(self.request)
+        return self._uncached[replica]
 
     def rematch(self, now: float) -> None:
         self.matched, self._uncached = now, {}
@@ -64,7 +67,8 @@ class Track:
 
     def age(self, settings: Settings, now: float) -> float:
         """How much of its wait is gone; at 1 it is sent or refused."""
-        return (now - self.request.placement.entered) / (FORCED * self.longest_wait(settings) or inf)
+        waited = now - self.request.placement.entered
+        return waited and waited / (FORCED * self.longest_wait(settings) or inf)
 
     def wait_in(self, backlog: Backlog | None) -> None:
         if backlog is not self.backlog:
