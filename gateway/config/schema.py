@@ -101,6 +101,7 @@ class Config(ConfigSection):
     max_queue: int = Field(_SETTINGS.max_queue, ge=0)
     queue_timeout: Duration | None = None
     session_wait: Wait = _SETTINGS.session_wait
+    session_table: Count = _SETTINGS.session_table
     models: dict[Name, ModelConfig] = Field(default_factory=dict)
     classes: dict[Name, ClassConfig] = Field(default_factory=dict)
     experiment: ExperimentSpec | None = None
@@ -205,6 +206,7 @@ class Config(ConfigSection):
             max_queued_bytes=self.limits.max_queued_bytes,
             queue_timeout=self.queue_timeout,
             session_wait=self.session_wait,
+            session_table=self.session_table,
         )
 
     def proxy_limits(self) -> Limits:

@@ -56,7 +56,7 @@ class Dispatcher:
         self.sizes = Sizes()
         self.policy_errors: Counter[str] = Counter()
         self._make_picker, self._random = make_picker, Random(seed)
-        self.sessions = Sessions(gateway := self._random.getrandbits(53))
+        self.sessions = Sessions(gateway := self._random.getrandbits(53), settings.session_table)
         self.peers = Peers(gateway, self.replicas, predictor, self.sessions)
         self._context = Context(settings, self._random, predictor, self.policy_errors)
         self._placed: dict[Request, Replica] = {}
@@ -84,6 +84,7 @@ class Dispatcher:
         """What has been learned stays; requests already here keep their SLO and deadline."""
         self.settings = self._context.settings = settings
         self.steering.configure()
+        self.sessions.resize(settings.session_table)
         for pool in self.pools:
             for queue in pool.queues:
                 queue.set_shares(settings.shares)

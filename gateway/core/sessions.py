@@ -16,8 +16,8 @@ from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
 from gateway.core.prefix import BLOCK_BYTES
+from gateway.core.settings import SESSION_TABLE
 
-CAPACITY = 16_384  # first turns, and as many later ones, so that one-off requests cannot push conversations out
 MOST_ANCHORS = 4  # tried for one prompt
 MOST_NEIGHBOURS = 4  # tried at one anchor: only its other continuations sort between a prompt and one that continues it
 MOST_EDITS = 2  # a prompt that is continued in still more ways is a shared document
@@ -70,7 +70,8 @@ _REST = attrgetter("rest")
 
 
 class Sessions:
-    def __init__(self, gateway: int = 0, capacity: int = CAPACITY) -> None:
+    def __init__(self, gateway: int = 0, capacity: int = SESSION_TABLE) -> None:
+        """For `capacity` first turns and as many later ones, so that one-offs cannot push conversations out."""
         self._gateway, self._capacity, self._serial = gateway, capacity, count()
         self._openers: OrderedDict[tuple[str, int], _Seen] = OrderedDict()  # by scope and last block
         self._later: OrderedDict[tuple[str, int], _Seen] = OrderedDict()
@@ -81,6 +82,15 @@ class Sessions:
     def __len__(self) -> int:
         """Prompts remembered."""
         return len(self._openers) + len(self._later)
+
+    def resize(self, capacity: int) -> None:
+        """The least recently used go."""
+        self._capacity = capacity
+        for table in (self._openers, self._later):
+            while len(table) > capacity:
+                self._forget(*next(iter(table)))
+        while len(self._shared_keys) > capacity:
+            self._shared_keys.popitem(last=False)
 
     def identify(
         self,

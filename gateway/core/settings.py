@@ -9,6 +9,7 @@ from gateway.core.names import ModelSpec, PoolSpec
 from gateway.core.slo import Slo
 
 Shedding = Literal["goodput", "size-blind", "none"]
+SESSION_TABLE = 16_384
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,7 @@ class Settings:
     max_queued_bytes: int = 1 << 30
     queue_timeout: float | None = None  # None leaves it to the policy and the shedding
     session_wait: float = 120.0  # the longest that a session waits for room in the cache; may be infinite
+    session_table: int = SESSION_TABLE  # first turns remembered, and as many later ones
 
     def class_of(self, name: str | None) -> ServiceClass:
         return self.classes.get(name or "", _NO_CLASS)

@@ -18,6 +18,7 @@ backends:
 backend_api_key: shared
 slo: ttft=1s,tpot=50ms
 shedding: size-blind
+session_table: 500
 stall_timeout: 1m
 limits: {max_body_bytes: 2MiB, max_queued_bytes: 1GB}
 models:
@@ -61,6 +62,7 @@ def test_each_part_gets_its_settings(read):
         classes={"batch": ServiceClass(Slo(), 10, 300), "plain": ServiceClass()},
         shedding="size-blind",
         max_queued_bytes=10**9,
+        session_table=500,
     )
     assert config.proxy_limits() == Limits(max_body_bytes=2 << 20, stall_timeout=60)
     sources = [config.source(entry) for entry in config.backends]
@@ -119,6 +121,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ("policy: round_robin", "policy: unknown policy 'round_robin'; did you mean round-robin?"),
         ("slo: {ttft: 500}", "slo: SLO limit ttft: '500' is not a duration"),
         ("models: {m: {slo: [1s]}}", "models.m.slo: write it as ttft=1s"),
+        ("session_table: 0", "session_table: must be greater than or equal to 1"),
         ("max_inflight: 0", "max_inflight: must be greater than or equal to 1"),
         ("max_inflight: many", "max_inflight: write a whole number"),
         ("stall_timeout: 0s", "stall_timeout: must be greater than 0"),

@@ -4,6 +4,8 @@ import pytest
 
 from gateway.core.prefix import PrefixHasher
 from gateway.core.sessions import SessionName, Sessions, Turn
+from gateway.core.settings import Settings
+from gateway.policies.loading import new_dispatcher
 
 SYSTEM = "You are a careful agent. " * 200
 NAME, KEY = SessionName("a"), SessionName("k", cache_key=True)
@@ -118,3 +120,19 @@ def test_the_table_is_bounded_and_one_offs_evict_no_conversation(sessions, ask):
         ask(prompts[-1], random.choice([None, SessionName(n // 9, cache_key=n % 2 == 0)]))
     filed = [anchor.prompts for anchors in sessions._anchors.values() for anchor in anchors.values()]
     assert len(sessions._latest) <= sum(map(len, filed)) == len(sessions) <= 200 and all(filed)
+
+
+def test_the_table_follows_its_setting_and_keeps_the_newest():
+    dispatcher = new_dispatcher(Settings(session_table=20))
+
+    def converse(numbers):
+        prompts = [f"{n}?{more}" for n in numbers for more in ("", " And?")]
+        return [dispatcher.sessions.identify(None, chain(prompt), prompt.encode()) for prompt in prompts]
+
+    newest = converse(range(30))[-6:]
+    assert len(dispatcher.sessions) == 40
+    dispatcher.configure(Settings(session_table=3))
+    assert len(dispatcher.sessions) == 6 and converse(range(27, 30)) == newest
+    dispatcher.configure(Settings(session_table=25))
+    converse(range(30, 60))
+    assert len(dispatcher.sessions) == 50

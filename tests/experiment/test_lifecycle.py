@@ -84,7 +84,7 @@ async def test_a_promotion_outlasts_reloads_until_the_configured_routing_changes
     gateway = Gateway(SPEC)
     await gateway.experiments.promote(gateway.experiments.latest, 1)
     clock.now += 1
-    gateway.reload(Settings(policy="kv-cost", max_queued_bytes=5), SPEC)
+    gateway.reload(Settings(policy="kv-cost", max_queued_bytes=5, session_table=9), SPEC)
     assert (await gateway.policy(), gateway.dispatcher.settings.max_queued_bytes) == ("lmetric", 5)
     await gateway.experiments.stop(await gateway.experiments.start(SPEC.plan()))
     assert await gateway.policy() == "lmetric"
