@@ -12,7 +12,7 @@ from benchmarks.chaos.run import FULL_RUN, run
 
 @click.command(help=__doc__)
 @click.option("--requests", type=click.IntRange(1), default=FULL_RUN, show_default=True)
-@click.option("--clients", type=click.IntRange(1), default=64, show_default=True)
+@click.option("--clients", type=click.IntRange(1), default=64, show_default=True, help="Besides the agents.")
 @click.option("--seed", type=click.IntRange(0), default=1, show_default=True)
 def main(requests: int, clients: int, seed: int) -> None:
     folder = Path(mkdtemp(prefix="weir-chaos-"))

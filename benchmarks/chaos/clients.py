@@ -13,6 +13,8 @@ from gateway.proxy.upstream import ConnectionPool, request_head
 
 PATIENCE = 60.0
 ALIAS = "gpt-4o"
+KV_TOKENS = 20_000  # of a replica
+AGENT_BYTES = round(4 * 0.6 * KV_TOKENS)  # so that a cache has room for one agent
 Ending = Literal["whole", "error event", "cancelled", "error without output", "wrong answer", "cut", "hung"]
 
 
@@ -39,8 +41,9 @@ class Received:
 
 @dataclass
 class Conversation:
-    """One client's. Most have a single turn, and half of the others name their session."""
+    """One client's. An agent's are long, and most others have a single turn. Half of those with more are named."""
 
+    agent: bool = False
     messages: list[dict[str, str]] = field(default_factory=list)
     turns: int = 0  # left
     header: bytes = b""
@@ -50,10 +53,10 @@ class Conversation:
             self.messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And then? " * 30}]
         else:
             prompt = f"Topic {random.randrange(50)}. " * 60 + f"Question {random.random()}"
-            self.messages, self.turns = (
-                [{"role": "user", "content": prompt}],
-                random.choice((1, 1, 1, 1, random.randint(4, 12))),
-            )
+            self.turns = random.choice((1, 1, 1, 1, random.randint(4, 12)))
+            if self.agent:
+                prompt, self.turns = prompt + " Read on." * (AGENT_BYTES // 9), random.randint(10, 30)
+            self.messages = [{"role": "user", "content": prompt}]
             named = self.turns > 1 and random.random() < 0.5
             self.header = b"x-session-id: %x\r\n" % random.getrandbits(64) if named else b""
         self.turns -= 1

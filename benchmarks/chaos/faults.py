@@ -16,13 +16,13 @@ from typing import Any
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.chaos.clients import PATIENCE
+from benchmarks.chaos.clients import KV_TOKENS, PATIENCE
 from benchmarks.chaos.sentinel import WatchedRedis
 from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import Router, free_port, replica_command, running
 
 STEP = 0.004
-KV_TOKENS = 3000  # so few that sessions compete for them
+PREFILL = 3e-5  # seconds a token. No session is kept in a cache that costs nothing to fill
 STALL_TIMEOUT = 1.0
 REPLICA_FAULTS = {  # the signal that causes it, and the one that cures it
     "killed": (signal.SIGKILL, None),
@@ -44,7 +44,7 @@ class Victim:
 
     def restart(self) -> None:
         self._life.close()
-        command = replica_command(self._port, "--step", STEP, "--kv-tokens", KV_TOKENS)
+        command = replica_command(self._port, "--step", STEP, "--kv-tokens", KV_TOKENS, "--prefill", PREFILL)
         self.process = self._life.enter_context(running(command, self._log))
 
     async def recovered(self) -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
+from time import monotonic
 from typing import Any
 
 import httpx
@@ -17,11 +18,15 @@ from benchmarks.chaos.faults import FAULTS, STALL_TIMEOUT, ChaosGateway, Saboteu
 from benchmarks.chaos.sentinel import WatchedRedis
 from benchmarks.cpu.replica import MODEL
 from benchmarks.cpu.routers import Launcher, Router
+from gateway.background import cancel
 from gateway.fleet.backend import parse_backend
 from gateway.proxy.upstream import ConnectionPool
 
 REPLICAS = 4
+AGENTS = 2 * REPLICAS  # clients besides the others; twice as many as the caches hold
+ROAMING = 0.1  # of later turns, which pick a gateway anew. With no Redis, one that goes elsewhere seems never to return
 FULL_RUN = 100_000
+SESSION_TABLE = 512  # full within the first quarter; the default would still be filling at the end
 FLAT_MB, FILLING_MB = 2.0, 10.0  # the most that a gateway may grow in the second half of one, and of a shorter run
 GAUGES = ("weir_inflight_requests", "weir_queued_requests", "weir_waiting_sessions")
 # What the gateway's log may say of a request that the client saw end so. One that was cancelled may never have arrived.
@@ -57,6 +62,7 @@ class ChaosResult:
         counts.update(self.wrong)
         counts["requests are still in flight or queued"] = self.gauges
         counts["tracebacks in the gateway's output"] = self.tracebacks
+        counts["run in which no session was resident, or none waited"] = not (self.resident and self.waiting)
         half, end = self.resident_mb[1], self.resident_mb[-1]
         growth = max(after - before for before, after in zip(half, end, strict=True))
         if growth > (FLAT_MB if len(self.endings) >= FULL_RUN else FILLING_MB):
@@ -65,7 +71,7 @@ class ChaosResult:
 
 
 def run(requests: int, clients: int, seed: int, folder: Path, *, redis: bool = True) -> ChaosResult:
-    """At least `requests`, and more if that is needed to meet every kind of fault. Logs go to `folder`."""
+    """At least `requests`, and more if that is needed to see every fault and a waiting session. Logs go to `folder`."""
     result = ChaosResult()
     with ExitStack() as stack:
         victims = [Victim(folder, stack) for _ in range(REPLICAS)]
@@ -79,6 +85,7 @@ def run(requests: int, clients: int, seed: int, folder: Path, *, redis: bool = T
             "slo": "ttft=10s,tpot=1s",
             "shedding": "none",
             "session_wait": "1s",
+            "session_table": SESSION_TABLE,
             "pools": {"stable": {"backends": urls[:2]}, "canary": {"backends": urls[2:]}},
             "models": {MODEL: {"aliases": ALIAS, "pools": {"stable": 50, "canary": 50}}},
         } | ({"redis": group.url} if group else {})
@@ -103,14 +110,20 @@ async def _storm(
 ) -> None:
     pool, backends, sent = ConnectionPool(), [parse_backend(router.url) for router in routers], 0
     kinds = len(FAULTS) - (redis is None)
+    enough = monotonic() + PATIENCE
 
-    async def client(quarter: int) -> None:
+    def unmet() -> bool:
+        return len(result.faults) < kinds or (not (result.resident and result.waiting) and monotonic() < enough)
+
+    async def client(quarter: int, agent: bool) -> None:
         nonlocal sent
-        conversation = Conversation()
-        while sent < requests * quarter / 4 or (quarter == 4 and len(result.faults) < kinds):
+        conversation, gateway = Conversation(agent), None
+        while sent < requests * quarter / 4 or (quarter == 4 and unmet()):
             number = sent = sent + 1
             random = Random(seed << 32 | number)
-            result.endings[number] = await ask(pool, random.choice(backends), conversation, number, random)
+            if not (gateway and conversation.turns) or random.random() < ROAMING:
+                gateway = random.choice(backends)
+            result.endings[number] = await ask(pool, gateway, conversation, number, random)
 
     async with httpx.AsyncClient(trust_env=False, verify=False, timeout=PATIENCE) as http:
         gateways = [ChaosGateway(router, folder, http) for router in routers]
@@ -119,10 +132,9 @@ async def _storm(
         async with asyncio.TaskGroup() as tasks:
             harming = list(map(tasks.create_task, harms + ([harm.failovers(redis, Random(seed))] if redis else [])))
             for quarter in range(1, 5):
-                await asyncio.gather(*(client(quarter) for _ in range(clients)))
+                await asyncio.gather(*(client(quarter, n < AGENTS) for n in range(AGENTS + clients)))
                 result.resident_mb.append([router.resident_bytes() / 1e6 for router in routers])
-            for task in harming:
-                task.cancel()
+            await cancel(harming)
         result.gauges = sum([await _settled_gauges(gateway) for gateway in gateways])
     pool.expire(float("inf"))
 

@@ -30,6 +30,7 @@ class StandInEngine:
     step: float
     stamps: bool
     kv_tokens: int = 0
+    prefill: float = 0.0
     frozen: bool = False
     working: set["StandInConnection"] = field(default_factory=set)
 
@@ -82,7 +83,13 @@ class StandInConnection(asyncio.Protocol):
         self.engine.working.add(self)
         if request.get("stream"):
             self.transport.write(STREAM_HEAD)
-        self.advance(self.stream(request) if request.get("stream") else iter([completion(request)]))
+        writes = self.stream(request) if request.get("stream") else iter([completion(request)])
+        if self.engine.prefill:
+            self.loop.call_later(
+                self.engine.prefill * len(request["messages"][-1]["content"]) / 4, self.advance, writes
+            )
+        else:
+            self.advance(writes)
 
     def advance(self, writes: Iterator[bytes]) -> None:
         if self.transport.is_closing():
@@ -148,8 +155,9 @@ async def serve(port: int, engine: StandInEngine) -> None:
 @click.option("--step", type=float, default=0.02, help="Seconds between tokens.")
 @click.option("--stamps", is_flag=True, help="Each token's text is the monotonic microsecond at which it was sent.")
 @click.option("--kv-tokens", default=0, help="The cache size to report, if any.")
-def main(port: int, step: float, stamps: bool, kv_tokens: int) -> None:
-    uvloop.run(serve(port, StandInEngine(step, stamps, kv_tokens)))
+@click.option("--prefill", default=0.0, help="Seconds for each token of the last message; the rest is as if cached.")
+def main(port: int, step: float, stamps: bool, kv_tokens: int, prefill: float) -> None:
+    uvloop.run(serve(port, StandInEngine(step, stamps, kv_tokens, prefill)))
 
 
 if __name__ == "__main__":
