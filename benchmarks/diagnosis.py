@@ -10,7 +10,7 @@ from gateway.diagnosis.symptoms import Symptoms
 
 
 @click.command()
-@click.option("--first", default=905_000, show_default=True, help="The first seed. The rules were not set on these.")
+@click.option("--first", default=940_000, show_default=True, help="The first seed. The rules were not set on these.")
 @click.option("--runs", default=90, show_default=True)
 def main(first: int, runs: int) -> None:
     right = Counter[tuple[str, str]]()

@@ -8,6 +8,7 @@ from gateway.diagnosis.symptoms import Sampled
 from gateway.diagnosis.trouble import OUTPUT_COST, Trouble, held_at_gateway, slow_to_start
 
 SLOWER = 1.6  # times its peers' time for a token
+BEST = 0.1  # the quantile of its answers that shows a replica at its best
 LEAST_ANSWERS = 5  # to judge a replica by
 LIGHT = 16  # answers at once that hardly slow a step
 RECOMPUTED = 1.7  # times the prompt tokens that were new
@@ -34,6 +35,11 @@ def slow_replica(trouble: Trouble) -> Diagnosis | None:
     usual, usual_work = (median(each[other] for other in answers if other != name) for each in (paces, works))
     slower, work = paces[name] / usual, works[name] / (usual_work or 1)
     if slower < 1.15 or slower / max(work, 0.01) ** (3 if work > 1 else 1) < SLOWER:
+        return None
+    # One that only met a run of long prompts is as quick as the others at its best, then or afterwards.
+    since = grouped((c for c in trouble.known if c.arrived >= trouble.start and _pace(c)), lambda case: case.replica)
+    best = {each: quantile(since[each], _pace, BEST) for each in answers}
+    if best[name] < SLOWER * median(best[other] for other in answers if other != name):
         return None
     return Diagnosis(
         cause="slow_replica",
@@ -156,7 +162,12 @@ def _decode(trouble: Trouble) -> Diagnosis:
 
 def _kv_cache(trouble: Trouble) -> Diagnosis:
     usage = trouble.readings.kv_usage
-    held = f"A replica held about {round(trouble.held_tokens(trouble.missed), -3):,.0f} tokens"
+    tokens = round(trouble.held_tokens(trouble.missed), -3)
+    held = (
+        f"A replica held about {tokens:,.0f} tokens"
+        if tokens
+        else "Too few answers have ended to count the tokens held"
+    )
     gauge = "; no gauge of the cache was read" if usage is None else f", and the fullest cache reached {part(usage)}"
     seen = usage is not None or any(case.code == "kv_full" for case in trouble.missed)
     finding = f"The KV cache {'limits' if seen else 'probably limits'} the fleet: requests wait for room in it."

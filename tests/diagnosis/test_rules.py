@@ -44,6 +44,16 @@ def test_the_cause_of_most_requests_is_named_with_a_next_step(fields, cause):
     assert MEANINGS.get(fields.get("reason"), "") in " ".join(found.evidence)
 
 
+@pytest.mark.parametrize(("until", "named"), [(60, False), (100, True)])
+def test_a_replica_is_slow_only_if_it_stays_so(until, named):
+    def answer(second, replica):
+        slow = replica == "a" and 40 <= second < until
+        return row(second, replica=replica, slo="tpot=50ms", e2e_ms=1050 if slow else 150, tpot_ms=100 if slow else 10)
+
+    found = diagnose(Symptoms.of(answer(second, replica) for second in range(100) for replica in "abc"))
+    assert (found.cause == "slow_replica") == named
+
+
 def test_a_short_incident_in_a_long_log_is_found_in_any_order():
     broken = {"outcome": "failed", "reason": "stream_cut", "replica": "b"}
     rows = [row(second, **broken if 9000 <= second < 9040 else {}) for second in range(20_000)]
