@@ -48,7 +48,7 @@ def test_the_cause_of_most_requests_is_named_with_a_next_step(fields, cause):
 def test_a_replica_is_slow_only_if_it_stays_so(until, named):
     def answer(second, replica):
         slow = replica == "a" and 40 <= second < until
-        return row(second, replica=replica, slo="tpot=50ms", e2e_ms=1050 if slow else 150, tpot_ms=100 if slow else 10)
+        return row(second, replica=replica, slo="tpot=50ms", e2e_ms=1050 if slow else 150)
 
     found = diagnose(Symptoms.of(answer(second, replica) for second in range(100) for replica in "abc"))
     assert (found.cause == "slow_replica") == named
