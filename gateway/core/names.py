@@ -1,4 +1,4 @@
-"""From the name that a caller asks for to a model, and from a model and a session to a pool."""
+"""From the name that a caller asks for to a model, from a model to a pool, and from a replica to its server."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -92,3 +92,8 @@ def names_in(pool: str, pools: Mapping[str, PoolSpec], models: Mapping[str, Mode
     """The models that list a pool, each with the name that the pool knows it by."""
     own = pools[pool].model if pool in pools else None
     return {name: own or name for name, model in models.items() if pool in model.pools or pool in model.overflow}
+
+
+def server_of(replica: str) -> str:
+    """A replica's name without its rank."""
+    return replica.partition("#")[0]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from gateway.core.names import DEFAULT_POOL, Api
+from gateway.core.names import DEFAULT_POOL, Api, server_of
 from gateway.core.sizes import Part
 from gateway.core.slo import NO_LIMITS, Slo
 
@@ -106,7 +106,7 @@ class Request(Struct, frozen=True, eq=False, kw_only=True):
     def served_by(self) -> str | None:
         """Its replica, without the rank where that is not known."""
         replica = self.placement.replica
-        return replica.partition("#")[0] if replica and self.progress.any_rank else replica
+        return server_of(replica) if replica and self.progress.any_rank else replica
 
     @property
     def waited_s(self) -> float:

@@ -86,11 +86,6 @@ class Source:
     pool: str = DEFAULT_POOL
 
 
-def server_of(replica: str) -> str:
-    """A replica's name without its rank."""
-    return replica.partition("#")[0]
-
-
 def parse_backend(text: str, api_key: str | None = None, ca_file: str | None = None) -> Backend:
     """Read a replica's URL, with or without the scheme, /v1 or a trailing slash."""
     url = text.strip()

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from gateway.background import pause
 from gateway.core.errors import InputError
+from gateway.core.names import server_of
 from gateway.fleet.backend import Source, parse_backend
 from gateway.fleet.fleet import Fleet
 
@@ -104,7 +105,7 @@ class Roster:
         """A server's URL stands for all of its ranks."""
         url, mark, rank = name.partition("#")
         wanted = parse_backend(url).name + mark + rank
-        names = [row.name for row in self._fleet.status() if wanted in (row.name, row.name.partition("#")[0])]
+        names = [row.name for row in self._fleet.status() if wanted in (row.name, server_of(row.name))]
         if not names:
             raise NoSuchReplica(f"there is no replica {wanted}; GET /admin/replicas lists them")
         return names

@@ -13,8 +13,8 @@ from msgspec import msgpack
 
 from gateway.access.seal import seal, unseal
 from gateway.access.tenant import Tenant
+from gateway.core.names import server_of
 from gateway.core.replica import Replica
-from gateway.fleet.backend import server_of
 from gateway.proxy.dialects.base import UNREADABLE
 from gateway.proxy.limits import Rejected
 
