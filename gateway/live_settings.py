@@ -7,13 +7,15 @@ from gateway.core.durations import format_wait
 from gateway.core.settings import Settings
 from gateway.experiment.switchback.plan import ARM_SETTINGS, Arm, Weights
 
+AS_CONFIGURED = "as configured"
+
 
 class LiveSettings:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.configured = dispatcher.settings
         self.arm: Arm | None = None  # laid over what is configured
         self.weights: Weights = {}  # likewise
-        self.reason = "as configured"
+        self.reason = AS_CONFIGURED
         self._dispatcher = dispatcher
 
     @property

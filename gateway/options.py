@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
 from gateway.core.durations import format_wait, parse_duration, parse_wait
 from gateway.core.errors import InputError
-from gateway.core.settings import Settings
+from gateway.core.settings import Settings, Shedding
 from gateway.core.slo import Slo
 from gateway.policies.loading import BUILT_IN, load_policy
 
@@ -72,7 +72,7 @@ admission_options = together(  # named as in Settings
     ),
     click.option(
         "--shedding",
-        type=click.Choice(["goodput", "size-blind", "none"]),
+        type=click.Choice(get_args(Shedding)),
         help="Whom slack refuses in overload: whoever costs most, the latest to arrive, or nobody.  [default: goodput]",
     ),
 )

@@ -60,7 +60,7 @@ class Gateway:
         self.background = Background()
         self.clock = self.background.clock
         self.clock.on_stall.append(self.dispatcher.stalled)
-        self.fleet = Fleet(self.dispatcher, self.background)
+        self.fleet = Fleet(self.dispatcher, self.background, config.stall_timeout)
         self.roster = Roster(self.fleet)
         self.access = Access()
         self.guard = Guard(host=config.host)

@@ -20,7 +20,7 @@ from gateway.experiment.history import Conflict, Experiment, History
 from gateway.experiment.split import results as split
 from gateway.experiment.store import Store
 from gateway.experiment.switchback.plan import Plan
-from gateway.live_settings import LiveSettings
+from gateway.live_settings import AS_CONFIGURED, LiveSettings
 
 SYNC_INTERVAL = 0.25
 
@@ -137,7 +137,7 @@ class Experiments:
             arm, weights = status.arm_at(now), status.over(weights)
             policy = policy if status.plan.split else arm
             reasons.append(f"{f'arm {arm.name}' if arm else 'the split'} of experiment {status.id} ({status.state})")
-        self.settings.override(policy, weights, "; ".join(reasons) or "as configured")
+        self.settings.override(policy, weights, "; ".join(reasons) or AS_CONFIGURED)
 
     def _announce(self) -> None:
         if not self.latest:

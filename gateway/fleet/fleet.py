@@ -30,7 +30,7 @@ Failure = Literal["connect", "error", "stall", "model"]
 
 
 class Fleet:
-    def __init__(self, dispatcher: Dispatcher, background: Background, stall_timeout: float = 30.0) -> None:
+    def __init__(self, dispatcher: Dispatcher, background: Background, stall_timeout: float) -> None:
         self.abandon: Callable[[Request, str], None] = lambda request, reason: None  # the data path's
         self.stalls = Stalls(stall_timeout, self._refresh, background, lambda *args: self.abandon(*args))
         self.clock = background.clock
