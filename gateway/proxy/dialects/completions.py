@@ -84,9 +84,8 @@ def _read_choice(choice: Choice, reading: Reading) -> None:
 
 def _read_usage(usage: Any) -> Usage | None:
     prompt = count(usage, "prompt_tokens")
-    if prompt is None and (given := count(usage, "input_tokens")) is not None:  # decisions
-        cached = count(usage.get("input_tokens_details"), "cached_tokens")
-        return Usage(given, count(usage, "output_tokens") or 0, cached)
+    if prompt is None and (given := read_input_usage(usage)):
+        return given
     if prompt is None:
         prompt = count(usage, "total_tokens")  # all that rerank reports
     if prompt is None:
@@ -94,3 +93,12 @@ def _read_usage(usage: Any) -> Usage | None:
     details = usage.get("prompt_tokens_details")
     cached = count(details, "cached_tokens") if details else None
     return Usage(prompt, count(usage, "completion_tokens") or 0, cached)
+
+
+def read_input_usage(usage: Any) -> Usage | None:
+    """As Responses and decisions give it."""
+    prompt = count(usage, "input_tokens")
+    if prompt is None:
+        return None
+    cached = count(usage.get("input_tokens_details"), "cached_tokens")
+    return Usage(prompt, count(usage, "output_tokens") or 0, cached)

@@ -4,9 +4,8 @@ from typing import Any
 
 import msgspec
 
-from gateway.core.request import Usage
-from gateway.proxy.dialects.base import UNREADABLE, Reading, count, read_fault
-from gateway.proxy.dialects.completions import ERROR_STATUSES, Completions
+from gateway.proxy.dialects.base import UNREADABLE, Reading, read_fault
+from gateway.proxy.dialects.completions import ERROR_STATUSES, Completions, read_input_usage
 
 FINISHED = ("response.completed", "response.incomplete", "response.cancelled")
 UNFINISHED = ("queued", "in_progress")
@@ -50,12 +49,12 @@ class Responses(Completions):
         if event.type == "response.failed":
             return Reading(fault=read_fault(response.error, ERROR_STATUSES), id=response.id)
         if event.type in FINISHED:
-            return Reading(finishes=1, last=True, usage=_read_usage(response.usage), id=response.id)
+            return Reading(finishes=1, last=True, usage=read_input_usage(response.usage), id=response.id)
         return Reading(id=response.id)
 
     def read_whole(self, body: bytes) -> Reading:
         response = _decode_whole(body)
-        return Reading(usage=_read_usage(response.usage), id=response.id)
+        return Reading(usage=read_input_usage(response.usage), id=response.id)
 
     def error_event(self, status: int, reason: str, message: str, position: int) -> bytes:
         event = {"type": "error", "code": reason, "message": message, "param": None, "sequence_number": position}
@@ -69,11 +68,3 @@ def status_of(body: bytes) -> str | None:
     except UNREADABLE:
         return None
     return status if isinstance(status, str) else None
-
-
-def _read_usage(usage: Any) -> Usage | None:
-    prompt = count(usage, "input_tokens")
-    if prompt is None:
-        return None
-    cached = count(usage.get("input_tokens_details"), "cached_tokens")
-    return Usage(prompt, count(usage, "output_tokens") or 0, cached)
