@@ -365,12 +365,11 @@ class Dispatcher:
             self.peers.ended(request, now, output_tokens)
         return True
 
-    def _refuse(self, request: Request, refusal: Refusal, now: float) -> Request:
+    def _refuse(self, request: Request, refusal: Refusal, now: float) -> None:
         if request in self.waiting:
             self._leave_queue(request, now)
         request.placement.refusal, request.placement.policy = refusal, self.settings.policy
         self.predictor.ended(request, now, None)
-        return request
 
     def _join_queue(self, pool: Pool, request: Request, now: float) -> None:
         timeout = self.settings.timeout_for(request.service_class)

@@ -39,9 +39,8 @@ class Steering:
         self.blind_until = -inf  # answers are heard late until then
         self._context, self._find = context, find
         self._mains: OrderedDict[str, str] = OrderedDict()
-        self._latencies: dict[
-            tuple[str, bool], FirstTokenTimes
-        ] = {}  # by pool, and whether to the end or the first token
+        # By pool, and whether to the end or the first token.
+        self._latencies: dict[tuple[str, bool], FirstTokenTimes] = {}
         self.configure()
 
     def configure(self) -> None:

@@ -38,7 +38,6 @@ class Sampled(Struct, gc=False):
     cached: int | None
     output: float
     tpot: float | None
-    gap: float | None
     lag: float | None
     traced: int  # tokens of its prompt that `FirstSights` was told of
     logged: bool  # by a gateway
@@ -153,7 +152,6 @@ def _case(record: Record, rank: int, miss: str | None, slo: Slo, time: float) ->
         cached=record.cached_tokens,
         output=(record.output_tokens or 0) / max(record.choices, 1),
         tpot=tpot_ms / 1000 if served and tpot_ms else None,
-        gap=record.max_gap_ms and record.max_gap_ms / 1000,
         lag=record.lag_ms and record.lag_ms / 1000,
         traced=traced_tokens(record),
         logged=logged,

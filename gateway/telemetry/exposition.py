@@ -26,7 +26,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Samples = Iterable[tuple[str | tuple[str, ...], float]]  # label values, and the value
 
-# attribute of Series: (name, help)
+# attribute of Histograms: (name, help)
 HISTOGRAMS = {
     "ttft": ("ttft_seconds", "Arrival to the first generated output."),
     "tpot": ("tpot_seconds", "A whole response's mean time for each token after the first."),

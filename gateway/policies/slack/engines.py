@@ -25,7 +25,7 @@ class Engines:
         self.residents = Residents()
         self._demand: defaultdict[tuple[str, str], Demand] = defaultdict(Demand)  # by pool and model
         self._outlooks: dict[Replica, Outlook] = {}
-        self._common: defaultdict[tuple[str, str], Cost] = defaultdict(Cost)  # likewise
+        self._common: defaultdict[tuple[str, str], Cost] = defaultdict(Cost)  # by pool and model
         self._tracks: dict[Request, Track] = {}
         self._sent_to: dict[Request, Outlook] = {}
 
