@@ -49,7 +49,6 @@ class KvCache:
     def __init__(self, profile: Profile) -> None:
         self.capacity = profile.kv_tokens
         self.used = 0  # by running sequences; the scheduler adds what they decode
-        self.peak = 0
         self.host = HostCache(profile.host_tokens) if profile.host_tokens else None
         self._overhead = profile.sequence_overhead
         self._granule = profile.block_tokens
@@ -108,8 +107,6 @@ class KvCache:
         """Free a sequence, its tail before its head. Only what was computed can be found again."""
         if self._idle:
             self._evict()
-        if self.used > self.peak:
-            self.peak = self.used
         blocks = sequence.blocks if self._reuse else ()
         edge = sum(map(_SIZE, blocks)) if blocks else 0
         self.used -= sequence.length - edge + self._overhead

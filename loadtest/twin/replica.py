@@ -23,7 +23,6 @@ class SimReplica:
         self.engine = Engine(spec.profile, spec.speed)
         self.context_limit = spec.profile.context_limit
         self.inflight = 0
-        self.joined = clock.now
         self.left: float | None = None  # when it had drained
         self.draining = False
         self._clock = clock
