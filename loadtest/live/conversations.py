@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.core.record import Record
+from gateway.proxy.dialects.base import UNREADABLE
 from loadtest.live.endpoint import Counting
 from loadtest.live.prompts import words
 from loadtest.workload.model import Arrival
@@ -85,7 +86,7 @@ def answer_text(body: bytes | bytearray, *, streamed: bool) -> str:
             return _text(msgspec.json.decode(body))
         events = map(msgspec.json.decode, _DATA.findall(body))
         return "".join(_text(event) for event in events if event.get("type") in _TEXT_EVENTS)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except UNREADABLE:
         return ""
 
 

@@ -2,8 +2,12 @@
 
 import re
 import reprlib
+from typing import Annotated
+
+from msgspec import Meta
 
 MAX_TOKENS = 100_000_000
+Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.\s'\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d*)?")
 _NOTHING = {"", "null", "none", "nan", "na", "n/a"}
 

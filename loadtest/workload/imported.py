@@ -6,10 +6,9 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct, convert
 
-from loadtest.workload.cells import MAX_TOKENS
+from loadtest.workload.cells import Tokens
 
 Fields = dict[str, Any]
-Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Time = Annotated[float, Meta(ge=0, le=1e20)]
 
 _STATUSES = {status.phrase: status.value for status in HTTPStatus}

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from gateway.core.errors import InputError
-from loadtest.workload.cells import MAX_TOKENS
+from loadtest.workload.cells import MAX_TOKENS, Tokens
 from loadtest.workload.files import open_text, trace_files
 from loadtest.workload.model import MAX_REQUESTS
 from loadtest.workload.scripts import MOST_BLOCKS, Script, ScriptedTurn, ScriptWriter
@@ -22,7 +22,6 @@ MOST_DEPTH = 8  # of subagents within subagents
 _HEAD_CHARS = 1 << 16
 _MARKS = (re.compile(r'(?<!\\)"requests"\s*:\s*\['), re.compile(r'(?<!\\)"(block_size|hash_id_scope|in)"\s*:'))
 
-Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
 

@@ -9,8 +9,8 @@ from math import ceil
 from typing import NamedTuple
 
 from gateway.core.errors import InputError
-from gateway.core.record import Record
 from loadtest.twin.sequence import Blocks, chain_blocks
+from loadtest.workload.records import RunRecord
 
 STRETCH_ROWS = 200
 MOST_ROWS = 6000  # scored, over all stretches; more would slow the fit without improving it
@@ -25,10 +25,7 @@ REQUEST_WORK = 6  # in a replay, where a step of the engine is 1
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-class Row(Record, kw_only=True):
-    scenario: str | None = None
-    repeat: int | None = None  # with `arm`, tells the runs of a study apart
-
+class Row(RunRecord, kw_only=True):
     @property
     def run(self) -> str | None:
         return self.scenario or (None if self.repeat is None else f"{self.arm} #{self.repeat}")
