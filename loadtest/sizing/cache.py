@@ -115,8 +115,13 @@ def state_bytes(shape: Shape, flags: Flags, value_bytes: int) -> float:
     """Of one sequence in one linear layer."""
     gpus = flags.tensor_parallel_size
     convolution = (shape.linear_conv_kernel_dim - 1) * shape.channels_per_gpu(gpus) * value_bytes
-    recurrent = shape.linear_num_value_heads * shape.linear_value_head_dim * shape.linear_key_head_dim / gpus
-    return convolution + recurrent * (4 if shape.mamba_ssm_dtype == "float32" else value_bytes)
+    return convolution + recurrent_bytes(shape, value_bytes) / gpus
+
+
+def recurrent_bytes(shape: Shape, value_bytes: int) -> int:
+    """The state less its convolution's part, over all GPUs."""
+    values = shape.linear_num_value_heads * shape.linear_value_head_dim * shape.linear_key_head_dim
+    return values * (4 if shape.mamba_ssm_dtype == "float32" else value_bytes)
 
 
 def packs_latents(shape: Shape, gpu: Gpu, cache_bytes: int) -> bool:

@@ -11,10 +11,11 @@ from gateway.core.errors import InputError
 T = TypeVar("T")
 Keys = dict[str, Any]
 Dialect = Callable[[Keys], Keys]
+Size = Annotated[int, Field(gt=0, le=1 << 32, strict=True)]
+Count = Annotated[int, Field(ge=0, le=1 << 32, strict=True)]
 
 MAX_LAYERS = 1024
-_COUNT = TypeAdapter[int](Annotated[int, Field(ge=0, le=1 << 32, strict=True)])
-_SIZE = TypeAdapter[int](Annotated[int, Field(gt=0, le=1 << 32, strict=True)])
+_COUNT, _SIZE = TypeAdapter[int](Count), TypeAdapter[int](Size)
 _DEPTH = TypeAdapter[int](Annotated[int, Field(gt=0, le=MAX_LAYERS, strict=True)])
 _FACTOR = TypeAdapter[float](Annotated[float, Field(gt=0, le=1024)])
 _NUMBERS, _WORDS = TypeAdapter(list[int]), TypeAdapter(list[str])

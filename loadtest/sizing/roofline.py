@@ -10,7 +10,7 @@ from loadtest.sizing.gpus import EXAMPLE, PCIE_5, Gpu, Speeds
 from loadtest.sizing.launch import Flags
 from loadtest.sizing.versions import batch_limits
 from loadtest.sizing.work import Work, count_work
-from loadtest.twin.profile import Costs, Profile
+from loadtest.twin.profile import Costs, Profile, largest_graph
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def estimate_profile(
         max_model_len=flags.max_model_len,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
-        graph_tokens=1 if flags.enforce_eager else min(2 * seqs, 512),
+        graph_tokens=1 if flags.enforce_eager else largest_graph(seqs),
         prefix_caching=layout.prefix_caching,
         kv_bytes_per_token=token_bytes * flags.gpus,
     )

@@ -6,11 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, InstanceOf, ValidationError, model_validator
 
 from gateway.core.errors import InputError
-from loadtest.sizing.dialects import MAX_LAYERS, unreadable
+from loadtest.sizing.dialects import MAX_LAYERS, Count, Size, unreadable
 from loadtest.sizing.families import Family, find_family
 
-Size = Annotated[int, Field(gt=0, le=1 << 32, strict=True)]
-Count = Annotated[int, Field(ge=0, le=1 << 32, strict=True)]
 # A linear layer is any that keeps a state of fixed size. A hybrid layer has both that and full attention.
 LayerType = Literal["full_attention", "sliding_attention", "chunked_attention", "linear_attention", "hybrid", "none"]
 WINDOWED: tuple[LayerType, ...] = ("sliding_attention", "chunked_attention")

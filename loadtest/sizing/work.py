@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import astuple, dataclass
 
-from loadtest.sizing.cache import index_key_bytes, token_bytes
+from loadtest.sizing.cache import index_key_bytes, recurrent_bytes, token_bytes
 from loadtest.sizing.estimate import MemoryEstimate, Model, dtype_bytes
 from loadtest.sizing.gpus import Gpu
 from loadtest.sizing.shape import GROWING, RECURRENT, WINDOWED, LayerType
@@ -70,7 +70,6 @@ def count_work(model: Model, gpu: Gpu, launch: MemoryEstimate) -> Work:
     values = layers * 10 * shape.hidden_size + shape.mlp_layer_types.count("dense") * 3 * shape.mlp_size / tp
     values += routed * shape.num_experts_per_tok * 3 * (shape.hidden_size + shape.expert_size / tp)
     values += linear * 12 * shape.linear_channels / tp  # what the time of their prefill kernels comes to
-    state = shape.linear_num_value_heads * shape.linear_value_head_dim * shape.linear_key_head_dim
     head = shape.vocab_size * shape.hidden_size / tp
     attention, within_window, window = _attention(model, gpu, launch)
     return Work(
@@ -83,7 +82,7 @@ def count_work(model: Model, gpu: Gpu, launch: MemoryEstimate) -> Work:
         attention=attention,
         windowed=within_window,
         window=window,
-        state_bytes=linear * state * (4 if shape.mamba_ssm_dtype == "float32" else width) / tp,
+        state_bytes=linear * recurrent_bytes(shape, width) / tp,
         full_layers=full,
         window_layers=windowed,
         linear_layers=linear,

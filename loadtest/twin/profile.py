@@ -135,6 +135,11 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
 
 
+def largest_graph(max_num_seqs: int) -> int:
+    """`graph_tokens`, by vLLM's own rule."""
+    return min(2 * max_num_seqs, 512)
+
+
 class _Versioned(msgspec.Struct):
     format_version: int
 

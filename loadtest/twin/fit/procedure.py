@@ -14,7 +14,7 @@ from loadtest.twin.fit.limits import candidates
 from loadtest.twin.fit.replay import Miss, Replay, compared
 from loadtest.twin.fit.search import ProfileSearch
 from loadtest.twin.fit.stretch import RequestTiming, Row, Stretch, affordable, cut, split
-from loadtest.twin.profile import Costs, Profile
+from loadtest.twin.profile import Costs, Profile, largest_graph
 
 SEARCH_S = 42.0  # which leaves time, within a minute, to start and to check the result
 TRIAL_WORK = 10_000  # to replay what is fitted, or about 1,500 requests; more would leave too few trials
@@ -61,7 +61,7 @@ def fit(
     longest = max(request.prompt + request.output for stretch in fitted + held_out for request in stretch.sent)
     unknown = {limit: values for limit, values in candidates(fitted, longest).items() if limit not in known}
     roomy: dict[str, Any] = {limit: values[0] for limit, values in unknown.items()}
-    graph_tokens = min(2 * known.get("max_num_seqs", 256), 512)  # vLLM's own rule
+    graph_tokens = largest_graph(known.get("max_num_seqs", 256))
     costs = _first_costs(first_guess(fitted), known.get("costs"))
     profile = Profile(name=name, **{"graph_tokens": graph_tokens, **roomy, **known, "costs": costs})
     if (needed := longest + profile.sequence_overhead) > profile.kv_tokens:
