@@ -89,7 +89,7 @@ def command(
 def goal_of(
     setup: Setup, subject: Subject, spec: WorkloadSpec, attainment: float | None, percentile: float | None
 ) -> Goal:
-    agents = bool(spec.agents or spec.only_for_agents)
+    agents = spec.by_agents
     if not subject.has_slo:
         raise InputError(f"capacity is the highest load within an SLO; {subject.slo_hint}")
     if attainment is None:

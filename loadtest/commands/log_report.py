@@ -7,7 +7,7 @@ from pathlib import Path
 from gateway.core.errors import InputError, suggestion
 from gateway.core.slo import Slo
 from loadtest.report import incident as report
-from loadtest.report.folder import REPORT, REQUESTS, SUMMARY, RunFolder, finished
+from loadtest.report.folder import REPORT, REQUESTS, SUMMARY, RunFolder, finished, names_a_page
 from loadtest.report.journal import replacing
 from loadtest.report.units import count
 from loadtest.studies.incident.excerpt import Excerpt
@@ -22,7 +22,7 @@ TRACE = "window.jsonl"
 
 def report_logs(paths: Sequence[Path], wanted: LogFilter, slo: Slo | None, out: Path | None) -> None:
     page, trace, summed_up = REPORT, TRACE, True
-    if out and out.suffix.lower() in (".html", ".htm"):
+    if out and names_a_page(out):
         out, page, trace, summed_up = out.parent, out.name, f"{out.stem}.{TRACE}", False
     if out and (out / trace).resolve() in map(Path.resolve, paths):
         raise InputError(f"{out / trace} would be replaced by its own report; give another --out")

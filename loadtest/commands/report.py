@@ -11,7 +11,7 @@ from gateway.options import slo_option
 from loadtest.commands.log_options import log_options
 from loadtest.commands.log_report import report_logs
 from loadtest.report import autoscale, incident, tune
-from loadtest.report.folder import REPORT, RESULTS, SUMMARY, RunFolder, StoredRun, finished, read_run
+from loadtest.report.folder import REPORT, RESULTS, SUMMARY, RunFolder, StoredRun, finished, names_a_page, read_run
 from loadtest.report.layout import side_by_side, study_page
 from loadtest.report.page import Page
 from loadtest.report.terminal import say, show
@@ -46,7 +46,7 @@ def command(paths: Sequence[Path], slo: Slo | None, wanted: LogFilter, out: Path
     page = side_by_side(stored) if len(stored) > 1 else _page(*stored.values())
     if out is None and len(paths) == 1 and paths[0].is_dir() and slo is None:
         _publish_in(paths[0], page)
-    elif out and out.suffix.lower() in (".html", ".htm"):
+    elif out and names_a_page(out):
         RunFolder(out.parent, "report", files=[out.name]).publish(page, out.name)
     else:
         study = next(iter(stored.values())).study

@@ -82,6 +82,11 @@ class RunFolder:
                 file.rename(self._earlier / file.name)
 
 
+def names_a_page(out: Path) -> bool:
+    """Whether an --out is the report's own file, and not a folder."""
+    return out.suffix.lower() in (".html", ".htm")
+
+
 def check_writable(folder: Path) -> None:
     """It need not exist yet, and is not made."""
     try:

@@ -83,12 +83,12 @@ def page(found: Tuning, stored: StoredRun) -> Page:
 
 def _failures(found: Tuning) -> list[str]:
     """What makes the command exit with 1."""
-    sweep, refuted = found.sweeps[0], found.confirmation and found.confirmation.verdict == "refuted"
+    sweep = found.sweeps[0]
     if not found.falls_short:
         return []
     if found.verdict == "none":
         return [f"No deployment reaches {sweep.criterion}."]
-    if refuted:
+    if found.refuted:
         return ["The measurement refutes the twin's gain."]
     return [f"A capacity of {load_words(sweep, found.best.capacity_load)} is below --demand {found.demand:g}."]
 

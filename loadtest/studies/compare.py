@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 
 from loadtest.studies.detail import Detail, of_repeats
 from loadtest.studies.findings import Diagnosed, EarlyEnd, Findings, Follow, Keep, context_of, discard
-from loadtest.studies.measure import Measurement, Subject, measure, pooled
+from loadtest.studies.measure import SEED_STRIDE, Measurement, Subject, measure, pooled
 from loadtest.studies.offloading import offloading_notes
 from loadtest.studies.results import ComparedArm, Comparison, Study
 from loadtest.studies.verdict import LIGHT, judge_arms, settled
@@ -79,7 +79,7 @@ class Compare:
             subject = self.subjects[(repeat + turn) % count]
             label = None if self.quiet else f"{subject.name}, repeat {repeat + 1}"
             watch = self.follow(subject.name, repeat + 1) if self.follow else None
-            run = measure(subject, workload, self.seed * 100_003 + len(self._runs), warmup_s, label, watch=watch)
+            run = measure(subject, workload, self.seed * SEED_STRIDE + len(self._runs), warmup_s, label, watch=watch)
             run.require_records()
             self._runs.append(run)
             self.keep(run, subject.name, repeat + 1)
@@ -89,7 +89,7 @@ class Compare:
     def _workload(self, repeat: int) -> Workload:
         """Rows too long for one arm are dropped for all."""
         limits = filter(None, (subject.target.context_limit for subject in self.subjects))
-        workload = self.spec.build(self.seed + repeat * 100_003).within(min(limits, default=None))
+        workload = self.spec.build(self.seed + repeat * SEED_STRIDE).within(min(limits, default=None))
         self._closed_loop = bool(workload.concurrency)
         return workload
 

@@ -26,7 +26,7 @@ class Loads:
         self._spec, self._target = spec, target
         self.axis: LoadAxis = "rate"
         self.trace_requests: int | None = None  # in one play, at the load that was built last
-        if spec.agents or spec.only_for_agents:
+        if spec.by_agents:
             self.axis = "agents"
         elif spec.concurrency or (by_concurrency and not spec.rate and spec.speed == 1):
             self.axis = "concurrency"

@@ -23,6 +23,8 @@ from loadtest.studies.warmup import SEAM_S, Window, between, warmed, warmed_by_s
 from loadtest.workload.agents import AgentWorkload
 from loadtest.workload.model import Workload, end_s
 
+SEED_STRIDE = 100_003  # so that the repeats of nearby seeds share no draw
+
 
 @dataclasses.dataclass(frozen=True)
 class Subject:

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,13 +11,13 @@ from msgspec import Struct, field
 from gateway.core.record import Record
 from gateway.core.settings import Settings
 from gateway.core.slo import Slo
+from gateway.diagnosis.symptoms import named_slo
 from loadtest.percentile import percentile
 from loadtest.workload.model import end_s
 
 PROMPT_EDGES = (256, 1024, 2048, 4096, 16384, 65536)  # fixed, so that any two runs line up
 
 Standard = Slo | Settings | None  # settings give each class its SLO, and with None each record names its own
-_parse_slo = lru_cache(maxsize=1024)(Slo.parse)
 
 
 class Latency(Struct):
@@ -75,7 +74,7 @@ def judge(records: Iterable[Record], slo: Standard) -> list[Judged]:
     if isinstance(slo, Settings):
         held = ((record, slo.slo_for(record.model, record.service_class)) for record in records)
     else:
-        held = ((record, _parse_slo(record.slo or "") if slo is None else slo) for record in records)
+        held = ((record, named_slo(record.slo or "") if slo is None else slo) for record in records)
     return [Judged(record, limits.miss(record)) for record, limits in held if limits.counts(record)]
 
 

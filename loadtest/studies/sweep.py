@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from loadtest.studies.findings import Follow, Keep, discard
 from loadtest.studies.goal import Goal
 from loadtest.studies.loads import Loads
-from loadtest.studies.measure import Measurement, Subject, measure
+from loadtest.studies.measure import SEED_STRIDE, Measurement, Subject, measure
 from loadtest.studies.results import COUNTED, Point, Sweep
 from loadtest.studies.search import MAX_POINTS, OutOfRange, find_limit
 from loadtest.studies.summary import judge, ratio
@@ -124,7 +124,7 @@ class LoadSearch:
 
     def _two_waves(self, load: float, repeat: int, name: str) -> Repeat:
         """A run that turns out too short for its requests is run again."""
-        method, seed = self._method, self._method.seed + repeat * 100_003
+        method, seed = self._method, self._method.seed + repeat * SEED_STRIDE
         label = None if method.quiet else f"{name}, repeat {repeat + 1}"
         for _ in range(1 + MOST_RERUNS):
             workload = self._loads.build(load, seed, WAVES * SPARE * self._wave_s)

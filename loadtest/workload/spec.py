@@ -78,6 +78,11 @@ class WorkloadSpec:
         return holds_sessions(self.trace) if self.trace else self.name == AGENT
 
     @property
+    def by_agents(self) -> bool:
+        """Whether agents play it, even if their number is not set yet."""
+        return bool(self.agents or self.only_for_agents)
+
+    @property
     def timed(self) -> bool:
         """Whether the arrivals are a trace's own."""
         return self.trace is not None and not self.arrivals and has_times(self.trace, self.reading)

@@ -59,6 +59,9 @@ class Tuning(Study, kw_only=True):
     confirmation: Confirmation | None = None
 
     @property
+    def refuted(self) -> bool:
+        return self.confirmation is not None and self.confirmation.verdict == "refuted"
+
+    @property
     def falls_short(self) -> bool:
-        refuted = self.confirmation is not None and self.confirmation.verdict == "refuted"
-        return self.verdict == "none" or self.best.capacity_load < (self.demand or 0) or refuted
+        return self.verdict == "none" or self.best.capacity_load < (self.demand or 0) or self.refuted

@@ -44,7 +44,7 @@ class HalfSpec(WorkloadSpec):
 def halves(spec: WorkloadSpec, most: int = MOST_IN_HALF) -> tuple[HalfSpec, HalfSpec]:
     """The load of an open loop becomes a rate, since one speed would be two loads."""
     own = {field.name: getattr(spec, field.name) for field in fields(spec)}
-    if spec.agents or spec.only_for_agents:
+    if spec.by_agents:
         own |= {"agents": 1, "duration_s": spec.duration_s or AGENTS_S}
         source = replace(spec, agents=1, duration_s=1.0)
     elif not spec.trace:
