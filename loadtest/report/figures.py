@@ -32,9 +32,9 @@ class Shown(NamedTuple):
 
 def goodput_chart(series: Sequence[Series], marks: Sequence[Mark] = ()) -> str:
     """Goodput against offered load, under the diagonal on which every request is good."""
-    if not any(each.points for each in series):
+    if not (points := [point for each in series for point in each.points]):
         return ""
-    reach = min(max((p[0] for s in series for p in s.points), default=1.0), 1.15 * _highest(series))
+    reach = min(max(x for x, _ in points), 1.15 * max(y for _, y in points))
     return line_chart([*series, Series("all good", [(0, 0), (reach, reach)], "dashed", GREY)], OFFERED, GOODPUT, marks)
 
 
@@ -244,7 +244,3 @@ def _limit(slo: Slo, name: str) -> list[Mark]:
         return []
     grows = getattr(slo, f"{name}_per_1k", None)
     return [Mark(f"SLO {slo.text_of(name) if grows else millis(seconds * 1000)}", x=seconds * 1000)]
-
-
-def _highest(series: Sequence[Series]) -> float:
-    return max((y for each in series for _, y in each.points), default=0.0)

@@ -72,9 +72,8 @@ class Point(Result, kw_only=True):
     passed: bool
     warmup_s: float = 0.0
     trace_requests: int | None = None  # in one play of it, if the workload is a trace
-    held_ms: dict[str, float | None] = field(
-        default_factory=dict
-    )  # each limited latency at the percentile; None if too few were served
+    # Each limited latency at the percentile; None if too few were served.
+    held_ms: dict[str, float | None] = field(default_factory=dict)
 
 
 class CapacityPlan(Struct, kw_only=True):

@@ -24,9 +24,8 @@ SETTLE = 60  # seconds, which the demand gauge needs to fill
 class ScaleTarget:
     deployment: str = "weir-vllm"
     prometheus: str = "http://prometheus-operated.monitoring.svc:9090"
-    labels: Mapping[str, str] = field(
-        default_factory=dict
-    )  # that pick this fleet's series; `model` picks one of its models
+    # They pick this fleet's series; `model` picks one of its models.
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def fleet_labels(self) -> dict[str, str]:

@@ -144,7 +144,7 @@ class AutoscaleStudy:
             reached = self._course(scaler, self._tuning).attainment
             if reached >= (self._aim + self._brief.target) / 2:
                 break
-            predicted, _ = self._search.scored(scaler)
+            predicted = self._search.attainment_of(scaler)
             self._tuned = scaler = self._search.best(1 - (1 - predicted) * (1 - self._aim) / (1 - reached))
         return scaler
 

@@ -52,9 +52,8 @@ class ScalerSearch:
         tied &= self.attainment >= self.attainment[tied].max() - 1e-3
         return min((self.scalers[index] for index in np.flatnonzero(tied)), key=self._oddness)
 
-    def scored(self, scaler: Scaler) -> tuple[float, float]:
-        index = self.scalers.index(scaler)
-        return float(self.attainment[index]), float(self.hours[index])
+    def attainment_of(self, scaler: Scaler) -> float:
+        return float(self.attainment[self.scalers.index(scaler)])
 
     def _grid(self, signal: str) -> list[Scaler]:
         grid = product(self._thresholds(signal), self._minimums, WINDOWS_S)
