@@ -15,7 +15,7 @@ from loadtest.commands.output import INTERRUPTED, Output, exit_below_minimum
 from loadtest.commands.values import SHARE, URL, number
 from loadtest.commands.workload_options import workload_options
 from loadtest.report import autoscale as report
-from loadtest.report.folder import DETAILS, MANIFEST, REQUESTS, RESULTS, SUMMARY, StoredRun
+from loadtest.report.folder import RESULTS, StoredRun
 from loadtest.report.manifest import manifest
 from loadtest.report.terminal import say
 from loadtest.studies.autoscale.days import Days
@@ -130,15 +130,11 @@ def command(
     placement = ScaleTarget(deployment, prometheus, dict(labels))
     found.query, found.failed_gates = signal_query(answer.scaler, placement), output.failed_gates(found)
     stored = StoredRun(found, report.details(answer, gpus_per_replica), manifest([subject], [spec], setup.seed))
-    folder = output.folder
-    folder.write_json(DETAILS, stored.details, indent=-1)
-    folder.write_json(SUMMARY, found)
-    folder.write_json(MANIFEST, stored.manifest)
-    folder.append(REQUESTS, answer.confirmed.records if answer.confirmed else [])
+    output.add(answer.confirmed.records if answer.confirmed else [])
     for name, text in manifests(answer.scaler, placement, f"From weir autoscale (simulated). {found.headline}").items():
-        folder.write(name, text)
-    folder.publish(report.page(found, stored))
-    say(f"Manifests: {', '.join(FILES)} in {folder.path}")
+        output.folder.write(name, text)
+    output.write(stored, report.page(found, stored))
+    say(f"Manifests: {', '.join(FILES)} in {output.folder.path}")
     if answer.interrupted:
         sys.exit(INTERRUPTED)
     if found.failed_gates:

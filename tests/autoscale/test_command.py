@@ -62,6 +62,14 @@ def test_bursts_that_outrun_the_cold_start_get_a_fixed_size(tmp_path):
     assert spec["minReplicas"] == spec["maxReplicas"] == summary["min_replicas"] > 2
 
 
+def test_a_folder_that_lacks_a_manifest_does_not_pass_for_finished(tmp_path):
+    (tmp_path / ".hpa.yaml.new").mkdir()  # in the way of that file's draft
+    quick = ("--policy", "round-robin", "--signal", "demand", "--confirm", "0s")
+    result = run_weir("autoscale", *TARGET, *quick, "--workload", "8000x8", "--rate", 1, "--out", tmp_path, timeout=280)
+    assert (result.returncode, "hpa.yaml" in result.stderr) == (2, True), result.stderr
+    assert not (tmp_path / "summary.json").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
