@@ -1,7 +1,11 @@
 """The limit on open files, which a process with a socket for each stream soon meets."""
 
+import errno
 import resource
 from contextlib import suppress
+
+# Of this process's own files, memory or local ports, so no fault of whatever it was connecting to.
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 def raise_file_limit() -> None:

@@ -4,16 +4,15 @@ Every server is asked four times a second on the loop that relays tokens, and ht
 """
 
 import asyncio
-import errno
 from typing import NamedTuple
 
 import httptools
 
 from gateway.fleet.backend import Backend
 from gateway.loop_clock import LoopClock
+from gateway.open_files import SHORTAGES
 
 MAX_BODY = 32 << 20
-OUR_OWN_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -59,7 +58,7 @@ class Prober:
             return ProbeResult(0, error=f"no answer in {timeout:g} s", inconclusive=True)
         except OSError as error:
             cause = error.strerror or str(error) or "connection lost"
-            return ProbeResult(0, error=cause, inconclusive=error.errno in OUR_OWN_FAULT)
+            return ProbeResult(0, error=cause, inconclusive=error.errno in SHORTAGES)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return ProbeResult(0, error="the answer is not HTTP")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import errno
 from functools import lru_cache
 from time import monotonic
 from typing import Protocol, cast
@@ -12,12 +11,12 @@ import httptools
 
 from gateway.fleet.backend import Backend
 from gateway.loop_clock import LoopClock
+from gateway.open_files import SHORTAGES
 from gateway.proxy.headers import Header, lines
 from gateway.proxy.outline import Buffer
 from gateway.proxy.splice import Splice
 
 IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5 s
-_OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Listener(Protocol):
@@ -71,7 +70,7 @@ class Upstream(asyncio.Protocol):
                 await loop.create_connection(lambda: self, backend.host, backend.port, **backend.tls_options)
         except OSError as error:
             self._connecting = None
-            self._break("out_of_sockets" if error.errno in _OUR_SHORTAGES else "connect_failed")
+            self._break("out_of_sockets" if error.errno in SHORTAGES else "connect_failed")
         else:
             self._connecting = None
             if self.transport:
