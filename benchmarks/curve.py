@@ -9,7 +9,7 @@ from loadtest.report.axes import Axis
 from loadtest.report.charts import Series, line_chart, standalone
 from loadtest.twin.conditions import Conditions
 
-SPEEDS = (10, 16, 20.7, 31, 62)  # the third is slack's capacity, and the last three times that
+SPEEDS = (10, 16, 21.5, 32, 64.5)  # the third is slack's capacity, and the last three times that
 ARMS = {  # as benchmarks.capacity found them for callers that retry
     "slack": TuningCase("slack", 8192),
     "lmetric, engine tuned": TuningCase("lmetric", 1536, queued=16384),
