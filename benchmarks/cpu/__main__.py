@@ -29,6 +29,7 @@ STARTERS: dict[str, Starter] = {
     "smg-bare": lambda launcher, peers: launcher.rust("smg-bare", peers),
     "nginx": lambda launcher, _: launcher.nginx(),
 }
+KV_TOKENS = 8_000_000  # of each replica: the agents fit, and each is large enough for its session to be admitted
 OTHER = "@other"  # ends the name of a row that runs another checkout
 Figures = dict[str, list[float]]  # by router, one for each round
 
@@ -79,8 +80,8 @@ def main(peers: Path, names: tuple[str, ...], against: Path | None, rounds: int,
     raise_file_limit()
     with TemporaryDirectory() as folder, ExitStack() as stack:
         launcher = Launcher(Path(folder))
-        direct = stack.enter_context(launcher.replica("--stamps"))
-        launcher.backends = [direct.url, stack.enter_context(launcher.replica("--stamps")).url]
+        direct, second = (stack.enter_context(launcher.replica("--stamps", "--kv-tokens", KV_TOKENS)) for _ in range(2))
+        launcher.backends = [direct.url, second.url]
         routers = []
         for name in names:
             routers.append(stack.enter_context(STARTERS[name](launcher, peers)))

@@ -120,7 +120,8 @@ def plan(request: dict[str, Any]) -> tuple[int, range]:
     first, last = request["messages"][0], request["messages"][-1]
     said = len(last["content"].split()) if request.get("continue_final_message") else 0
     length = request.get("max_tokens") or request["max_completion_tokens"]
-    return len(first["content"]) // 4 + said, range(said, said + length)
+    counted = request["messages"] if "tools" in request else [first]
+    return sum(len(message["content"]) for message in counted) // 4 + said, range(said, said + length)
 
 
 def completion(request: dict[str, Any]) -> bytes:

@@ -135,7 +135,6 @@ class Launcher:
 
     @contextmanager
     def weir_with_everything(self, name: str, *, traced: float, resume: bool) -> Iterator[Router]:
-        """Sessions are always told."""
         tenant = {"api_keys": [API_KEY], "requests_per_minute": 1e9, "tokens_per_minute": 1e12, "cache_salt": "salt"}
         settings = {
             "slo": SLO,
