@@ -49,6 +49,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FIRST_LOOK = 1.5  # the longest that start-up waits to learn the replicas
+REUSED_BYTES = 8 << 20
 
 
 class Gateway:
@@ -70,7 +71,7 @@ class Gateway:
         self.experiments = Experiments(self.dispatcher, self.settings, self.background, store)
         self.telemetry = Telemetry(self.dispatcher, self.experiments, self.background)
         hasher = PrefixHasher(config.prefix_hash_key.encode()) if config.prefix_hash_key else PrefixHasher()
-        pool = ConnectionPool(self.clock)
+        pool = ConnectionPool(self.clock, batched=True)
         self.proxy = Proxy(
             self.dispatcher, self.fleet, self.access, self.telemetry, config.proxy_limits(), hasher, pool
         )
@@ -168,6 +169,7 @@ async def serve(source: ConfigSource) -> None:
     """Run a gateway as this process's main job."""
     raise_file_limit()
     start_logging()
+    bytes(REUSED_BYTES)  # once glibc has freed such a block it keeps smaller ones, and large bodies fault in no pages
     gateway = Gateway(source)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn does the same, but only for as long as it listens
         signal.signal(number, gateway.server.handle_exit)

@@ -46,10 +46,12 @@ class Upstream(asyncio.Protocol):
 
     def send(self, listener: Listener, message: list[Buffer], connect_timeout: float) -> None:
         self._listener, self._answered = listener, False
-        if self.transport:
-            self.transport.writelines(message)
-        else:
+        if not self.transport:
             self._connecting = asyncio.create_task(self._connect(message, connect_timeout))
+        elif self._pool.batched:
+            self._loop.call_soon(self._write, message)
+        else:
+            self._write(message)
 
     def drop(self, listener: Listener) -> None:
         """Stop its response, unless that has ended. Closing the connection is what makes the engine abort."""
@@ -64,7 +66,8 @@ class Upstream(asyncio.Protocol):
             self.transport.abort()
 
     async def _connect(self, message: list[Buffer], timeout: float) -> None:
-        backend, loop = self.backend, asyncio.get_running_loop()
+        backend = self.backend
+        self._loop = loop = asyncio.get_running_loop()
         try:
             async with self._pool.clock.timeout(timeout):
                 await loop.create_connection(lambda: self, backend.host, backend.port, **backend.tls_options)
@@ -73,8 +76,11 @@ class Upstream(asyncio.Protocol):
             self._break("out_of_sockets" if error.errno in SHORTAGES else "connect_failed")
         else:
             self._connecting = None
-            if self.transport:
-                self.transport.writelines(message)
+            self._write(message)
+
+    def _write(self, message: list[Buffer]) -> None:
+        if self.transport and not self.transport.is_closing():
+            self.transport.writelines(message)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -152,8 +158,9 @@ class Upstream(asyncio.Protocol):
 class ConnectionPool:
     """Idle connections, the most recently used first. Those of a departed replica expire like any other."""
 
-    def __init__(self, clock: LoopClock | None = None) -> None:
-        self.clock = clock or LoopClock()
+    def __init__(self, clock: LoopClock | None = None, *, batched: bool = False) -> None:
+        """If `batched`, the requests of one turn of the loop are written together at its end, which saves wake-ups."""
+        self.clock, self.batched = clock or LoopClock(), batched
         self._idle: dict[Backend, list[Upstream]] = {}
 
     def take(self, backend: Backend, *, fresh: bool) -> Upstream:
