@@ -37,8 +37,10 @@ class Triage:
         heappush(heap, (-track.work, next(self._order), track))
         before = held.before(track.work, tenant, waits=True) / self._pressure.replicas
         # Until requests are being lost, only prefills are sure to stand in its way.
-        before *= max(self._pressure.scarcity, track.least_prefill / (track.work or inf))
-        reach = 1 + (REACH - 1) * self._pressure.contended * self._pressure.scarcity
+        # One that overflows is not counted as lost, and has to leave early, so there contention stands for loss.
+        scarcity = self._pressure.contended if track.request.placement.overflow else self._pressure.scarcity
+        before *= max(scarcity, track.least_prefill / (track.work or inf))
+        reach = 1 + (REACH - 1) * self._pressure.contended * scarcity
         if held.requests == 1 or before <= reach * (track.first_limit - backlog - track.least_prefill):
             return None
         while (largest := heappop(heap)[2]).backlog is not held:
