@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Literal
 
-from benchmarks.cpu.replica import MODEL
+from benchmarks.cpu.replica import MODEL, plan
 from gateway.fleet.backend import Backend
 from gateway.proxy.headers import Header
 from gateway.proxy.upstream import ConnectionPool, request_head
@@ -109,7 +109,7 @@ def judge(request: dict[str, Any], reply: Received) -> Ending:
     else:
         last = json.loads(reply.body)
         text = last["choices"][0]["message"]["content"]
-    prompt, made = len(request["messages"][0]["content"]) // 4, request["max_tokens"]
+    prompt, made = plan(request)[0], request["max_tokens"]
     usage = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
     return (
         "whole" if (text, last.get("usage"), last["model"]) == (expected, usage, request["model"]) else "wrong answer"
