@@ -8,7 +8,7 @@ demo: .venv/.weir
 	$(BIN)/weir demo
 
 test: .venv/.test
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-long: .venv/.test
 	$(BIN)/pytest -q -m long
