@@ -59,7 +59,7 @@ class Timeline:
         self._window_blind = False
         self._closing = False  # the window waits for the other first tokens of the same step
         self._guessed = 1.0
-        self._pairs = self._new = 0.0  # of the prefills to do
+        self._pairs = 0.0  # of the prefills to do
         self._first_chunk = 0.0  # the chunk clock at the last first token
 
     @property
@@ -99,7 +99,7 @@ class Timeline:
         """The same at other costs."""
         if not self.starting or self._prefill_work <= 0:
             return 0.0
-        work = cost.weights[PREFILLED] * self._new + cost.weights[PAIRS] * self._pairs
+        work = cost.weights[PREFILLED] * self.replica.pending + cost.weights[PAIRS] * self._pairs
         return work * self.backlog(now) / self._prefill_work
 
     def launches(self, now: float, step: float) -> bool:
@@ -359,12 +359,11 @@ class Timeline:
     def _count_pending(self, track: Track, sign: int) -> None:
         self._starting_prompts += sign * track.prompt_tokens
         self._prefill_work += sign * track.prefill
-        self._new += sign * track.new_tokens
-        self._pairs += sign * track.new_tokens * (track.prompt_tokens - track.new_tokens / 2)
+        self._pairs += sign * track.pairs
 
     def _count_prefilled(self, track: Track, sign: int) -> None:
         self._totals[PREFILLED] += sign * track.new_tokens
-        self._totals[PAIRS] += sign * track.new_tokens * (track.prompt_tokens - track.new_tokens / 2)
+        self._totals[PAIRS] += sign * track.pairs
         if sign < 0:
             self._totals[LAUNCHES] -= 1
 

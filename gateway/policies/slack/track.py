@@ -52,6 +52,11 @@ class Track:
         self.launches = False  # its prefill does not share a step with the one before
         self.mark: list[float] | None = None  # the replica's totals when it was sent, if it is not streamed
 
+    @property
+    def pairs(self) -> float:
+        """Of tokens, that attention takes in its prefill."""
+        return self.new_tokens * (self.prompt_tokens - self.new_tokens / 2)
+
     def uncached(self, replica: Replica) -> int:
         if replica not in self._uncached:
             self._uncached[replica] = replica.uncached(self.request)
